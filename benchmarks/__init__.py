@@ -1,0 +1,1 @@
+"""Times softmax_xent beside a copy of the logits and beside its peers."""

@@ -1,0 +1,114 @@
+"""The problems that are timed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+class Inputs(NamedTuple):
+    logits: Tensor
+    target: Tensor
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    view: Callable[[Tensor], Tensor] | None = None  # turns what is allocated into the logits
+    target_dtype: torch.dtype | None = None  # of probability targets
+    ignored: float = 0.0
+    weighted: bool = False
+    smoothing: float = 0.0
+    reduction: str = "mean"
+    inplace: bool = False
+    gradient: bool = True
+    upstreams: tuple[float, ...] = ()  # factors on the loss, taken in turn
+    autocast: bool = False
+
+    def make_inputs(self, device: str) -> Inputs:
+        torch.manual_seed(0)
+        logits = torch.empty(self.shape, dtype=self.dtype, device=device).normal_(std=3)
+        if self.view:
+            logits = self.view(logits)
+        classes = logits.shape[1]
+        if self.target_dtype:
+            target = torch.empty_like(logits, dtype=self.target_dtype).normal_(std=3).softmax(1)
+        else:
+            target = torch.randint(classes, logits.shape[:1] + logits.shape[2:], device=device)
+            target[torch.rand(target.shape, device=device) < self.ignored] = -100
+        options: dict[str, Any] = {"reduction": self.reduction}
+        if self.weighted:
+            options["weight"] = torch.rand(classes, dtype=self.dtype, device=device) + 0.5
+        if self.smoothing:
+            options["label_smoothing"] = self.smoothing
+        return Inputs(logits.requires_grad_(self.gradient), target, options)
+
+
+class Suite(NamedTuple):
+    title: str
+    device: str
+    clock: str  # a key of timing.CLOCKS
+    cases: list[Case]
+
+
+def _channels_last(logits: Tensor) -> Tensor:
+    return logits.contiguous(memory_format=torch.channels_last)
+
+
+_LLAMA3 = Case("llama3", (8192, 128256), BF16)
+_TINY = [
+    Case("few-rows", (16, 151936), BF16),
+    Case("imagenet", (1024, 1000), FP32, smoothing=0.1),
+    Case("mnist", (100, 10), FP32),
+]
+
+SUITES = {
+    "large": Suite("Large logits", "cuda", "events", [
+        _LLAMA3,
+        replace(_LLAMA3, name="llama3-scaled", upstreams=(0.125,)),
+        replace(_LLAMA3, name="llama3-half-ignored", ignored=0.5),
+        replace(_LLAMA3, name="llama3-eval", gradient=False),
+        Case("llama2", (16384, 32000), BF16),
+        Case("llama2-fp32", (8192, 32000), FP32),
+        Case("gpt2", (16384, 50257), BF16),
+        Case("gemma3", (4096, 262144), BF16),
+    ]),
+    "shapes": Suite("Other shapes, as CUDA graph replays", "cuda", "graph", [
+        Case("distill", (4096, 32000), BF16, target_dtype=BF16),
+        Case("mixup", (4096, 32000), BF16, target_dtype=FP32),
+        Case("mid-rows", (131072, 1000), BF16),
+        Case("short-rows", (4194304, 10), FP32),
+        Case("cityscapes", (8, 19, 512, 1024), FP32, weighted=True),
+        Case("cityscapes-nhwc", (8, 19, 512, 1024), BF16, view=_channels_last),
+        Case("ade20k", (16, 150, 256, 256), BF16),
+        *_TINY,
+    ]),
+    "options": Suite("Options and views", "cuda", "events", [
+        replace(_LLAMA3, name="llama3-weights", weighted=True),
+        replace(_LLAMA3, name="llama3-smoothing", smoothing=0.1),
+        replace(_LLAMA3, name="llama3-weights-smoothing", weighted=True, smoothing=0.1),
+        replace(_LLAMA3, name="llama3-none", reduction="none"),
+        replace(_LLAMA3, name="llama3-inplace", inplace=True),
+        replace(_LLAMA3, name="llama3-changing-upstream", upstreams=(0.5, 0.25, 0.125)),
+        replace(_LLAMA3, name="llama3-fp16-scaled", dtype=FP16, upstreams=(65536,), autocast=True),
+        Case("llama3-shifted", (4, 2049, 128256), BF16, view=lambda x: x[:, :-1].transpose(1, 2)),
+        Case("gpt2-shifted", (16, 1025, 50257), BF16, view=lambda x: x[:, :-1].transpose(1, 2)),
+        Case("gpt2-padded", (16384, 50304), BF16, view=lambda x: x[:, :50257]),
+    ]),
+    "host": Suite("Tiny GPU calls, by the host's clock", "cuda", "host", _TINY),
+    "cpu": Suite("CPU", "cpu", "host", [
+        Case("llama2-fp32", (1024, 32000), FP32),
+        Case("gpt2", (1024, 50257), BF16),
+        Case("mid-rows", (4096, 1000), FP32),
+        Case("short-rows", (1048576, 10), FP32),
+        Case("cityscapes", (2, 19, 512, 1024), FP32),
+        Case("mnist", (100, 10), FP32),
+    ]),
+}  # fmt: skip

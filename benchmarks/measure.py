@@ -1,0 +1,93 @@
+"""Checks our result on a case, then times every implementation on it."""
+
+import sys
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from benchmarks import contenders, timing
+from benchmarks.cases import Case, Inputs, Suite
+
+
+@dataclass
+class Result:
+    case: str
+    shape: str
+    copy_ms: float
+    ms: dict[str, float] = field(default_factory=dict)
+    extra_bytes: dict[str, int] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+def verify(case: Case, inputs: Inputs) -> None:
+    """Compares the loss and every element of the gradient with torch's in float64."""
+    logits, target, options = inputs
+    (ours,) = contenders.installed()[contenders.OURS](case, inputs)
+    steady = replace(case, upstreams=case.upstreams[:1])
+    for _ in range(3):  # by the last, the upstream gradient has been guessed
+        own = logits.detach().clone().requires_grad_() if case.inplace else logits
+        step = contenders.training_step(ours, steady, inputs._replace(logits=own))
+        loss, grad = step()
+
+    weight = options["weight"].double() if case.weighted else None
+    if case.reduction == "none":
+        count = 1.0
+    elif case.target_dtype:
+        count = target.numel() / target.shape[1]
+    else:
+        kept = target[target >= 0]
+        count = kept.numel() if weight is None else weight[kept].sum().item()
+    scale = (case.upstreams[0] if case.upstreams else 1) / count
+
+    losses = []
+    batch = max(1, 2**26 // logits[0].numel())
+    for start in range(0, len(logits), batch):
+        part = slice(start, start + batch)
+        wide = logits.detach()[part].double().requires_grad_()
+        labels = target[part].double() if case.target_dtype else target[part]
+        rows = functional.cross_entropy(wide, labels, weight, reduction="none", label_smoothing=case.smoothing)
+        losses.append(rows.detach())
+        if grad is not None:
+            (expected,) = torch.autograd.grad(rows.sum() * scale, wide)
+            _assert_close(grad[part], expected, wide.detach().softmax(1) * scale)
+    total = torch.cat(losses) if case.reduction == "none" else torch.cat(losses).sum() / count
+    _assert_close(loss.detach(), total, total)
+
+
+def _assert_close(actual: Tensor, expected: Tensor, terms: Tensor) -> None:
+    info = torch.finfo(actual.dtype)
+    allowed = info.eps * (expected.abs() + info.tiny) + 2e-5 * terms.abs()
+    if not ((actual - expected).abs() <= allowed).all():
+        raise AssertionError("softmax_xent's result is wrong, so it was not timed")
+
+
+def measure(suite: Suite, case: Case, names: list[str]) -> Result:
+    clock = timing.CLOCKS[suite.clock]
+    inputs = case.make_inputs(suite.device)
+    verify(case, inputs)
+    # Of a dense tensor, since torch's copy of a view is slower than the memory allows.
+    dense = inputs.logits.detach().clone()
+    shape = "×".join(map(str, dense.shape)) + " " + str(case.dtype).removeprefix("torch.")
+    result = Result(case.name, shape, clock(dense.clone))
+    del dense
+
+    for name in names:
+        inputs = case.make_inputs(suite.device)  # some overwrite their logits
+        try:
+            if name == "Liger" and suite.clock == "graph":  # it waits for the GPU
+                continue
+            losses = contenders.installed()[name](case, inputs)
+            steps = [contenders.training_step(loss, case, inputs) for loss in losses]
+            result.ms[name], best = min(((clock(step), step) for step in steps), key=lambda t: t[0])
+            if suite.device == "cuda":
+                result.extra_bytes[name] = timing.extra_memory(best)
+        except contenders.Unsupported:
+            continue
+        except Exception as error:
+            if name == contenders.OURS:
+                raise
+            result.failures[name] = f"{type(error).__name__}: {str(error)[:200]}"
+            print(f"{name} failed on {case.name}: {result.failures[name]}", file=sys.stderr)
+    return result

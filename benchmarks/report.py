@@ -1,0 +1,63 @@
+"""Results as a Markdown table and as a chart."""
+
+from pathlib import Path
+
+from benchmarks.contenders import OURS
+from benchmarks.measure import Result
+
+
+def _names(results: list[Result]) -> list[str]:
+    return list(dict.fromkeys(name for r in results for name in (*r.ms, *r.failures)))
+
+
+def _milliseconds(value: float) -> str:
+    return f"{value:.{4 if value < 0.1 else 3 if value < 10 else 1}f}"
+
+
+def table(results: list[Result]) -> str:
+    names = _names(results)
+    rows = [["case", "logits", "copy", *names, "× copy", "× faster than the best peer"]]
+    for result in results:
+        cells = [
+            _milliseconds(result.ms[name]) if name in result.ms
+            else "failed" if name in result.failures else "–"
+            for name in names
+        ]  # fmt: skip
+        ours = result.ms[OURS]
+        peers = [ms for name, ms in result.ms.items() if name != OURS]
+        ratios = [f"{ours / result.copy_ms:.2f}", f"{min(peers) / ours:.2f}" if peers else "–"]
+        rows.append([result.case, result.shape, _milliseconds(result.copy_ms), *cells, *ratios])
+    return _markdown(rows)
+
+
+def memory_table(results: list[Result]) -> str:
+    names = _names(results)
+    rows = [["case", *names]]
+    for result in results:
+        used = result.extra_bytes
+        rows.append([result.case, *(f"{used[n] / 2**20:.1f}" if n in used else "–" for n in names)])
+    return _markdown(rows)
+
+
+def _markdown(rows: list[list[str]]) -> str:
+    lines = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def chart(results: list[Result], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    names = _names(results)
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    axes = figure.subplots()
+    width = 0.85 / len(names)
+    for offset, name in enumerate(names):
+        timed = [(index, r) for index, r in enumerate(results) if name in r.ms]
+        positions = [index + (offset - (len(names) - 1) / 2) * width for index, _ in timed]
+        bars = axes.bar(positions, [r.ms[name] / r.copy_ms for _, r in timed], width, label=name)
+        axes.bar_label(bars, fmt="%.2f" if name == OURS else "%.1f", fontsize=6.5)
+    axes.axhline(1, color="black", linewidth=0.6, linestyle="--")
+    axes.set_xticks(range(len(results)), [r.case for r in results], rotation=15)
+    axes.set(title=title, ylabel="time ÷ one copy of the logits")
+    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
+    figure.savefig(path, dpi=110)

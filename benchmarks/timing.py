@@ -1,0 +1,63 @@
+"""Clocks. Each warms a step up, and returns its median time in milliseconds."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from benchmarks.contenders import Step
+
+WARM_UP_STEPS = 4
+
+
+def by_events(step: Step, repeats: int = 20) -> float:
+    for _ in range(WARM_UP_STEPS):
+        step()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    # The host gets ahead of the GPU, as it does in training, so that no launch is waited for.
+    torch.cuda._sleep(4_000_000)
+    events[0].record()
+    for event in events[1:]:
+        step()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+
+
+def by_graph(step: Step, repeats: int = 50) -> float:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(WARM_UP_STEPS):
+            step()
+        # torch.cuda.graph would also collect garbage and empty the allocator's cache.
+        graph.capture_begin()
+        try:
+            step()
+        finally:
+            graph.capture_end()
+        return by_events(graph.replay, repeats)
+
+
+def by_host(step: Step, seconds: float = 1.0) -> float:
+    for _ in range(WARM_UP_STEPS):
+        step()
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < 9 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times)
+
+
+def extra_memory(step: Step) -> int:
+    """The most bytes that a step holds on the GPU beyond its inputs."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    step()
+    return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
+
+
+CLOCKS: dict[str, Callable[[Step], float]] = {"events": by_events, "graph": by_graph, "host": by_host}

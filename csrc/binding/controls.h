@@ -1,0 +1,35 @@
+// What tests and tuning runs may force. It holds for the whole process, since autograd runs
+// backward on threads of its own.
+#pragma once
+
+#include <mutex>
+#include <optional>
+
+#include "cpu/run.h"
+#include "cuda/plan.h"
+
+namespace xent::binding {
+
+template <class T>
+class Shared {
+ public:
+  T get() const {
+    const std::lock_guard lock(mutex_);
+    return value_;
+  }
+
+  void set(const T& value) {
+    const std::lock_guard lock(mutex_);
+    value_ = value;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  T value_{};
+};
+
+inline Shared<std::optional<cpu::InstructionSet>> forced_instruction_set;
+inline Shared<cuda::Overrides> plan_overrides;
+inline Shared<cuda::Plan> last_plan;
+
+}  // namespace xent::binding

@@ -1,0 +1,59 @@
+// What a row's label means: whether the row counts, and with what weight.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/problem.h"
+
+namespace xent {
+
+// Enough to tell the user which label was out of range.
+struct BadLabel {
+  int64_t label;
+  int64_t position;
+  int64_t classes;
+};
+
+enum class RowStatus : uint8_t { kKept, kIgnored, kBadLabel };
+
+template <class Acc>
+struct Label {
+  RowStatus status = RowStatus::kIgnored;
+  int32_t index = -1;  // a valid class, or -1
+  Acc weight = 0;
+
+  XENT_INLINE bool kept() const { return status == RowStatus::kKept; }
+
+  XENT_INLINE Acc loss_given(Acc kept_loss) const {
+    if (kept()) return kept_loss;
+    return status == RowStatus::kIgnored ? Acc{0} : static_cast<Acc>(NAN);
+  }
+};
+
+template <class Acc>
+XENT_INLINE Label<Acc> interpret_label(const Problem& problem, int64_t value) {
+  if (value == problem.ignore_index) return {};
+  if (value < 0 || value >= problem.classes) return {RowStatus::kBadLabel};
+  const auto* weights = static_cast<const Acc*>(problem.weight);
+  return {RowStatus::kKept, static_cast<int32_t>(value), weights ? weights[value] : Acc{1}};
+}
+
+template <class Acc>
+XENT_INLINE Label<Acc> read_label(const Problem& problem, const Offsets& row) {
+  if (!problem.has_labels()) return {problem.classes > 0 ? RowStatus::kKept : RowStatus::kIgnored};
+  return interpret_label<Acc>(problem, read_integer(problem.target, row.target));
+}
+
+template <class Acc>
+XENT_INLINE Acc read_label_logit(const Problem& problem, const Offsets& row,
+                                 const Label<Acc>& label) {
+  if (label.index < 0) return 0;
+  return read<Acc>(problem.logits, row.logits + label.index * problem.logits.class_stride);
+}
+
+XENT_INLINE BadLabel describe_bad_label(const Problem& problem, const Offsets& row) {
+  return {read_integer(problem.target, row.target), row.position, problem.classes};
+}
+
+}  // namespace xent

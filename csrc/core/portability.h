@@ -1,0 +1,44 @@
+// What lets one source compile for the host and for the device.
+#pragma once
+
+#include <cstring>
+
+// Always inlined, so that the linker never swaps in a copy built for another instruction set.
+#ifdef __CUDACC__
+#define XENT_INLINE __host__ __device__ __forceinline__
+#else
+#define XENT_INLINE inline __attribute__((always_inline))
+#endif
+
+#if defined(__CUDA_ARCH__)
+#define XENT_UNROLL _Pragma("unroll")
+#define XENT_NO_UNROLL _Pragma("unroll 1")
+#elif defined(__CUDACC__)
+#define XENT_UNROLL
+#define XENT_NO_UNROLL
+#else
+#define XENT_UNROLL _Pragma("GCC unroll 16")
+#define XENT_NO_UNROLL _Pragma("GCC unroll 1")
+#endif
+
+namespace xent {
+
+template <class To, class From>
+XENT_INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+template <class Integer>
+XENT_INLINE constexpr Integer ceil_div(Integer value, Integer divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class Integer>
+XENT_INLINE constexpr Integer round_up(Integer value, Integer multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+}  // namespace xent

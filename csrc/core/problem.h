@@ -1,0 +1,101 @@
+// One call's arrays and options, as plain data that a kernel takes by value.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.h"
+#include "core/layout.h"
+
+namespace xent {
+
+// Class indices are 32-bit, with room for a loop to step past the end.
+constexpr int64_t kMaxClasses = int64_t{1} << 30;
+
+// The most partial sums that a call keeps. One block adds them up in a few microseconds.
+constexpr int kMaxPartials = 16384;
+
+// The values are torch's.
+enum class Reduction : uint8_t { kNone, kMean, kSum };
+
+enum class Pass : uint8_t {
+  kLoss,
+  kLossAndGradient,
+  // Writes the gradient for a guessed upstream value, if there is an output and a steady guess.
+  // The sums are the same whether it does or not.
+  kLossAndGuess,
+  kGradient,               // after either of the passes that may leave the gradient out
+  kGradientUnlessGuessed,  // after kLossAndGuess, into the same output
+};
+
+// What the output holds a derivative with respect to. Only probability targets allow the last two.
+enum class Derivative : uint8_t { kLogits, kTarget, kWeightPerRow };
+
+// An array with a value for each class of each row.
+struct Operand : AnyArray {
+  int64_t class_stride = 0;
+  int64_t extent = 0;  // elements from the first to just past the last
+};
+
+// A number that is either known on the host or held on the problem's device.
+struct Number {
+  AnyArray array;
+  double value = 1;
+
+  XENT_INLINE double at(int64_t offset) const {
+    return array.data != nullptr ? read<double>(array, offset) : value;
+  }
+};
+
+// What one launch leaves for the next, and the forward pass for the backward.
+struct State {
+  double factor;  // the reduction's: 1 over the mean's denominator
+  double guess;   // the upstream value that the output was written for
+  double scale;   // upstream × factor, for the launch that follows
+  int32_t writes_output;
+  int32_t holds_guess;
+};
+
+// The room at `Problem::state`: the State, then partial sums of the losses and of the weights.
+constexpr int64_t state_doubles(int64_t rows) {
+  return static_cast<int64_t>(sizeof(State) / sizeof(double)) +
+         2 * (rows < kMaxPartials ? rows : kMaxPartials);
+}
+
+struct Problem {
+  int64_t rows = 0;
+  int32_t classes = 0;
+  RowLayout layout;
+
+  Operand logits;
+  Operand target;                // labels if its dtype is an integer, else probabilities
+  const void* weight = nullptr;  // contiguous, in the logits' accumulator type
+  Number upstream;
+  Number normalizer;
+
+  AnyArray loss;
+  Operand output;
+  State* state = nullptr;
+
+  int64_t ignore_index = -100;
+  double smoothing = 0;
+  Reduction reduction = Reduction::kMean;
+  Pass pass = Pass::kLoss;
+  Derivative derivative = Derivative::kLogits;
+  bool from_logits = true;
+  bool has_normalizer = false;
+  bool accumulate = false;
+
+  XENT_INLINE bool has_labels() const { return !is_floating(target.dtype); }
+  XENT_INLINE bool computes_loss() const { return pass <= Pass::kLossAndGuess; }
+  XENT_INLINE bool sums_loss() const { return computes_loss() && reduction != Reduction::kNone; }
+  XENT_INLINE bool mean_needs_labels() const {
+    return reduction == Reduction::kMean && has_labels() && !has_normalizer;
+  }
+
+  XENT_INLINE double* partial_losses() const { return reinterpret_cast<double*>(state + 1); }
+  XENT_INLINE double* partial_weights() const {
+    return partial_losses() + (rows < kMaxPartials ? rows : kMaxPartials);
+  }
+};
+
+}  // namespace xent

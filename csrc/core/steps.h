@@ -1,0 +1,74 @@
+// The steps of a call that happen once, before and after the walk over its rows.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/guess.h"
+#include "core/problem.h"
+
+namespace xent {
+
+XENT_INLINE bool has_zero_normalizer(const Problem& problem) {
+  return problem.has_normalizer && problem.normalizer.at(0) == 0;
+}
+
+// `kept_weight` is Σ weight[label] over the kept rows; only `mean_needs_labels()` reads it.
+XENT_INLINE double reduction_factor(const Problem& problem, double kept_weight) {
+  if (problem.reduction != Reduction::kMean) return 1;
+  if (problem.has_normalizer) {
+    return has_zero_normalizer(problem) ? 0 : 1 / problem.normalizer.at(0);
+  }
+  if (!problem.has_labels()) {
+    return problem.classes > 0 ? 1 / static_cast<double>(problem.rows) : NAN;
+  }
+  // torch divides the label's term apart from the smoothing's, and the first is 0/0.
+  return kept_weight == 0 && problem.smoothing > 0 ? NAN : 1 / kept_weight;
+}
+
+// Before the walk of a pass that computes the loss and may write the gradient.
+XENT_INLINE void begin_forward(const Problem& problem, double kept_weight, GuessSlot slot) {
+  const bool guesses = problem.pass == Pass::kLossAndGuess;
+  const bool writes = problem.output.data != nullptr && (!guesses || slot.steady());
+  const double factor = reduction_factor(problem, kept_weight);
+  const double upstream = guesses ? slot.last_seen : problem.upstream.at(0);
+  *problem.state = {factor, upstream, upstream * factor, writes, guesses && writes};
+}
+
+// Before the walk of kGradientUnlessGuessed. The guess is spent: a graph may replay this step
+// after the output has been overwritten.
+XENT_INLINE void check_guess(const Problem& problem, GuessSlot& slot) {
+  State& state = *problem.state;
+  const double upstream = problem.upstream.at(0);
+  const bool same = bit_cast<uint64_t>(upstream) == bit_cast<uint64_t>(state.guess);
+  state.writes_output = !(state.holds_guess && same);
+  state.scale = upstream * state.factor;
+  state.holds_guess = 0;
+  slot.observe(upstream);
+}
+
+XENT_INLINE bool writes_output(const Problem& problem) {
+  if (problem.pass == Pass::kLoss) return false;
+  return problem.pass == Pass::kGradient || problem.state->writes_output;
+}
+
+XENT_INLINE bool guess_was_right(const Problem& problem) {
+  return problem.pass == Pass::kGradientUnlessGuessed && !writes_output(problem);
+}
+
+// What a row's gradient is multiplied by, before it is rounded.
+template <class Acc>
+XENT_INLINE Acc output_scale(const Problem& problem, const Offsets& row) {
+  if (problem.pass == Pass::kLoss) return 0;
+  if (problem.pass != Pass::kGradient) return static_cast<Acc>(problem.state->scale);
+  const double factor = problem.reduction == Reduction::kMean ? problem.state->factor : 1;
+  return static_cast<Acc>(problem.upstream.at(row.upstream) * factor);
+}
+
+// After the walk of a pass that sums the loss. Only kLoss has not seen `kept_weight` before.
+XENT_INLINE void end_forward(const Problem& problem, double loss, double kept_weight) {
+  if (problem.pass == Pass::kLoss) problem.state->factor = reduction_factor(problem, kept_weight);
+  write(problem.loss, 0, has_zero_normalizer(problem) ? NAN : loss * problem.state->factor);
+}
+
+}  // namespace xent

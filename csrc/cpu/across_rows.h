@@ -1,0 +1,172 @@
+// Walks a panel of rows at a time, with a row in each of a vector's lanes. This suits short rows
+// and inner class axes, and vectorises what is done once a row too.
+#pragma once
+
+#include "core/formula.h"
+#include "cpu/convert.h"
+#include "cpu/walk.h"
+
+namespace xent::cpu::XENT_ISA {
+
+template <Profile kProfile, class Acc>
+class AcrossRows {
+ public:
+  explicit AcrossRows(const Problem& problem)
+      : problem_(problem),
+        strides_(problem.layout.axes[0].strides),
+        formula_(problem),
+        writes_(writes_output(problem)) {}
+
+  double walk(int64_t first, int64_t end) {
+    const int64_t line = problem_.layout.axes[0].size;
+    double total = 0;
+    for (; first < end; first += rows_) {
+      // A panel stays within one line of the innermost axis, where rows lie evenly.
+      rows_ = static_cast<int>(std::min({int64_t{kPanelRows}, end - first, line - first % line}));
+      padded_ = round_up(rows_, kWidth);
+      origin_ = problem_.layout.locate(first);
+      sum_classes();
+      read_labels();
+      total += finish_rows();
+      if (writes_) write_output();
+    }
+    return total;
+  }
+
+ private:
+  using V = Vector<Acc>;
+  using RowRecord = Record<kProfile, V>;
+  static constexpr int kWidth = kLanes<Acc>;
+  static constexpr int kVectors = kPanelRows / kWidth;
+  static constexpr int kBatch = 4;
+  // Classes held at a time, within the L1 cache. Rows no longer than this are gathered only once.
+  static constexpr int kDepth = 32;
+
+  XENT_INLINE Run run_of(const Operand& array, int64_t start, int64_t stride, int index) const {
+    return {array, start + index * array.class_stride, stride, rows_};
+  }
+
+  int read_classes(int first) {
+    const int depth = std::min(kDepth, problem_.classes - first);
+    for (int i = 0; i < depth; ++i) {
+      logits_[i] = view<Acc>(run_of(problem_.logits, origin_.logits, strides_.logits, first + i),
+                             padded_, 0, logit_buffers_[i]);
+      if (reads_targets<kProfile>(problem_)) {
+        targets_[i] = view<Acc>(run_of(problem_.target, origin_.target, strides_.target, first + i),
+                                padded_, 0, target_buffers_[i]);
+      }
+    }
+    return depth;
+  }
+
+  XENT_INLINE Element<V> element(int first, int index, int row) const {
+    Element<V> element = Element<V>::of(load(logits_[index] + row));
+    if (reads_targets<kProfile>(problem_)) element.target = load(targets_[index] + row);
+    if (reads_weights<kProfile>(problem_)) {
+      element.weight = splat<V>(static_cast<const Acc*>(problem_.weight)[first + index]);
+    }
+    return element;
+  }
+
+  template <int kCount>
+  XENT_INLINE void absorb(RowRecord& record, int first, int index, int row) const {
+    Element<V> batch[kCount];
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) batch[i] = element(first, index + i, row);
+    formula_.absorb(record, batch);
+  }
+
+  void sum_classes() {
+    for (int first = 0; first < problem_.classes; first += kDepth) {
+      const int depth = read_classes(first);
+      for (int row = 0; row < padded_; row += kWidth) {
+        // Summing each stretch by itself keeps long rows from drifting.
+        RowRecord part = RowRecord::empty();
+        int index = 0;
+        for (; index + kBatch <= depth; index += kBatch) absorb<kBatch>(part, first, index, row);
+        for (; index < depth; ++index) absorb<1>(part, first, index, row);
+        if (first > 0) part.merge(records_[row / kWidth]);
+        records_[row / kWidth] = part;
+      }
+    }
+  }
+
+  void read_labels() {
+    const bool scale_varies = strides_.upstream != 0;
+    const Acc scale = output_scale<Acc>(problem_, origin_);
+    for (int row = 0; row < padded_; ++row) {
+      const Offsets offsets = advance(origin_, strides_, row);
+      const Label<Acc> label = row < rows_ ? read_label<Acc>(problem_, offsets) : Label<Acc>{};
+      label_indices_[row] = label.index;
+      kept_[row] = label.kept() ? 1 : 0;
+      label_weights_[row] = label.weight;
+      label_logits_[row] = read_label_logit(problem_, offsets, label);
+      scales_[row] = scale_varies && row < rows_ ? output_scale<Acc>(problem_, offsets) : scale;
+    }
+  }
+
+  double finish_rows() {
+    for (int row = 0; row < padded_; row += kWidth) {
+      const Element<V> label{load(label_logits_ + row), V{}, load(label_weights_ + row)};
+      Summary<V>& summary = summaries_[row / kWidth];
+      summary = formula_.finish(records_[row / kWidth], label, load(scales_ + row));
+      store(values_ + row, load(kept_ + row) == 0 ? V{} : summary.loss);
+    }
+    if (problem_.computes_loss() && !problem_.sums_loss()) {
+      scatter({problem_.loss, origin_.position, strides_.position, rows_}, values_);
+    }
+    double sums[kWidth] = {};
+    for (int row = 0; row < padded_; row += kWidth) {
+      for (int lane = 0; lane < kWidth; ++lane) sums[lane] += values_[row + lane];
+    }
+    double total = 0;
+    for (const double sum : sums) total += sum;
+    return total;
+  }
+
+  void write_output() {
+    for (int first = 0; first < problem_.classes; first += kDepth) {
+      const int depth = problem_.classes <= kDepth ? problem_.classes : read_classes(first);
+      for (int index = 0; index < depth; ++index) {
+        const Run run = run_of(problem_.output, origin_.output, strides_.output, first + index);
+        Acc* direct = problem_.accumulate ? nullptr : in_place<Acc>(run, padded_);
+        compute_class(first, index, direct != nullptr ? direct : values_);
+        if (direct == nullptr) deliver(run, values_, problem_.accumulate, spare_);
+      }
+    }
+  }
+
+  XENT_INLINE void compute_class(int first, int index, Acc* values) const {
+    for (int row = 0; row < padded_; row += kWidth) {
+      const Summary<V>& summary = summaries_[row / kWidth];
+      V value = formula_.output(summary, element(first, index, row));
+      value = load(label_indices_ + row) == first + index ? summary.label_output : value;
+      store(values + row, load(kept_ + row) == 0 ? V{} : value);
+    }
+  }
+
+  const Problem& problem_;
+  const Offsets strides_;
+  const Formula<kProfile, V> formula_;
+  const bool writes_;
+
+  Offsets origin_;
+  int rows_ = 0;
+  int padded_ = 0;
+  const Acc* logits_[kDepth];
+  const Acc* targets_[kDepth];
+  RowRecord records_[kVectors];
+  Summary<V> summaries_[kVectors];
+  // As wide as Acc, so that comparing them selects among its lanes.
+  alignas(64) std::conditional_t<sizeof(Acc) == 8, int64_t, int32_t> label_indices_[kPanelRows];
+  alignas(64) Acc kept_[kPanelRows];
+  alignas(64) Acc label_weights_[kPanelRows];
+  alignas(64) Acc label_logits_[kPanelRows];
+  alignas(64) Acc scales_[kPanelRows];
+  alignas(64) Acc values_[kPanelRows];
+  alignas(64) Acc spare_[kPanelRows];
+  alignas(64) Acc logit_buffers_[kDepth][kPanelRows];
+  alignas(64) Acc target_buffers_[may_read_targets(kProfile) ? kDepth : 1][kPanelRows];
+};
+
+}  // namespace xent::cpu::XENT_ISA

@@ -1,0 +1,151 @@
+// Walks one row at a time, with a vector's lanes along its classes.
+#pragma once
+
+#include "core/formula.h"
+#include "cpu/convert.h"
+
+namespace xent::cpu::XENT_ISA {
+
+template <Profile kProfile, class Acc>
+class AlongClasses {
+ public:
+  explicit AlongClasses(const Problem& problem)
+      : problem_(problem), formula_(problem), writes_(writes_output(problem)) {}
+
+  double walk(int64_t first, int64_t end) {
+    double total = 0;
+    for (int64_t index = first; index < end; ++index) {
+      const Offsets row = problem_.layout.locate(index);
+      const Label<Acc> label = read_label<Acc>(problem_, row);
+      Acc loss = 0;
+      if (label.kept()) {
+        const Summary<V> summary = summarise(row, label);
+        if (writes_) write_output(row, label, summary);
+        loss = summary.loss[0];
+      } else if (writes_ && !problem_.accumulate) {
+        write_zeros(row);
+      }
+      total += loss;
+      if (problem_.computes_loss() && !problem_.sums_loss()) write(problem_.loss, row.position, loss);
+    }
+    return total;
+  }
+
+ private:
+  using V = Vector<Acc>;
+  using RowRecord = Record<kProfile, V>;
+  static constexpr int kWidth = kLanes<Acc>;
+  // Vectors between two rebasings: more would spill registers.
+  static constexpr int kBatch = 4;
+  // Buffers of this many elements stay in the L1 cache.
+  static constexpr int kChunk = 1024;
+
+  struct Chunk {
+    const Acc* logits;
+    const Acc* targets;
+    const Acc* weights;
+    int padded;
+
+    XENT_INLINE Element<V> at(int index) const {
+      Element<V> element = Element<V>::of(load(logits + index));
+      if (may_read_targets(kProfile) && targets != nullptr) element.target = load(targets + index);
+      if (spreads_mass(kProfile) && weights != nullptr) element.weight = load(weights + index);
+      return element;
+    }
+  };
+
+  XENT_INLINE Run run_of(const Operand& array, int64_t row, int first) const {
+    // The loose end is a chunk of its own, so that the rest needs no padding.
+    const int left = problem_.classes - first;
+    const int length = left < kWidth ? left : std::min(kChunk, left / kWidth * kWidth);
+    return {array, row + first * array.class_stride, array.class_stride, length};
+  }
+
+  XENT_INLINE Chunk read_chunk(const Offsets& row, int first, int& length) {
+    const Run logits = run_of(problem_.logits, row.logits, first);
+    length = logits.length;
+    Chunk chunk{nullptr, nullptr, nullptr, round_up(length, kWidth)};
+    chunk.logits = view<Acc>(logits, chunk.padded, -INFINITY, logits_);
+    if (reads_targets<kProfile>(problem_)) {
+      chunk.targets = view<Acc>(run_of(problem_.target, row.target, first), chunk.padded, 0, targets_);
+    }
+    if (reads_weights<kProfile>(problem_)) {
+      const AnyArray weights{const_cast<void*>(problem_.weight), kDTypeOf<Acc>};
+      chunk.weights = view<Acc>({weights, first, 1, length}, chunk.padded, 0, weights_);
+    } else if (spreads_mass(kProfile) && length < chunk.padded) {
+      // Padding has no weight.
+      for (int i = 0; i < kWidth; ++i) weights_[i] = i < length ? 1 : 0;
+      chunk.weights = weights_;
+    }
+    return chunk;
+  }
+
+  template <int kCount>
+  XENT_INLINE void absorb(RowRecord& record, const Chunk& chunk, int index) const {
+    Element<V> batch[kCount];
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) batch[i] = chunk.at(index + i * kWidth);
+    formula_.absorb(record, batch);
+  }
+
+  Summary<V> summarise(const Offsets& row, const Label<Acc>& label) {
+    RowRecord record = RowRecord::empty();
+    for (int first = 0, length = 0; first < problem_.classes; first += length) {
+      const Chunk chunk = read_chunk(row, first, length);
+      // Summing each chunk by itself keeps long rows from drifting.
+      RowRecord part = RowRecord::empty();
+      int index = 0;
+      for (; index + kBatch * kWidth <= chunk.padded; index += kBatch * kWidth) {
+        absorb<kBatch>(part, chunk, index);
+      }
+      for (; index < chunk.padded; index += kWidth) absorb<1>(part, chunk, index);
+      if (first == 0) {
+        record = part;
+      } else {
+        record.merge(part);
+      }
+    }
+    record.merge_across(Lanes<Acc>{});
+    const Element<V> at_label{splat<V>(read_label_logit(problem_, row, label)), V{},
+                              splat<V>(label.weight)};
+    return formula_.finish(record, at_label, splat<V>(output_scale<Acc>(problem_, row)));
+  }
+
+  void write_output(const Offsets& row, const Label<Acc>& label, const Summary<V>& shared) {
+    // Local copies, which the stores cannot alias, stay in registers.
+    const Summary<V> summary = shared;
+    const Formula<kProfile, V> formula = formula_;
+    for (int first = 0, length = 0; first < problem_.classes; first += length) {
+      const Chunk chunk = read_chunk(row, first, length);
+      const Run run = run_of(problem_.output, row.output, first);
+      Acc* direct = problem_.accumulate ? nullptr : in_place<Acc>(run, chunk.padded);
+      Acc* values = direct != nullptr ? direct : outputs_;
+      for (int index = 0; index < chunk.padded; index += kWidth) {
+        store(values + index, formula.output(summary, chunk.at(index)));
+      }
+      if (label.index >= first && label.index < first + length) {
+        values[label.index - first] = summary.label_output[0];
+      }
+      if (direct == nullptr) deliver(run, values, problem_.accumulate, logits_);
+    }
+  }
+
+  void write_zeros(const Offsets& row) {
+    memset(outputs_, 0, sizeof(Acc) * std::min(kChunk, problem_.classes));
+    for (int first = 0; first < problem_.classes;) {
+      const Run run = run_of(problem_.output, row.output, first);
+      scatter(run, outputs_);
+      first += run.length;
+    }
+  }
+
+  const Problem& problem_;
+  const Formula<kProfile, V> formula_;
+  const bool writes_;
+  alignas(64) Acc logits_[kChunk];
+  alignas(64) Acc targets_[kChunk];
+  alignas(64) Acc weights_[kChunk];
+  alignas(64) Acc outputs_[kChunk];
+};
+
+}  // namespace xent::cpu::XENT_ISA

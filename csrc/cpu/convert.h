@@ -1,0 +1,92 @@
+// Moves runs of any dtype and stride to and from small buffers of the accumulator type, so that the
+// mathematics is compiled for two types only.
+#pragma once
+
+#include "core/dtype.h"
+#include "cpu/simd.h"
+
+namespace xent::cpu::XENT_ISA {
+
+struct Run {
+  AnyArray array;
+  int64_t start;
+  int64_t stride;
+  int length;
+};
+
+template <class Acc, class T>
+void gather_from(const T* __restrict from, int64_t stride, int length, Acc* __restrict to) {
+  if (stride == 1) {
+    for (int i = 0; i < length; ++i) to[i] = read<Acc>(from, i);
+  } else {
+    for (int i = 0; i < length; ++i) to[i] = read<Acc>(from, i * stride);
+  }
+}
+
+template <class Acc, class T>
+void scatter_to(T* __restrict to, int64_t stride, int length, const Acc* __restrict from) {
+  if (stride == 1) {
+    for (int i = 0; i < length; ++i) write(to, i, from[i]);
+  } else {
+    for (int i = 0; i < length; ++i) write(to, i * stride, from[i]);
+  }
+}
+
+template <class Acc>
+void gather(const Run& run, Acc* to) {
+  const void* from = run.array.address(run.start);
+  switch (run.array.dtype) {
+    case DType::kFloat16:
+      return gather_from(static_cast<const Half*>(from), run.stride, run.length, to);
+    case DType::kBFloat16:
+      return gather_from(static_cast<const BFloat16*>(from), run.stride, run.length, to);
+    case DType::kFloat32:
+      return gather_from(static_cast<const float*>(from), run.stride, run.length, to);
+    default: return gather_from(static_cast<const double*>(from), run.stride, run.length, to);
+  }
+}
+
+template <class Acc>
+void scatter(const Run& run, const Acc* from) {
+  void* to = run.array.address(run.start);
+  switch (run.array.dtype) {
+    case DType::kFloat16: return scatter_to(static_cast<Half*>(to), run.stride, run.length, from);
+    case DType::kBFloat16:
+      return scatter_to(static_cast<BFloat16*>(to), run.stride, run.length, from);
+    case DType::kFloat32: return scatter_to(static_cast<float*>(to), run.stride, run.length, from);
+    default: return scatter_to(static_cast<double*>(to), run.stride, run.length, from);
+  }
+}
+
+template <class Acc>
+constexpr DType kDTypeOf = sizeof(Acc) == 8 ? DType::kFloat64 : DType::kFloat32;
+
+// The run itself, where it can stand in for a buffer of `padded` elements; else null.
+template <class Acc>
+XENT_INLINE Acc* in_place(const Run& run, int padded) {
+  const bool fits = run.array.dtype == kDTypeOf<Acc> && run.stride == 1 && run.length == padded;
+  return fits ? run.array.as<Acc>() + run.start : nullptr;
+}
+
+// The run's values, followed by `filler` up to `padded` elements.
+template <class Acc>
+XENT_INLINE const Acc* view(const Run& run, int padded, Acc filler, Acc* buffer) {
+  if (const Acc* values = in_place<Acc>(run, padded)) return values;
+  for (int i = padded - kLanes<Acc>; i + kLanes<Acc> > run.length && i >= 0; i -= kLanes<Acc>) {
+    store(buffer + i, filler - Vector<Acc>{});
+  }
+  gather(run, buffer);
+  return buffer;
+}
+
+// Stores `values`, or adds them; `spare` is a buffer as long as they are.
+template <class Acc>
+XENT_INLINE void deliver(const Run& run, Acc* values, bool accumulate, Acc* spare) {
+  if (accumulate) {
+    gather(run, spare);
+    for (int i = 0; i < run.length; ++i) values[i] += spare[i];
+  }
+  scatter(run, values);
+}
+
+}  // namespace xent::cpu::XENT_ISA

@@ -1,0 +1,31 @@
+// The CPU code's entry point.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "core/label.h"
+#include "core/problem.h"
+
+namespace xent::cpu {
+
+// Calls `work(first, end, context)` on ranges that cover [0, count), on any threads, and returns
+// when all are done. `work` never throws.
+using ParallelFor = void (*)(int64_t count, void (*work)(int64_t, int64_t, void*), void* context);
+
+enum class InstructionSet : uint8_t { kPortable, kAvx2, kAvx512 };
+
+// Those that this machine runs, the fastest last.
+const std::vector<InstructionSet>& instruction_sets();
+
+const char* name_of(InstructionSet set);
+
+// Bytes of logits from which a guess saves more than it costs the Python layer.
+constexpr int64_t kGuessFromBytes = int64_t{64} << 10;
+
+// Does nothing if a label is out of range, and returns the first such. The result's bits do not
+// depend on the number of threads.
+std::optional<BadLabel> run(const Problem& problem, ParallelFor parallel_for, InstructionSet set);
+
+}  // namespace xent::cpu

@@ -1,0 +1,148 @@
+// The vector type of one instruction set, and the mathematics that the formulas need on it.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+#include "core/arithmetic.h"
+
+namespace xent::cpu::XENT_ISA {
+
+template <class T>
+struct VectorOf {
+  // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from a dependent alias.
+  typedef T Type __attribute__((vector_size(XENT_VECTOR_BYTES)));
+};
+
+template <class T>
+using Vector = typename VectorOf<T>::Type;
+
+template <class T>
+constexpr int kLanes = XENT_VECTOR_BYTES / sizeof(T);
+
+template <class T>
+XENT_INLINE Vector<T> load(const T* from) {
+  Vector<T> vector;
+  memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class T>
+XENT_INLINE void store(T* to, Vector<T> vector) {
+  memcpy(to, &vector, sizeof vector);
+}
+
+template <class T>
+struct VectorMath {
+  using Scalar = T;
+  using V = Vector<T>;
+  using Word = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  using Words = Vector<Word>;
+
+  static XENT_INLINE V max(V a, V b) { return a > b ? a : b; }
+
+  // For x <= 0: 2^n·exp(r) with |r| <= ln(2)/2, by Taylor's series.
+  static XENT_INLINE V exp(V x) {
+    const V shifted = x * static_cast<T>(1.4426950408889634) + kRounder;
+    const V n = shifted - kRounder;
+    const V r = (x - n * kLn2High) - n * kLn2Low;
+    const V power = (V)(((Words)shifted + kBias) << kMantissaBits);
+    const V result = exp_series<0>(r, 1) * power;
+    return x < kLogOfSmallest ? V{} : result;
+  }
+
+  // n·ln(2) + 2·atanh((m − 1)/(m + 1)), for x = 2^n·m with m in [√½, √2).
+  static XENT_INLINE V log(V x) {
+    const V normal = x < Limits::min() ? x * kUnit : x;
+    const Words half_root = (Words)(static_cast<T>(0.7071067811865476) - V{});
+    const Words moved = (Words)normal - half_root + (kBias << kMantissaBits);
+    const V m = (V)((moved & ((Word{1} << kMantissaBits) - 1)) + half_root);
+    V n = (V)((moved >> kMantissaBits) | (Words)(kUnit - V{})) - (kUnit + kBias);
+    n = x < Limits::min() ? n - T{kMantissaBits} : n;
+    const V s = (m - 1) / (m + 1);
+    V result = n * kLn2High + (n * kLn2Low + 2 * s * atanh_series<1>(s * s));
+    result = x < kInfinity ? result : x;
+    result = x == 0 ? -kInfinity - V{} : result;
+    return x < 0 ? kNaN - V{} : result;
+  }
+
+  static XENT_INLINE V log1p(V x) {
+    const V sum = x + 1;
+    const V lost_in_rounding = (x - (sum - 1)) / sum;
+    return log(sum) + (sum == 0 ? V{} : lost_in_rounding);
+  }
+
+ private:
+  using Limits = std::numeric_limits<T>;
+  static constexpr bool kSingle = sizeof(T) == 4;
+  static constexpr int kMantissaBits = Limits::digits - 1;
+  static constexpr Word kBias = Limits::max_exponent - 1;
+  static constexpr T kInfinity = Limits::infinity();
+  static constexpr T kNaN = Limits::quiet_NaN();
+  static constexpr T kUnit = Word{1} << kMantissaBits;  // from here on, floats are 1 apart
+  static constexpr T kRounder = kUnit + kUnit / 2;
+  static constexpr T kLogOfSmallest = kSingle ? -87 : -708;
+  // The high part has few enough bits for its product with any exponent to be exact.
+  static constexpr T kLn2High = 0.693145751953125;
+  static constexpr T kLn2Low = static_cast<T>(1.4286068203094172e-6);
+
+  // Both series stop where the next term is below the type's precision.
+  template <int kPower>
+  static XENT_INLINE V exp_series(V r, double coefficient) {
+    if constexpr (kPower == (kSingle ? 6 : 13)) {
+      return static_cast<T>(coefficient) - V{};
+    } else {
+      return exp_series<kPower + 1>(r, coefficient / (kPower + 1)) * r + static_cast<T>(coefficient);
+    }
+  }
+
+  template <int kOdd>
+  static XENT_INLINE V atanh_series(V square) {
+    if constexpr (kOdd == (kSingle ? 9 : 21)) {
+      return T{1} / kOdd - V{};
+    } else {
+      return atanh_series<kOdd + 2>(square) * square + T{1} / kOdd;
+    }
+  }
+};
+
+// A vector's lanes as a group that records merge across. Every lane gets the result.
+template <class T>
+struct Lanes {
+  using V = Vector<T>;
+
+  XENT_INLINE V max(V value) const { return fold<true, kLanes<T> / 2>(value); }
+
+  template <class... Vs>
+  XENT_INLINE void sum(Vs&... values) const {
+    ((values = fold<false, kLanes<T> / 2>(values)), ...);
+  }
+
+ private:
+  template <int kBit, size_t... kLane>
+  static XENT_INLINE V swapped(V value, std::index_sequence<kLane...> /*lanes*/) {
+    return V{value[kLane ^ kBit]...};
+  }
+
+  template <bool kMax, int kBit>
+  static XENT_INLINE V fold(V value) {
+    if constexpr (kBit == 0) {
+      return value;
+    } else {
+      const V other = swapped<kBit>(value, std::make_index_sequence<kLanes<T>>{});
+      return fold<kMax, kBit / 2>(kMax ? VectorMath<T>::max(value, other) : value + other);
+    }
+  }
+};
+
+}  // namespace xent::cpu::XENT_ISA
+
+namespace xent {
+
+template <>
+struct Math<cpu::XENT_ISA::Vector<float>> : cpu::XENT_ISA::VectorMath<float> {};
+
+template <>
+struct Math<cpu::XENT_ISA::Vector<double>> : cpu::XENT_ISA::VectorMath<double> {};
+
+}  // namespace xent

@@ -1,0 +1,43 @@
+// Chooses the walk. Include it once, after defining XENT_ISA and XENT_VECTOR_BYTES.
+#pragma once
+
+#include "cpu/simd.h"
+
+#include "cpu/across_rows.h"
+#include "cpu/along_classes.h"
+
+namespace xent::cpu::XENT_ISA {
+namespace {
+
+// Below this many classes, the work done once a row outweighs gathering rows into lanes.
+constexpr int kShortRow = 64;
+
+bool suits_panels(const Problem& problem) {
+  const Axis& inner = problem.layout.axes[0];
+  const bool inner_class_axis = inner.strides.logits < problem.logits.class_stride;
+  return problem.classes > 0 && inner.size >= 4 && (inner_class_axis || problem.classes < kShortRow);
+}
+
+template <Profile kProfile, class Acc>
+double walk_as(const Problem& problem, int64_t first, int64_t end) {
+  return suits_panels(problem) ? AcrossRows<kProfile, Acc>(problem).walk(first, end)
+                               : AlongClasses<kProfile, Acc>(problem).walk(first, end);
+}
+
+// A branch for each vector costs a CPU little, so only the plain profile is compiled apart.
+template <class Acc>
+double walk_in(const Problem& problem, int64_t first, int64_t end) {
+  return profile_of(problem) == Profile::kLabel
+             ? walk_as<Profile::kLabel, Acc>(problem, first, end)
+             : walk_as<Profile::kGeneral, Acc>(problem, first, end);
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(misc-definitions-in-headers): each instruction set's namespace gets one.
+double walk(const Problem& problem, int64_t first, int64_t end) {
+  return problem.logits.dtype == DType::kFloat64 ? walk_in<double>(problem, first, end)
+                                                 : walk_in<float>(problem, first, end);
+}
+
+}  // namespace xent::cpu::XENT_ISA

@@ -1,0 +1,28 @@
+// What must be compiled for the baseline instruction set, and so comes before any target pragma:
+// all code that is not always inlined, and that other source files could share at link time.
+#pragma once
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "core/label.h"
+#include "core/problem.h"
+#include "core/profile.h"
+#include "core/steps.h"
+#include "cpu/walk.h"
+
+#define XENT_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define XENT_BEGIN_TARGET(features) \
+  XENT_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define XENT_END_TARGET XENT_PRAGMA(clang attribute pop)
+#else
+#define XENT_BEGIN_TARGET(features) XENT_PRAGMA(GCC push_options) XENT_PRAGMA(GCC target(features))
+#define XENT_END_TARGET XENT_PRAGMA(GCC pop_options)
+#endif

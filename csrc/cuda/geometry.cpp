@@ -1,0 +1,150 @@
+#include "cuda/geometry.h"
+
+#include <algorithm>
+#include <sstream>
+
+#include "core/record.h"
+
+namespace xent::cuda {
+namespace {
+
+constexpr int64_t kLineBytes = 128;
+constexpr int kDriverSharedBytes = 1024;
+
+bool is_power_of_two(int value) { return value > 0 && (value & (value - 1)) == 0; }
+
+int log2_of(int value) { return 31 - __builtin_clz(static_cast<unsigned>(value)); }
+
+// Whether `test(class stride, innermost row stride)` holds for each array that has classes.
+template <class Test>
+bool every_array(const Problem& problem, const Test& test) {
+  const Offsets& strides = problem.layout.axes[0].strides;
+  return test(problem.logits.class_stride, strides.logits) &&
+         (problem.has_labels() || test(problem.target.class_stride, strides.target)) &&
+         (problem.output.data == nullptr || test(problem.output.class_stride, strides.output));
+}
+
+bool suits(const Plan& plan, const Problem& problem) {
+  if (problem.rows == 0 && plan.cluster > 1) return false;  // its barrier would never complete
+  if (plan.kernel == Kernel::kStrided) return true;
+  if (plan.profile == Profile::kGeneral) return false;
+  if (plan.kernel != Kernel::kTiled) {
+    return every_array(problem, [](int64_t across, int64_t) { return across == 1; });
+  }
+  // A tile's gradient is rounded before it is stored, so adding it would round twice.
+  if (problem.accumulate || plan.cluster > 1 || !is_power_of_two(plan.tile_rows)) return false;
+  return every_array(problem, [&](int64_t across, int64_t down) {
+    return plan.columns ? down == 1 : across == 1 && down == problem.classes;
+  });
+}
+
+TeamShape shape_of_team(const Plan& plan) {
+  TeamShape team;
+  team.per_block = plan.threads / plan.lanes;
+  team.index_shift = plan.columns ? 0 : log2_of(plan.lanes);
+  team.lane_shift = plan.columns ? log2_of(team.per_block) : 0;
+  team.warp_mask = ((plan.lanes - 1) << team.lane_shift) & (kWarpSize - 1);
+  team.member_bits = __builtin_popcount(static_cast<unsigned>(team.warp_mask));
+  team.warps = plan.lanes >> team.member_bits;
+  team.cluster_bits = log2_of(plan.cluster);
+  return team;
+}
+
+int64_t board_bytes(const Plan& plan, const Problem& problem) {
+  const int64_t posts = int64_t{plan.team.warps} * plan.cluster;
+  const auto record = static_cast<int64_t>(problem.logits.dtype == DType::kFloat64
+                                               ? sizeof(Record<Profile::kGeneral, double>)
+                                               : sizeof(Record<Profile::kGeneral, float>));
+  return posts > 1 ? 2 * posts * plan.team.per_block * record : 0;
+}
+
+// Places an array's stage at `end`, and returns the new end. Each run is copied in whole packs,
+// from as far past an aligned address as it lies in global memory.
+int64_t place_stage(Stage& stage, int64_t end, const Operand& array, const Plan& plan,
+                    const Problem& problem) {
+  const int64_t size = size_of(array.dtype);
+  const int64_t pack = kPackBytes;
+  int64_t runs = 1;
+  int64_t pitch = int64_t{plan.tile_rows} * problem.classes * size;
+  if (plan.kernel == Kernel::kStaged) {
+    runs = plan.team.per_block;
+    pitch = round_up<int64_t>(plan.slice * size, plan.alignment) + plan.alignment;
+  } else if (plan.columns) {
+    runs = problem.classes;
+    // With this remainder, every class's run lands as far from aligned as its source.
+    const int64_t drift = array.class_stride * size % pack;
+    pitch = round_up(plan.tile_rows * size, pack) + (drift == 0 ? pack : 2 * pack + drift);
+  }
+  const int64_t start = round_up(end, kLineBytes);
+  stage = {static_cast<int>(start), static_cast<int>(pitch / size)};
+  return start + runs * pitch + (plan.kernel == Kernel::kTiled ? 2 * pack : 0);
+}
+
+void divide_rows(Plan& plan, const Problem& problem) {
+  if (plan.kernel != Kernel::kTiled) {
+    plan.tile_rows = plan.team.per_block;
+    plan.steps = ceil_div<int64_t>(problem.rows, plan.tile_rows);
+    return;
+  }
+  const int64_t line = problem.layout.axes[0].size;
+  plan.tiles_per_line = ceil_div<int64_t>(line, plan.tile_rows);
+  plan.steps = problem.rows / line * plan.tiles_per_line;
+  // Eight threads cover a cache line of a column's run, and leave each several packs of it.
+  plan.run_lane_bits = plan.columns ? 3 : log2_of(plan.threads);
+}
+
+void divide_classes(Plan& plan, const Problem& problem) {
+  // A warp's accesses then cover whole cache lines. The loose elements before the first aligned
+  // address are at most one for each lane.
+  const int64_t size = size_of(problem.logits.dtype);
+  plan.alignment = static_cast<int>(std::clamp<int64_t>(plan.lanes * size, kPackBytes, kLineBytes));
+  plan.slice = round_up(ceil_div(problem.classes, plan.cluster),
+                        static_cast<int>(plan.alignment / size));
+}
+
+}  // namespace
+
+int64_t bytes_per_class(const Problem& problem) {
+  return size_of(problem.logits.dtype) + (problem.has_labels() ? 0 : size_of(problem.target.dtype));
+}
+
+int footprint(const Plan& plan) {
+  return plan.shared_bytes + kStaticSharedBytes + kDriverSharedBytes;
+}
+
+bool lay_out(Plan& plan, const Problem& problem, const Device& device) {
+  plan.profile = profile_of(problem);
+  if (plan.kernel == Kernel::kStrided && plan.profile != Profile::kLabel) {
+    plan.profile = Profile::kGeneral;
+  }
+  const bool launchable = is_power_of_two(plan.threads) && is_power_of_two(plan.lanes) &&
+                          is_power_of_two(plan.cluster) && plan.lanes <= plan.threads &&
+                          plan.threads >= kWarpSize && plan.threads <= kMaxThreads &&
+                          plan.cluster <= (device.has_clusters ? kMaxCluster : 1);
+  if (!launchable || !suits(plan, problem)) return false;
+
+  plan.team = shape_of_team(plan);
+  divide_rows(plan, problem);
+  divide_classes(plan, problem);
+  int64_t bytes = board_bytes(plan, problem);
+  if (plan.kernel == Kernel::kStaged || plan.kernel == Kernel::kTiled) {
+    bytes = place_stage(plan.logits, bytes, problem.logits, plan, problem);
+    if (!problem.has_labels()) bytes = place_stage(plan.target, bytes, problem.target, plan, problem);
+  }
+  plan.shared_bytes = static_cast<int>(bytes);
+  return bytes + kStaticSharedBytes <= device.shared_bytes_per_block;
+}
+
+std::string to_string(const Plan& plan) {
+  static constexpr const char* kProfiles[] = {"label", "smoothed", "smoothed_weighted", "dense",
+                                              "general"};
+  std::ostringstream text;
+  text << "kernel=" << kKernelNames[static_cast<int>(plan.kernel)]
+       << " profile=" << kProfiles[static_cast<int>(plan.profile)] << " threads=" << plan.threads
+       << " lanes=" << plan.lanes << " cluster=" << plan.cluster << " columns=" << plan.columns
+       << " tile_rows=" << plan.tile_rows << " clusters=" << plan.clusters
+       << " shared_bytes=" << plan.shared_bytes;
+  return text.str();
+}
+
+}  // namespace xent::cuda

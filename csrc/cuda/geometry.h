@@ -1,0 +1,21 @@
+// What follows from the planner's choices: whether a kernel can take a problem, and where its
+// threads and its shared memory go. Nothing here is a matter of tuning.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/plan.h"
+
+namespace xent::cuda {
+
+// Completes a plan whose kernel, threads, lanes, cluster, columns and (if tiled) tile_rows are
+// chosen. Returns false where the problem or the device does not allow them.
+bool lay_out(Plan& plan, const Problem& problem, const Device& device);
+
+// Of the logits and any probability targets together.
+int64_t bytes_per_class(const Problem& problem);
+
+// The shared memory that one block takes from its multiprocessor.
+int footprint(const Plan& plan);
+
+}  // namespace xent::cuda

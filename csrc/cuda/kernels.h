@@ -1,0 +1,30 @@
+// The kernels, as the launching code knows them.
+#pragma once
+
+#include "core/problem.h"
+#include "cuda/label_alarm.h"
+#include "cuda/plan.h"
+
+namespace xent::cuda {
+
+// Every kernel's one argument.
+struct Job {
+  Problem problem;
+  Plan plan;
+  LabelAlarm alarm;
+};
+
+template <class T>
+const void* walking_kernel(const Problem& problem, const Plan& plan);
+
+// The small kernels around the walk. Each runs with kMaxThreads threads or fewer.
+enum class Chore : uint8_t {
+  kCountLabels,  // with one block it also begins the forward pass
+  kBeginForward,
+  kCheckGuess,
+  kEndForward,
+};
+
+const void* chore_kernel(Chore chore, const Problem& problem);
+
+}  // namespace xent::cuda

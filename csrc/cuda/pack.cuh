@@ -1,0 +1,102 @@
+// Sixteen-byte accesses, and the split of a run of elements into the packs that allow them.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/dtype.h"
+#include "cuda/plan.h"
+
+namespace xent::cuda {
+
+template <class T>
+constexpr int kPackSize = kPackBytes / sizeof(T);
+
+// Bytes past the last multiple of `alignment`, a power of two.
+__device__ __forceinline__ int misalignment(const void* pointer, int alignment = kPackBytes) {
+  return static_cast<int>(reinterpret_cast<uintptr_t>(pointer)) & (alignment - 1);
+}
+
+// Held as words, so that two halves share a register until they are used.
+template <class T, int kCount = kPackSize<T>>
+struct Pack {
+  static constexpr int kVectors = kCount / kPackSize<T>;
+  static constexpr int kWords = kVectors * 4;
+  uint32_t words[kWords];
+
+  __device__ __forceinline__ void load_aligned(const T* from) {
+    XENT_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      const uint4 vector = reinterpret_cast<const uint4*>(from)[i];
+      memcpy(&words[4 * i], &vector, sizeof vector);
+    }
+  }
+
+  __device__ __forceinline__ void load(const T* from) {
+    if (misalignment(from) == 0) return load_aligned(from);
+    XENT_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (sizeof(T) == 2) {
+        words[i] = __byte_perm(from[2 * i].bits, from[2 * i + 1].bits, 0x5410);
+      } else {
+        words[i] = reinterpret_cast<const uint32_t*>(from)[i];
+      }
+    }
+  }
+
+  // Marked as streaming: nothing here reads it again, and rows still to be re-read need the cache.
+  __device__ __forceinline__ void store_aligned(T* to) const {
+    __stcs(reinterpret_cast<uint4*>(to), bit_cast<uint4>(words));
+  }
+
+  __device__ __forceinline__ Accumulator<T> operator[](int i) const {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000U : words[i / 2] << 16);
+    } else if constexpr (std::is_same_v<T, Half>) {
+      const auto pair = bit_cast<__half2_raw>(words[i / 2]);
+      return i % 2 ? __high2float(pair) : __low2float(pair);
+    } else if constexpr (std::is_same_v<T, float>) {
+      return __uint_as_float(words[i]);
+    } else {
+      return __hiloint2double(static_cast<int>(words[2 * i + 1]), static_cast<int>(words[2 * i]));
+    }
+  }
+
+  static __device__ __forceinline__ Pack rounded(const Accumulator<T> (&values)[kCount]) {
+    if constexpr (sizeof(T) > 2) {
+      return bit_cast<Pack>(values);
+    } else {
+      Pack pack;
+      XENT_UNROLL
+      for (int i = 0; i < kWords; ++i) {
+        const float2 pair{values[2 * i], values[2 * i + 1]};
+        pack.words[i] = std::is_same_v<T, Half> ? bit_cast<uint32_t>(__float22half2_rn(pair))
+                                                : bit_cast<uint32_t>(__float22bfloat162_rn(pair));
+      }
+      return pack;
+    }
+  }
+};
+
+// A run of elements as whole packs from an aligned address on, and the loose ones at either end.
+template <class T>
+struct Peeled {
+  int head;
+  int packs;
+  int loose;
+
+  __device__ __forceinline__ Peeled(const T* run, int length, int alignment) {
+    const int head_bytes = -misalignment(run, alignment) & (alignment - 1);
+    head = min(length, head_bytes / static_cast<int>(sizeof(T)));
+    packs = static_cast<unsigned>(length - head) / kPackSize<T>;
+    loose = length - packs * kPackSize<T>;
+  }
+
+  __device__ __forceinline__ int pack_start(int pack) const { return head + pack * kPackSize<T>; }
+
+  __device__ __forceinline__ int loose_index(int i) const {
+    return i < head ? i : i + packs * kPackSize<T>;
+  }
+};
+
+}  // namespace xent::cuda

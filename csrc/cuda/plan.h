@@ -1,0 +1,104 @@
+// How a problem is laid over a GPU. Planning is a pure function, and needs no GPU or CUDA header.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "core/problem.h"
+#include "core/profile.h"
+
+namespace xent::cuda {
+
+constexpr int kWarpSize = 32;
+constexpr int kPackBytes = 16;
+constexpr int kMaxThreads = 1024;
+constexpr int kMaxCluster = 8;
+constexpr int kStaticSharedBytes = 2 * sizeof(double) * kMaxThreads / kWarpSize;  // of totals.cuh
+
+// Labels that one thread of the counting kernel has in flight.
+constexpr int kLabelsPerThread = 4;
+
+enum class Kernel : uint8_t {
+  kStaged,    // contiguous rows, held in shared memory between the sum and the gradient
+  kStreamed,  // contiguous rows, read once for the sum and again for any gradient
+  kTiled,     // many rows at once through shared memory: short rows, or an inner class axis
+  kStrided,   // any strides and any profile
+};
+
+constexpr const char* kKernelNames[] = {"staged", "streamed", "tiled", "strided"};
+
+struct Device {
+  int multiprocessors = 0;
+  int shared_bytes_per_multiprocessor = 0;
+  int shared_bytes_per_block = 0;
+  // Both need the hardware, and code compiled for it.
+  bool has_clusters = false;
+  bool overlaps_launches = false;
+};
+
+// One array's place in a block's shared memory.
+struct Stage {
+  int offset = 0;  // in bytes
+  int pitch = 0;   // in elements: between rows (kStaged), or between classes (kTiled columns)
+};
+
+// How a thread's index divides into its team and its lane, worked out once on the host.
+struct TeamShape {
+  int per_block = 0;
+  int index_shift = 0;
+  int lane_shift = 0;
+  int warp_mask = 0;    // the bits that tell a team's members within a warp apart
+  int member_bits = 0;  // how many those are
+  int warps = 0;        // that a team has members in, in one block
+  int cluster_bits = 0;
+};
+
+struct Plan {
+  Kernel kernel = Kernel::kStrided;
+  Profile profile = Profile::kGeneral;
+
+  // A row's team is `lanes` threads in each of `cluster` blocks. All three are powers of two.
+  int threads = kWarpSize;
+  int lanes = 1;
+  int cluster = 1;
+  bool columns = false;  // neighbouring threads take neighbouring rows, not classes
+  TeamShape team;
+
+  int slice = 0;      // classes for each block of a cluster (kStaged, kStreamed)
+  int alignment = 0;  // bytes; a team's 16-byte accesses start at a multiple of this
+  int tile_rows = 0;  // rows that a block takes at a time
+  int64_t tiles_per_line = 0;  // along the innermost axis (kTiled)
+  int run_lane_bits = 0;  // log2 of the threads that copy one run of a tile (kTiled)
+
+  Stage logits;
+  Stage target;
+  int shared_bytes = 0;
+
+  int64_t steps = 0;           // how many times `tile_rows` rows are taken, over all blocks
+  int clusters = 0;            // the grid; each loops over its share of the steps
+  bool resident_grid = false;  // launch no more clusters than run at once
+  int counting_blocks = 1;
+  bool overlaps_launches = false;
+};
+
+// Choices made for the planner, by tests and by tuning. Those that cannot hold are dropped whole.
+struct Overrides {
+  std::optional<Kernel> kernel;
+  std::optional<int> threads;
+  std::optional<int> lanes;
+  std::optional<int> cluster;
+  std::optional<int> tile_rows;
+  std::optional<int> max_clusters;
+  bool before_hopper = false;  // plan as for a GPU without clusters
+};
+
+// Bytes of logits from which a guess saves more than its extra launches cost. Below, the second
+// read comes from L2.
+constexpr int64_t kGuessFromBytes = int64_t{16} << 20;
+
+Plan make_plan(const Problem& problem, Device device, const Overrides& overrides = {});
+
+std::string to_string(const Plan& plan);
+
+}  // namespace xent::cuda

@@ -1,0 +1,54 @@
+// Copies runs of elements between global and shared memory.
+#pragma once
+
+#include "core/problem.h"
+#include "cuda/pack.cuh"
+#include "cuda/ptx.cuh"
+
+namespace xent::cuda {
+
+__device__ __forceinline__ char* shared_memory() {
+  extern __shared__ __align__(128) char memory[];
+  return memory;
+}
+
+// Where a copy of `run` starts in `stage`, so that both are equally far from aligned.
+template <class T>
+__device__ __forceinline__ T* place_like(const T* run, T* stage, int alignment) {
+  return reinterpret_cast<T*>(reinterpret_cast<char*>(stage) + misalignment(run, alignment));
+}
+
+// Starts to copy a run of `array`. The packs at its ends are copied whole, so `to` needs room for
+// them; only at the array's own ends are single elements copied, since those loads block.
+template <class T>
+__device__ __forceinline__ void stage_run(T* to, const T* from, int length, const Operand& array,
+                                          int alignment, int lane, int lanes) {
+  constexpr int kSize = kPackSize<T>;
+  constexpr int kBytes = sizeof(T);
+  int begin = -(misalignment(from) / kBytes);
+  int end = length + (-misalignment(from + length) & (kPackBytes - 1)) / kBytes;
+  if (from + begin < array.as<T>() || from + end > array.as<T>() + array.extent) {
+    const Peeled<T> run(from, length, kPackBytes);
+    for (int i = lane; i < run.loose; i += lanes) to[run.loose_index(i)] = from[run.loose_index(i)];
+    begin = run.head;
+    end = run.pack_start(run.packs);
+  }
+  int index = lane * kSize - misalignment(from, alignment) / kBytes;
+  if (index < begin) index += lanes * kSize;
+  for (; index < end; index += lanes * kSize) copy_async(to + index, from + index);
+}
+
+template <class T>
+__device__ __forceinline__ void unstage_run(T* to, const T* from, int length, int lane, int lanes) {
+  const Peeled<T> run(to, length, kPackBytes);
+  XENT_NO_UNROLL
+  for (int i = lane; i < run.loose; i += lanes) to[run.loose_index(i)] = from[run.loose_index(i)];
+  XENT_NO_UNROLL
+  for (int i = lane; i < run.packs; i += lanes) {
+    Pack<T> pack;
+    pack.load(from + run.pack_start(i));
+    pack.store_aligned(to + run.pack_start(i));
+  }
+}
+
+}  // namespace xent::cuda

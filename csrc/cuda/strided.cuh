@@ -1,0 +1,47 @@
+// The kernel that takes any problem. It reads each row twice, one element at a time.
+#pragma once
+
+#include "cuda/element_walk.cuh"
+
+namespace xent::cuda {
+
+template <class V>
+__global__ void __launch_bounds__(kMaxThreads) strided_rows(const __grid_constant__ Job job) {
+  using Logit = typename V::Logit;
+  using Any = Strided<AnyArray, int64_t>;
+  using Typed = Strided<Logit*, int64_t>;
+  const Problem& problem = job.problem;
+  const Plan& plan = job.plan;
+
+  join_launch_chain();
+  if (guess_was_right(problem)) return;
+  Team team(plan);
+  Totals totals;
+
+  for (int64_t step = team.cluster(); step < plan.steps; step += plan.clusters) {
+    const int64_t index = step * plan.tile_rows + team.index();
+    const Offsets offsets = problem.layout.locate(index);
+    Row<V> row(job, offsets, index < problem.rows, team);
+
+    const Typed logits{problem.logits.as<Logit>(), offsets.logits, problem.logits.class_stride};
+    const Any targets{problem.target, offsets.target, problem.target.class_stride};
+    const auto outputs = [&] {
+      // Only derivatives other than the logits' have a type of their own.
+      if constexpr (V::kProfile == Profile::kGeneral) {
+        return Any{problem.output, offsets.output, problem.output.class_stride};
+      } else {
+        return Typed{problem.output.as<Logit>(), offsets.output, problem.output.class_stride};
+      }
+    }();
+    const auto walk = element_walk<V>(problem, logits, targets, outputs,
+                                      team.rank() * plan.lanes + team.lane(),
+                                      plan.cluster * plan.lanes);
+    row.prepare(logits.array + logits.start, logits.stride);
+    walk.absorb(row);
+    row.finish(team, totals);
+    walk.write_output(row, problem.accumulate);
+  }
+  publish(problem, plan, team, totals);
+}
+
+}  // namespace xent::cuda

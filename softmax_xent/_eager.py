@@ -1,0 +1,132 @@
+"""The autograd.Function of eager calls: the guessed gradient, and the gradient in place."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softmax_xent import _C, _kernels, _memory, _reference
+from softmax_xent._options import NONE, Options
+
+# Whether `input` is on CUDA → the bytes of logits from which forward guesses.
+GUESS_FROM_BYTES = {False: _C.CPU_GUESS_FROM_BYTES, True: _C.CUDA_GUESS_FROM_BYTES}
+
+
+class _Guess:
+    """Holds a guessed gradient from forward until backward takes it, or the graph is dropped."""
+
+    __slots__ = ("__weakref__", "grad")
+
+    def __init__(self, grad: Tensor) -> None:
+        self.grad = grad
+
+
+# One for each device, so that several heads or micro-batches never hold a buffer each.
+_waiting: weakref.WeakValueDictionary[torch.device, _Guess] = weakref.WeakValueDictionary()
+
+
+def _under_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def _may_overwrite(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
+    """Whether autograd's version check would catch anybody who still needs the logits."""
+    producer = (input if input._base is None else input._base).grad_fn
+    if producer is None or _under_saved_tensor_hooks() or _memory.may_overlap_itself(input):
+        return False
+    # What was saved through hooks is not checked, and they may have ended before this call.
+    result = getattr(producer, "_raw_saved_result", None)
+    saved = getattr(producer, "_raw_saved_tensors", ()) if result is None else (result,)
+    if any(getattr(tensor, "unpack_hook", None) is not None for tensor in saved):
+        return False
+    return not any(_memory.may_overlap(input, t) for t in (target, weight) if t is not None)
+
+
+class CrossEntropy(torch.autograd.Function):
+    # Not in setup_context style, which costs each call several microseconds.
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        normalizer: Tensor | None,
+        options: Options,
+        inplace_backward: bool,
+    ) -> Tensor:
+        which_pass, grad, guess = _kernels.LOSS, None, None
+        inplace = inplace_backward and _may_overwrite(input, target, weight)
+        # The pass depends on the problem alone, so the loss's bits never depend on the guess.
+        large = input.nbytes >= GUESS_FROM_BYTES[input.is_cuda]
+        if large and options.reduction != NONE and ctx.needs_input_grad[0]:
+            which_pass = _kernels.LOSS_AND_GUESS
+            # Checkpointing and offloading are there to free what a guess would hold.
+            if not (inplace or input.device in _waiting or _under_saved_tensor_hooks()):
+                grad = torch.empty_like(input)
+                guess = _waiting[input.device] = _Guess(grad)
+        loss, state = _kernels.forward(which_pass, input, target, weight, normalizer, options, grad)
+        ctx.save_for_backward(input, target, weight)
+        ctx.call = options, state, inplace, normalizer
+        ctx.guess = guess
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        input, target, weight = ctx.saved_tensors
+        options, state, inplace, normalizer = ctx.call
+        needs = ctx.needs_input_grad
+        # Autograd clones a gradient that anybody else refers to, and a second backward must not
+        # write to one that it has handed out.
+        guess, ctx.guess = ctx.guess, None
+        if torch.is_grad_enabled() or _is_transformed(upstream):
+            grads = _by_reference(input, target, weight, normalizer, options, upstream, needs[:3])
+            return (*grads, None, None, None)
+
+        call = input, target, weight, upstream, state, options
+        grad_target = _kernels.gradient(_kernels.OF_TARGET, *call) if needs[1] else None
+        grad_weight = _kernels.gradient(_kernels.OF_WEIGHT, *call) if needs[2] else None
+        if guess is not None:
+            grad = _kernels.backward(_kernels.GRADIENT_UNLESS_GUESSED, *call, guess.grad)
+        elif inplace and _is_last_use(input, upstream):
+            grad = _kernels.backward(_kernels.GRADIENT, *call, input.detach())
+            torch.autograd.graph.increment_version(input)
+        elif needs[0]:
+            grad = _kernels.gradient(_kernels.OF_LOGITS, *call)
+        else:
+            grad = None
+        return grad, grad_target, grad_weight, None, None, None
+
+
+def _is_last_use(input: Tensor, upstream: Tensor) -> bool:
+    retained = torch._C._autograd._get_current_graph_task_keep_graph()
+    return not retained and not _memory.may_overlap(input, upstream)
+
+
+def _is_transformed(upstream: Tensor) -> bool:
+    return (
+        type(upstream) is not Tensor
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._functorch.is_legacy_batchedtensor(upstream)
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def _by_reference(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    normalizer: Tensor | None,
+    options: Options,
+    upstream: Tensor,
+    needs: tuple[bool, ...],
+) -> list[Tensor | None]:
+    """The gradients in torch operations, which autograd and its transforms can see into."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # A view for each role, or a target computed from the input would be counted twice.
+        roles = [t if t is None else t.view_as(t) for t in (input, target, weight)]
+        loss = _reference.cross_entropy(roles[0], roles[1], roles[2], normalizer, options)
+    wanted = [t for t, needed in zip(roles, needs, strict=True) if needed]
+    grads = iter(torch.autograd.grad(loss, wanted, upstream, create_graph=create_graph))
+    return [next(grads) if needed else None for needed in needs]

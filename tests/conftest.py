@@ -1,0 +1,82 @@
+"""Every test that takes `device` runs under each CPU instruction set and each CUDA plan."""
+
+import contextlib
+
+import pytest
+import torch
+
+import softmax_xent
+from softmax_xent import _C, _eager
+
+# A plan that a problem does not allow falls back to the planner's own.
+PLANS = {
+    "planned": {},
+    "before_hopper": {"before_hopper": True},
+    "staged_part_of_warp": {"kernel": "staged", "lanes": 4, "threads": 32, "cluster": 1},
+    "staged_warp": {"kernel": "staged", "lanes": 32, "threads": 64, "cluster": 1},
+    "staged_block": {"kernel": "staged", "lanes": 512, "cluster": 1, "max_clusters": 3},
+    "staged_two_teams": {"kernel": "staged", "lanes": 64, "threads": 128, "cluster": 2},
+    "staged_cluster": {"kernel": "staged", "lanes": 256, "cluster": 8, "max_clusters": 2},
+    "streamed_part_of_warp": {"kernel": "streamed", "lanes": 16, "cluster": 1, "max_clusters": 2},
+    "streamed_block": {"kernel": "streamed", "lanes": 1024, "cluster": 1},
+    "streamed_cluster": {"kernel": "streamed", "lanes": 2, "threads": 32, "cluster": 8},
+    "tiled_thread": {"kernel": "tiled", "lanes": 1, "threads": 32, "tile_rows": 64},
+    "tiled_lanes": {"kernel": "tiled", "lanes": 8, "threads": 64, "tile_rows": 16, "max_clusters": 3},
+    "strided_lanes": {"kernel": "strided", "lanes": 16, "cluster": 1, "max_clusters": 2},
+    "strided_cluster": {"kernel": "strided", "lanes": 32, "threads": 128, "cluster": 4},
+}
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda"):
+            item.add_marker(NEEDS_GPU)
+
+
+def _backends():
+    cpu = [pytest.param(("cpu", name), id=f"cpu_{name}") for name in _C.instruction_sets()]
+    names = PLANS if torch.cuda.is_available() else ["planned"]
+    return cpu + [pytest.param(("cuda", n), id=f"cuda_{n}", marks=pytest.mark.cuda) for n in names]
+
+
+@pytest.fixture(params=_backends())
+def device(request):
+    kind, name = request.param
+    if kind == "cpu":
+        _C.force_instruction_set(name)
+    else:
+        _C.force_plan(**PLANS[name])
+    with torch.device(kind):
+        yield kind
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def planned_device(request):
+    """For what is decided before any kernel is chosen, or is too slow to repeat for each."""
+    with torch.device(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def always_guess(monkeypatch):
+    monkeypatch.setattr(_eager, "GUESS_FROM_BYTES", {False: 0, True: 0})
+
+
+@pytest.fixture(params=["two_passes", "guessing"])
+def either_way(request):
+    if request.param == "guessing":
+        request.getfixturevalue("always_guess")
+
+
+@pytest.fixture(autouse=True)
+def _clean_slate():
+    torch.manual_seed(0)
+    # This fills every new tensor with NaN, so an element that no kernel wrote cannot pass.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    _C.force_plan()
+    _C.force_instruction_set()
+    _eager._waiting.clear()
+    with contextlib.suppress(IndexError):
+        softmax_xent.check_labels()
