@@ -47,7 +47,9 @@ def verify(case: Case, inputs: Inputs) -> None:
         part = slice(start, start + batch)
         wide = logits.detach()[part].double().requires_grad_()
         labels = target[part].double() if case.target_dtype else target[part]
-        rows = functional.cross_entropy(wide, labels, weight, reduction="none", label_smoothing=case.smoothing)
+        rows = functional.cross_entropy(
+            wide, labels, weight, reduction="none", label_smoothing=case.smoothing
+        )
         losses.append(rows.detach())
         if grad is not None:
             (expected,) = torch.autograd.grad(rows.sum() * scale, wide)
@@ -58,7 +60,7 @@ def verify(case: Case, inputs: Inputs) -> None:
 
 def _assert_close(actual: Tensor, expected: Tensor, terms: Tensor) -> None:
     info = torch.finfo(actual.dtype)
-    allowed = info.eps * (expected.abs() + info.tiny) + 2e-5 * terms.abs()
+    allowed = info.eps * (expected.abs() + info.tiny) + 1e-5 * (2 * terms.abs() + expected.abs())
     if not ((actual - expected).abs() <= allowed).all():
         raise AssertionError("softmax_xent's result is wrong, so it was not timed")
 

@@ -22,7 +22,7 @@ def by_events(step: Step, repeats: int = 20) -> float:
         step()
         event.record()
     torch.cuda.synchronize()
-    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+    return float(statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])))
 
 
 def by_graph(step: Step, repeats: int = 50) -> float:
@@ -60,4 +60,8 @@ def extra_memory(step: Step) -> int:
     return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
 
 
-CLOCKS: dict[str, Callable[[Step], float]] = {"events": by_events, "graph": by_graph, "host": by_host}
+CLOCKS: dict[str, Callable[[Step], float]] = {
+    "events": by_events,
+    "graph": by_graph,
+    "host": by_host,
+}

@@ -48,8 +48,8 @@ def main() -> None:
     criteria = {"softmax_xent": softmax_xent.CrossEntropyLoss(), "torch": nn.CrossEntropyLoss()}
     correct = {}
     for name, criterion in criteria.items():
-        model = train(criterion, images[HELD_OUT:], labels[HELD_OUT:], name)
-        correct[name] = int((model(images[:HELD_OUT]).argmax(1) == labels[:HELD_OUT]).sum())
+        model = train(criterion, images[:-HELD_OUT], labels[:-HELD_OUT], name)
+        correct[name] = int((model(images[-HELD_OUT:]).argmax(1) == labels[-HELD_OUT:]).sum())
     for name, count in correct.items():
         print(f"{name}: {count / HELD_OUT:.1%} of {HELD_OUT} held-out digits, on {device}")
     if abs(correct["softmax_xent"] - correct["torch"]) > HELD_OUT / 100:

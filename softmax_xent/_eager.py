@@ -125,7 +125,7 @@ def _by_reference(
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # A view for each role, or a target computed from the input would be counted twice.
-        roles = [t if t is None else t.view_as(t) for t in (input, target, weight)]
+        roles: list[Any] = [t if t is None else t.view_as(t) for t in (input, target, weight)]
         loss = _reference.cross_entropy(roles[0], roles[1], roles[2], normalizer, options)
     wanted = [t for t, needed in zip(roles, needs, strict=True) if needed]
     grads = iter(torch.autograd.grad(loss, wanted, upstream, create_graph=create_graph))

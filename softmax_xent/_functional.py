@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.nn import _reduction
 
 from softmax_xent import _C, _checks, _eager, _kernels, _reference, _traced
@@ -38,7 +39,15 @@ def cross_entropy(
     if size_average is not None or reduce is not None:
         reduction = _reduction.legacy_get_string(size_average, reduce)
     target, options = _checks.check_call(
-        input, target, weight, ignore_index, reduction, label_smoothing, dim, from_logits, loss_dtype
+        input,
+        target,
+        weight,
+        ignore_index,
+        reduction,
+        label_smoothing,
+        dim,
+        from_logits,
+        loss_dtype,
     )
     if normalizer is not None:
         normalizer = _checks.check_normalizer(normalizer, input, options)
@@ -57,7 +66,9 @@ def cross_entropy(
     if input.is_cuda:
         _kernels.before_cuda_call()
     if torch.is_grad_enabled():
-        loss = _eager.CrossEntropy.apply(input, target, weight, normalizer, options, inplace_backward)
+        loss = _eager.CrossEntropy.apply(
+            input, target, weight, normalizer, options, inplace_backward
+        )
     else:
         loss, _ = _kernels.forward(_kernels.LOSS, input, target, weight, normalizer, options)
     return loss
@@ -90,7 +101,15 @@ def loss_and_grad(
     """
     with torch.no_grad():
         target, options = _checks.check_call(
-            input, target, weight, ignore_index, reduction, label_smoothing, dim, from_logits, loss_dtype
+            input,
+            target,
+            weight,
+            ignore_index,
+            reduction,
+            label_smoothing,
+            dim,
+            from_logits,
+            loss_dtype,
         )
         if normalizer is not None:
             normalizer = _checks.check_normalizer(normalizer, input, options)
@@ -126,7 +145,7 @@ def _suits_kernels(
 
 # It compares addresses, which a compiled graph does not have. Unlike torch.compiler.disable, this
 # does not import the compiler until it is in use.
-@torch._disable_dynamo
+@_disable_dynamo
 def _loss_and_grad_by_kernels(
     input: Tensor,
     target: Tensor,
@@ -143,13 +162,27 @@ def _loss_and_grad_by_kernels(
         out = torch.empty_like(input)
     else:
         _checks.check_out_is_apart(
-            out, accumulate, input, target=target, weight=weight, normalizer=normalizer, grad_scale=scale
+            out,
+            accumulate,
+            input,
+            target=target,
+            weight=weight,
+            normalizer=normalizer,
+            grad_scale=scale,
         )
     grad = out
     if input.dim() > _C.MAX_STRIDED_RANK:
         input, target, grad = input.contiguous(), target.contiguous(), out.contiguous()
     loss, _ = _kernels.forward(
-        _kernels.LOSS_AND_GRADIENT, input, target, weight, normalizer, options, grad, scale, accumulate
+        _kernels.LOSS_AND_GRADIENT,
+        input,
+        target,
+        weight,
+        normalizer,
+        options,
+        grad,
+        scale,
+        accumulate,
     )
     if grad is not out:
         out.copy_(grad)

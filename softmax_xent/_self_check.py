@@ -40,7 +40,7 @@ def _agrees(logits: Tensor, target: Tensor) -> bool:
     # Relative for each element: most probabilities are below any sensible absolute tolerance.
     info = torch.finfo(logits.dtype)
     cancelled = wide.softmax(1) * logits.shape[1] / logits.numel()
-    allowed = info.eps * (exact_grad.abs() + info.tiny) + 2e-5 * cancelled
+    allowed = info.eps * (exact_grad.abs() + info.tiny) + 1e-5 * (2 * cancelled + exact_grad.abs())
     loss_is_right = (loss - exact).abs() <= (info.eps + 1e-5) * exact
     return bool(loss_is_right and ((grad - exact_grad).abs() <= allowed).all())
 

@@ -65,7 +65,11 @@ def gradient(
 
 @gradient.register_fake
 def _(argument: int, input: Tensor, target: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    return weight.new_empty(weight.shape) if argument == 2 else torch.empty_like((input, target)[argument])
+    return (
+        weight.new_empty(weight.shape)
+        if argument == 2
+        else torch.empty_like((input, target)[argument])
+    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

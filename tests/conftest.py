@@ -21,7 +21,13 @@ PLANS = {
     "streamed_block": {"kernel": "streamed", "lanes": 1024, "cluster": 1},
     "streamed_cluster": {"kernel": "streamed", "lanes": 2, "threads": 32, "cluster": 8},
     "tiled_thread": {"kernel": "tiled", "lanes": 1, "threads": 32, "tile_rows": 64},
-    "tiled_lanes": {"kernel": "tiled", "lanes": 8, "threads": 64, "tile_rows": 16, "max_clusters": 3},
+    "tiled_lanes": {
+        "kernel": "tiled",
+        "lanes": 8,
+        "threads": 64,
+        "tile_rows": 16,
+        "max_clusters": 3,
+    },
     "strided_lanes": {"kernel": "strided", "lanes": 16, "cluster": 1, "max_clusters": 2},
     "strided_cluster": {"kernel": "strided", "lanes": 32, "threads": 128, "cluster": 4},
 }

@@ -107,7 +107,9 @@ def assert_matches(actual, expected, computed_in):
 def through_autograd(input, target, upstream=None, **options):
     leaf = input.detach().requires_grad_()
     loss = softmax_xent.cross_entropy(leaf, target, **options)
-    (grad,) = torch.autograd.grad(loss, leaf, torch.ones_like(loss) if upstream is None else upstream)
+    (grad,) = torch.autograd.grad(
+        loss, leaf, torch.ones_like(loss) if upstream is None else upstream
+    )
     return loss.detach(), grad
 
 

@@ -4,8 +4,18 @@ import math
 
 import pytest
 import torch
-from oracle import FLOATS, G, X, Y, assert_near, guessing, labels_for, peaked, probabilities_for
-from oracle import through_autograd
+from oracle import (
+    FLOATS,
+    G,
+    X,
+    Y,
+    assert_near,
+    guessing,
+    labels_for,
+    peaked,
+    probabilities_for,
+    through_autograd,
+)
 from torch.utils.checkpoint import checkpoint
 
 from softmax_xent import _eager, cross_entropy
@@ -53,7 +63,9 @@ def test_target_and_weight_gradients_in_lower_precision(device, dtype):
     weight = torch.rand(130, requires_grad=True)
     grads = torch.autograd.grad(cross_entropy(input, target, weight), (target, weight))
     wide = torch.nn.functional.cross_entropy(input.double(), target.double(), weight.double())
-    torch.testing.assert_close(grads, torch.autograd.grad(wide, (target, weight)), rtol=1e-5, atol=0)
+    torch.testing.assert_close(
+        grads, torch.autograd.grad(wide, (target, weight)), rtol=1e-5, atol=0
+    )
 
 
 def test_a_target_computed_from_the_input(planned_device):

@@ -61,7 +61,9 @@ def test_runs_on_the_current_stream():
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_runs_on_the_tensors_own_device():
-    loss, grad = through_autograd(torch.tensor(X, device="cuda:1"), torch.tensor(Y, device="cuda:1"))
+    loss, grad = through_autograd(
+        torch.tensor(X, device="cuda:1"), torch.tensor(Y, device="cuda:1")
+    )
     assert torch.cuda.current_device() == 0
     assert_near(loss, 0.907606)
     assert_near(2 * grad, G)

@@ -92,7 +92,10 @@ def test_confident_rows_keep_their_precision(device, rows):
         assert rows * grad[0, 0].item() == pytest.approx(-4.1223e-9, rel=1e-4, abs=0)
 
 
-@pytest.mark.parametrize(("shape", "label"), [((2, 3), -100), ((0, 3), 0), ((2, 3, 0), 0), ((2, 0), -100), ((0, 200_000), 0)])
+@pytest.mark.parametrize(
+    ("shape", "label"),
+    [((2, 3), -100), ((0, 3), 0), ((2, 3, 0), 0), ((2, 0), -100), ((0, 200_000), 0)],
+)
 def test_no_row_counts(device, shape, label):
     input = torch.randn(shape)
     labels = torch.full(shape[:1] + shape[2:], label)

@@ -2,8 +2,19 @@
 
 import pytest
 import torch
-from oracle import FLOATS, G, X, Y, assert_matches, assert_near, exact, labels_for, peaked
-from oracle import probabilities_for, through_autograd
+from oracle import (
+    FLOATS,
+    G,
+    X,
+    Y,
+    assert_matches,
+    assert_near,
+    exact,
+    labels_for,
+    peaked,
+    probabilities_for,
+    through_autograd,
+)
 from torch.utils.checkpoint import checkpoint
 
 from softmax_xent import cross_entropy, loss_and_grad

@@ -34,7 +34,9 @@ ANSWERS = {
     "old reduction name": call(r(2, 3), zeros(2), reduction="elementwise_mean"),
     "image": call(r(2, 3, 4, 5), zeros(2, 4, 5) + 1, WEIGHT, reduction="none"),
     "all smoothing": call(r(2, 3), zeros(2), label_smoothing=1),
-    "options as tensors": call(r(2, 3), torch.tensor(Y), ignore_index=torch.tensor(1), label_smoothing=torch.tensor(0.1)),
+    "options as tensors": call(
+        r(2, 3), torch.tensor(Y), ignore_index=torch.tensor(1), label_smoothing=torch.tensor(0.1)
+    ),
     "soft, promoted by target": call(r(2, 3), r(2, 3).double()),
     "soft, promoted by weight": call(r(2, 3), r(2, 3), WEIGHT.double()),
     "soft, integer weight": call(r(2, 3), r(2, 3), WEIGHT.long()),
@@ -64,7 +66,9 @@ def test_one_row_takes_its_label_in_a_list(planned_device):
     input = r(3)
     for reduction in ("none", "mean"):
         ours = cross_entropy(input, zeros(1), reduction=reduction)
-        torch.testing.assert_close(ours, functional.cross_entropy(input, zeros(1), reduction=reduction))
+        torch.testing.assert_close(
+            ours, functional.cross_entropy(input, zeros(1), reduction=reduction)
+        )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
@@ -155,7 +159,9 @@ def test_too_many_classes(planned_device):
 
 
 def test_torchs_parameters_come_first():
-    ours, theirs = (inspect.signature(f).parameters for f in (cross_entropy, functional.cross_entropy))
+    ours, theirs = (
+        inspect.signature(f).parameters for f in (cross_entropy, functional.cross_entropy)
+    )
     positional = [(p.name, p.default) for p in ours.values() if p.kind != p.KEYWORD_ONLY]
     assert positional == [(p.name, p.default) for p in theirs.values()]
 

@@ -4,8 +4,18 @@ import math
 
 import pytest
 import torch
-from oracle import G, X, Y, assert_matches, assert_near, exact, labels_for, peaked
-from oracle import probabilities_for, through_autograd
+from oracle import (
+    G,
+    X,
+    Y,
+    assert_matches,
+    assert_near,
+    exact,
+    labels_for,
+    peaked,
+    probabilities_for,
+    through_autograd,
+)
 
 from softmax_xent import CrossEntropyLoss, cross_entropy, loss_and_grad
 
@@ -48,7 +58,9 @@ def test_per_sample_gradients(planned_device):
 
 def test_meta_tensors():
     with torch.device("meta"):
-        loss = cross_entropy(torch.empty(2, 3, 4).half(), torch.empty(2, 4).long(), reduction="none")
+        loss = cross_entropy(
+            torch.empty(2, 3, 4).half(), torch.empty(2, 4).long(), reduction="none"
+        )
     assert (loss.device.type, loss.shape, loss.dtype) == ("meta", (2, 4), torch.float16)
 
 
@@ -74,7 +86,10 @@ class TestTraced:
         shapes = [(4, 5), (4, 5), (5,)]
         arguments = [torch.rand(s, device=planned_device, requires_grad=True) for s in shapes]
         results = []
-        for function in (cross_entropy, torch.compile(cross_entropy, fullgraph=True, backend="aot_eager")):
+        for function in (
+            cross_entropy,
+            torch.compile(cross_entropy, fullgraph=True, backend="aot_eager"),
+        ):
             loss = function(*arguments, reduction=reduction)
             results.append((loss, *torch.autograd.grad(loss.sum(), arguments)))
         torch.testing.assert_close(*results, rtol=0, atol=0)

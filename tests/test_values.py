@@ -2,8 +2,16 @@
 
 import pytest
 import torch
-from oracle import FLOATS, assert_matches, check, exact, labels_for, peaked, probabilities_for
-from oracle import through_autograd
+from oracle import (
+    FLOATS,
+    assert_matches,
+    check,
+    exact,
+    labels_for,
+    peaked,
+    probabilities_for,
+    through_autograd,
+)
 
 import softmax_xent
 
@@ -121,7 +129,9 @@ def test_gradient_has_a_dense_inputs_strides(planned_device, layout):
     assert through_autograd(input, labels_for(input))[1].stride() == input.stride()
 
 
-@pytest.mark.parametrize("name", "int8 int16 int32 int64 uint8 uint16 uint32 uint64".split())
+@pytest.mark.parametrize(
+    "name", ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
+)
 def test_label_dtypes(device, name):
     input = peaked((4, 101, 9))
     labels = labels_for(input)

@@ -152,8 +152,9 @@ void describe(const Tensors& tensors, int64_t class_axis, Problem& problem) {
   }
   if (tensors.output || !problem.computes_loss()) {
     problem.output = describer.per_class(tensors.output.value(), "output", &Offsets::output, true);
-    require(problem.derivative != Derivative::kLogits || problem.output.dtype == problem.logits.dtype,
-            "output");
+    require(
+        problem.derivative != Derivative::kLogits || problem.output.dtype == problem.logits.dtype,
+        "output");
   }
   // A plain backward pass reads only the mean's factor, which comes first.
   const int64_t factors = problem.reduction == Reduction::kMean ? 1 : 0;

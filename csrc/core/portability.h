@@ -10,14 +10,14 @@
 #define XENT_INLINE inline __attribute__((always_inline))
 #endif
 
-#if defined(__CUDA_ARCH__)
+#ifdef __CUDA_ARCH__
 #define XENT_UNROLL _Pragma("unroll")
 #define XENT_NO_UNROLL _Pragma("unroll 1")
 #elif defined(__CUDACC__)
 #define XENT_UNROLL
 #define XENT_NO_UNROLL
 #else
-#define XENT_UNROLL _Pragma("GCC unroll 16")
+#define XENT_UNROLL _Pragma("GCC unroll 8")
 #define XENT_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 

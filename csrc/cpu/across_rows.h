@@ -84,7 +84,8 @@ class AcrossRows {
         RowRecord part = RowRecord::empty();
         int index = 0;
         for (; index + kBatch <= depth; index += kBatch) absorb<kBatch>(part, first, index, row);
-        for (; index < depth; ++index) absorb<1>(part, first, index, row);
+        if (index + 2 <= depth) absorb<2>(part, first, index, row);
+        if (depth % 2 != 0) absorb<1>(part, first, depth - 1, row);
         if (first > 0) part.merge(records_[row / kWidth]);
         records_[row / kWidth] = part;
       }
@@ -92,16 +93,22 @@ class AcrossRows {
   }
 
   void read_labels() {
-    const bool scale_varies = strides_.upstream != 0;
-    const Acc scale = output_scale<Acc>(problem_, origin_);
-    for (int row = 0; row < padded_; ++row) {
-      const Offsets offsets = advance(origin_, strides_, row);
-      const Label<Acc> label = row < rows_ ? read_label<Acc>(problem_, offsets) : Label<Acc>{};
+    // Local copies, which the stores cannot alias, stay in registers.
+    const Problem problem = problem_;
+    const Offsets strides = strides_;
+    const int rows = rows_;
+    Offsets offsets = origin_;
+    for (int row = 0; row < round_up(rows, kWidth); ++row, offsets = advance(offsets, strides, 1)) {
+      const Label<Acc> label = row < rows ? read_label<Acc>(problem, offsets) : Label<Acc>{};
       label_indices_[row] = label.index;
       kept_[row] = label.kept() ? 1 : 0;
       label_weights_[row] = label.weight;
-      label_logits_[row] = read_label_logit(problem_, offsets, label);
-      scales_[row] = scale_varies && row < rows_ ? output_scale<Acc>(problem_, offsets) : scale;
+      label_logits_[row] = read_label_logit(problem, offsets, label);
+    }
+    const Acc scale = output_scale<Acc>(problem, origin_);
+    for (int row = 0; row < padded_; row += kWidth) store(scales_ + row, splat<V>(scale));
+    for (int row = 1; strides.upstream != 0 && row < rows; ++row) {
+      scales_[row] = output_scale<Acc>(problem, advance(origin_, strides, row));
     }
   }
 

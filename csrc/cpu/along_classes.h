@@ -26,7 +26,8 @@ class AlongClasses {
         write_zeros(row);
       }
       total += loss;
-      if (problem_.computes_loss() && !problem_.sums_loss()) write(problem_.loss, row.position, loss);
+      if (problem_.computes_loss() && !problem_.sums_loss())
+        write(problem_.loss, row.position, loss);
     }
     return total;
   }
@@ -35,8 +36,8 @@ class AlongClasses {
   using V = Vector<Acc>;
   using RowRecord = Record<kProfile, V>;
   static constexpr int kWidth = kLanes<Acc>;
-  // Vectors between two rebasings: more would spill registers.
-  static constexpr int kBatch = 4;
+  // Vectors between two rebasings: as many as the registers hold.
+  static constexpr int kBatch = XENT_VECTOR_BYTES == 64 && !spreads_mass(kProfile) ? 8 : 4;
   // Buffers of this many elements stay in the L1 cache.
   static constexpr int kChunk = 1024;
 
@@ -67,7 +68,8 @@ class AlongClasses {
     Chunk chunk{nullptr, nullptr, nullptr, round_up(length, kWidth)};
     chunk.logits = view<Acc>(logits, chunk.padded, -INFINITY, logits_);
     if (reads_targets<kProfile>(problem_)) {
-      chunk.targets = view<Acc>(run_of(problem_.target, row.target, first), chunk.padded, 0, targets_);
+      chunk.targets =
+          view<Acc>(run_of(problem_.target, row.target, first), chunk.padded, 0, targets_);
     }
     if (reads_weights<kProfile>(problem_)) {
       const AnyArray weights{const_cast<void*>(problem_.weight), kDTypeOf<Acc>};
@@ -98,7 +100,8 @@ class AlongClasses {
       for (; index + kBatch * kWidth <= chunk.padded; index += kBatch * kWidth) {
         absorb<kBatch>(part, chunk, index);
       }
-      for (; index < chunk.padded; index += kWidth) absorb<1>(part, chunk, index);
+      for (; index + 2 * kWidth <= chunk.padded; index += 2 * kWidth) absorb<2>(part, chunk, index);
+      if (index < chunk.padded) absorb<1>(part, chunk, index);
       if (first == 0) {
         record = part;
       } else {

@@ -19,6 +19,7 @@ void gather_from(const T* __restrict from, int64_t stride, int length, Acc* __re
   if (stride == 1) {
     for (int i = 0; i < length; ++i) to[i] = read<Acc>(from, i);
   } else {
+    XENT_UNROLL
     for (int i = 0; i < length; ++i) to[i] = read<Acc>(from, i * stride);
   }
 }
@@ -28,6 +29,7 @@ void scatter_to(T* __restrict to, int64_t stride, int length, const Acc* __restr
   if (stride == 1) {
     for (int i = 0; i < length; ++i) write(to, i, from[i]);
   } else {
+    XENT_UNROLL
     for (int i = 0; i < length; ++i) write(to, i * stride, from[i]);
   }
 }

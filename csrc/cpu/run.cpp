@@ -1,8 +1,11 @@
 // Shares a problem's rows out among threads.
 #include "cpu/run.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
+#include <memory>
 #include <mutex>
 
 #include "core/steps.h"
@@ -13,6 +16,9 @@ namespace {
 
 // Some ten microseconds of work: enough to pay for waking a thread.
 constexpr int64_t kElementsPerTask = 16384;
+
+// From here on glibc maps fresh pages for every allocation; below, it reuses its heap.
+constexpr size_t kHugePagesFromBytes = size_t{32} << 20;
 
 std::mutex guesses_mutex;
 GuessSlot guesses[kGuessSlots];
@@ -77,9 +83,22 @@ double count_labels(const Problem& problem, int64_t first, int64_t end,
 }
 
 int64_t rows_per_task(const Problem& problem) {
-  const int64_t rows = ceil_div<int64_t>(kElementsPerTask, std::max(problem.classes, 1));
+  const auto rows = ceil_div<int64_t>(kElementsPerTask, std::max(problem.classes, 1));
   const bool whole_panels = rows >= kPanelRows || problem.logits.class_stride != 1;
   return whole_panels ? round_up<int64_t>(rows, kPanelRows) : rows;
+}
+
+// First touches of a fresh gradient's 4 KiB pages take longer than all the arithmetic. This is only
+// advice, so a refusal changes nothing.
+void ask_for_huge_pages([[maybe_unused]] const Operand& output) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kHugePage = size_t{2} << 20;
+  void* start = output.data;
+  auto bytes = static_cast<size_t>(output.extent * size_of(output.dtype));
+  if (bytes < kHugePagesFromBytes || std::align(kHugePage, kHugePage, start, bytes) == nullptr)
+    return;
+  madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
 }
 
 Walk* walk_for([[maybe_unused]] InstructionSet set) {
@@ -131,7 +150,7 @@ std::optional<BadLabel> run(const Problem& problem, ParallelFor parallel_for, In
   }
 
   if (problem.pass != Pass::kLoss && problem.pass != Pass::kGradient) {
-    const std::lock_guard lock(guesses_mutex);
+    const std::scoped_lock lock(guesses_mutex);
     GuessSlot& slot = guesses[guess_slot_of(problem)];
     if (problem.computes_loss()) {
       begin_forward(problem, kept_weight, slot);
@@ -141,10 +160,12 @@ std::optional<BadLabel> run(const Problem& problem, ParallelFor parallel_for, In
   }
   if (guess_was_right(problem)) return std::nullopt;
 
+  if (writes_output(problem)) ask_for_huge_pages(problem.output);
   Walk* const walk = walk_for(set);
-  const double loss = Tasks(problem.rows, rows_per_task(problem), parallel_for)
-                          .sum(problem.sums_loss() ? problem.partial_losses() : nullptr,
-                               [&](int64_t first, int64_t end) { return walk(problem, first, end); });
+  const double loss =
+      Tasks(problem.rows, rows_per_task(problem), parallel_for)
+          .sum(problem.sums_loss() ? problem.partial_losses() : nullptr,
+               [&](int64_t first, int64_t end) { return walk(problem, first, end); });
   if (problem.sums_loss()) end_forward(problem, loss, kept_weight);
   return std::nullopt;
 }

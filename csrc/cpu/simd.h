@@ -41,26 +41,25 @@ struct VectorMath {
 
   static XENT_INLINE V max(V a, V b) { return a > b ? a : b; }
 
-  // For x <= 0: 2^n·exp(r) with |r| <= ln(2)/2, by Taylor's series.
+  // For x <= 0: 2^n·2^f, with n whole and |f| <= ½.
   static XENT_INLINE V exp(V x) {
-    const V shifted = x * static_cast<T>(1.4426950408889634) + kRounder;
-    const V n = shifted - kRounder;
-    const V r = (x - n * kLn2High) - n * kLn2Low;
-    const V power = (V)(((Words)shifted + kBias) << kMantissaBits);
-    const V result = exp_series<0>(r, 1) * power;
+    const V shifted = x * kLog2E + kRounder;
+    const V f = x * kLog2E - (shifted - kRounder);
+    const V power = from_bits(bits(shifted) << kMantissaBits);
+    const V result = exp2_near_zero(f) * power;
     return x < kLogOfSmallest ? V{} : result;
   }
 
   // n·ln(2) + 2·atanh((m − 1)/(m + 1)), for x = 2^n·m with m in [√½, √2).
   static XENT_INLINE V log(V x) {
     const V normal = x < Limits::min() ? x * kUnit : x;
-    const Words half_root = (Words)(static_cast<T>(0.7071067811865476) - V{});
-    const Words moved = (Words)normal - half_root + (kBias << kMantissaBits);
-    const V m = (V)((moved & ((Word{1} << kMantissaBits) - 1)) + half_root);
-    V n = (V)((moved >> kMantissaBits) | (Words)(kUnit - V{})) - (kUnit + kBias);
+    const Words half_root = bits(static_cast<T>(0.7071067811865476) - V{});
+    const Words moved = bits(normal) - half_root + (kBias << kMantissaBits);
+    const V m = from_bits((moved & ((Word{1} << kMantissaBits) - 1)) + half_root);
+    V n = from_bits((moved >> kMantissaBits) | bits(kUnit - V{})) - (kUnit + kBias);
     n = x < Limits::min() ? n - T{kMantissaBits} : n;
     const V s = (m - 1) / (m + 1);
-    V result = n * kLn2High + (n * kLn2Low + 2 * s * atanh_series<1>(s * s));
+    V result = n * static_cast<T>(kLn2) + 2 * s * atanh_series<1>(s * s);
     result = x < kInfinity ? result : x;
     result = x == 0 ? -kInfinity - V{} : result;
     return x < 0 ? kNaN - V{} : result;
@@ -80,19 +79,32 @@ struct VectorMath {
   static constexpr T kInfinity = Limits::infinity();
   static constexpr T kNaN = Limits::quiet_NaN();
   static constexpr T kUnit = Word{1} << kMantissaBits;  // from here on, floats are 1 apart
-  static constexpr T kRounder = kUnit + kUnit / 2;
+  // Adding this rounds to a whole number, and leaves that number's biased exponent in the low bits.
+  static constexpr T kRounder = kUnit + kUnit / 2 + kBias;
+  static constexpr T kLog2E = static_cast<T>(1.4426950408889634);
+  static constexpr double kLn2 = 0.6931471805599453;
   static constexpr T kLogOfSmallest = kSingle ? -87 : -708;
-  // The high part has few enough bits for its product with any exponent to be exact.
-  static constexpr T kLn2High = 0.693145751953125;
-  static constexpr T kLn2Low = static_cast<T>(1.4286068203094172e-6);
+
+  static XENT_INLINE Words bits(V value) { return reinterpret_cast<Words>(value); }
+  static XENT_INLINE V from_bits(Words words) { return reinterpret_cast<V>(words); }
+
+  static XENT_INLINE V exp2_near_zero(V f) {
+    if constexpr (kSingle) {
+      // The polynomial through (0, 1) with the least relative error, which is 9e-8.
+      const V high = (1.32647273e-3F * f + 9.67151299e-3F) * f + 5.55073358e-2F;
+      return ((high * f + 0.240222424F) * f + 0.693147004F) * f + 1;
+    } else {
+      return exp2_series<0>(f, 1);
+    }
+  }
 
   // Both series stop where the next term is below the type's precision.
   template <int kPower>
-  static XENT_INLINE V exp_series(V r, double coefficient) {
-    if constexpr (kPower == (kSingle ? 6 : 13)) {
-      return static_cast<T>(coefficient) - V{};
+  static XENT_INLINE V exp2_series(V f, double coefficient) {
+    if constexpr (kPower == 13) {
+      return coefficient - V{};
     } else {
-      return exp_series<kPower + 1>(r, coefficient / (kPower + 1)) * r + static_cast<T>(coefficient);
+      return exp2_series<kPower + 1>(f, coefficient * kLn2 / (kPower + 1)) * f + coefficient;
     }
   }
 

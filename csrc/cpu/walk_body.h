@@ -7,15 +7,15 @@
 #include "cpu/along_classes.h"
 
 namespace xent::cpu::XENT_ISA {
-namespace {
 
 // Below this many classes, the work done once a row outweighs gathering rows into lanes.
 constexpr int kShortRow = 64;
 
-bool suits_panels(const Problem& problem) {
+inline bool suits_panels(const Problem& problem) {
   const Axis& inner = problem.layout.axes[0];
   const bool inner_class_axis = inner.strides.logits < problem.logits.class_stride;
-  return problem.classes > 0 && inner.size >= 4 && (inner_class_axis || problem.classes < kShortRow);
+  return problem.classes > 0 && inner.size >= 4 &&
+         (inner_class_axis || problem.classes < kShortRow);
 }
 
 template <Profile kProfile, class Acc>
@@ -31,8 +31,6 @@ double walk_in(const Problem& problem, int64_t first, int64_t end) {
              ? walk_as<Profile::kLabel, Acc>(problem, first, end)
              : walk_as<Profile::kGeneral, Acc>(problem, first, end);
 }
-
-}  // namespace
 
 // NOLINTNEXTLINE(misc-definitions-in-headers): each instruction set's namespace gets one.
 double walk(const Problem& problem, int64_t first, int64_t end) {

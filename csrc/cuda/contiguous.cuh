@@ -19,8 +19,7 @@ __device__ __forceinline__ const T* stage_slice(const T* slice, int length, cons
 }
 
 template <class V, bool kStaged>
-__global__ void __launch_bounds__(kMaxThreads)
-    contiguous_rows(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kMaxThreads) contiguous_rows(const __grid_constant__ Job job) {
   using Logit = typename V::Logit;
   using Target = typename V::Target;
   // Global loads need 64 bytes a thread in flight. Shared memory answers quickly, and a second

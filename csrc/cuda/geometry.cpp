@@ -98,8 +98,8 @@ void divide_classes(Plan& plan, const Problem& problem) {
   // address are at most one for each lane.
   const int64_t size = size_of(problem.logits.dtype);
   plan.alignment = static_cast<int>(std::clamp<int64_t>(plan.lanes * size, kPackBytes, kLineBytes));
-  plan.slice = round_up(ceil_div(problem.classes, plan.cluster),
-                        static_cast<int>(plan.alignment / size));
+  plan.slice =
+      round_up(ceil_div(problem.classes, plan.cluster), static_cast<int>(plan.alignment / size));
 }
 
 }  // namespace
@@ -129,7 +129,8 @@ bool lay_out(Plan& plan, const Problem& problem, const Device& device) {
   int64_t bytes = board_bytes(plan, problem);
   if (plan.kernel == Kernel::kStaged || plan.kernel == Kernel::kTiled) {
     bytes = place_stage(plan.logits, bytes, problem.logits, plan, problem);
-    if (!problem.has_labels()) bytes = place_stage(plan.target, bytes, problem.target, plan, problem);
+    if (!problem.has_labels())
+      bytes = place_stage(plan.target, bytes, problem.target, plan, problem);
   }
   plan.shared_bytes = static_cast<int>(bytes);
   return bytes + kStaticSharedBytes <= device.shared_bytes_per_block;

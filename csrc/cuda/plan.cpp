@@ -107,8 +107,8 @@ class Planner {
       plan.cluster = overrides_.cluster.value_or(cluster);
       // A row that is read twice needs a wide team, so that few are in the cache at a time.
       const bool rereads = kernel == Kernel::kStreamed && problem_.pass != Pass::kLoss;
-      plan.lanes = overrides_.lanes.value_or(
-          fit(ceil_div<int64_t>(team_size(), plan.cluster), 1, rereads ? kMaxThreads : kWidestTeam));
+      plan.lanes = overrides_.lanes.value_or(fit(ceil_div<int64_t>(team_size(), plan.cluster), 1,
+                                                 rereads ? kMaxThreads : kWidestTeam));
       plan.threads = threads_for(plan.lanes);
       if (lay_out(plan, problem_, device_) && footprint(plan) <= room) return plan;
     }
@@ -128,10 +128,12 @@ class Planner {
             8 * kBlockThreads));
     const int lanes = fit(std::min<int64_t>(team_size(), kBlockThreads), 1, kBlockThreads);
     plan.lanes = overrides_.lanes.value_or(plan.columns ? std::min(lanes, 16) : 1);
-    plan.threads = overrides_.threads.value_or(
-        fit(int64_t{plan.tile_rows} * plan.lanes, kWarpSize, std::max(kBlockThreads, plan.lanes * fewest_rows)));
-    const bool fits = lay_out(plan, problem_, device_) &&
-                      footprint(plan) * kFewestStagedBlocks <= device_.shared_bytes_per_multiprocessor;
+    plan.threads =
+        overrides_.threads.value_or(fit(int64_t{plan.tile_rows} * plan.lanes, kWarpSize,
+                                        std::max(kBlockThreads, plan.lanes * fewest_rows)));
+    const bool fits =
+        lay_out(plan, problem_, device_) &&
+        footprint(plan) * kFewestStagedBlocks <= device_.shared_bytes_per_multiprocessor;
     return fits ? std::optional(plan) : std::nullopt;
   }
 
@@ -147,7 +149,8 @@ class Planner {
     const int64_t lanes = std::max<int64_t>(team_size() / plan.cluster,
                                             plan.columns ? 1 : std::min(problem_.classes / 4, 32));
     plan.lanes = overrides_.lanes.value_or(fit(lanes, 1, widest));
-    plan.threads = std::max(threads_for(plan.lanes), std::min(plan.lanes * neighbours, kMaxThreads));
+    plan.threads =
+        std::max(threads_for(plan.lanes), std::min(plan.lanes * neighbours, kMaxThreads));
     return lay_out(plan, problem_, device_) ? std::optional(plan) : std::nullopt;
   }
 
@@ -168,7 +171,10 @@ int counting_blocks(const Problem& problem, const Device& device) {
 Plan make_plan(const Problem& problem, Device device, const Overrides& overrides) {
   if (overrides.before_hopper) device.has_clusters = device.overlaps_launches = false;
   std::optional<Plan> forced = Planner(problem, device, overrides).best();
-  Plan plan = forced ? *forced : Planner(problem, device, {}).best().value();
+  Plan plan = forced ? *forced
+                     : Planner(problem, device, {})
+                           .best()
+                           .value();  // NOLINT(bugprone-unchecked-optional-access)
 
   const int most = std::clamp(overrides.max_clusters.value_or(kMaxPartials), 1, kMaxPartials);
   plan.clusters = static_cast<int>(std::clamp<int64_t>(plan.steps, 1, most));

@@ -65,11 +65,11 @@ struct Plan {
   bool columns = false;  // neighbouring threads take neighbouring rows, not classes
   TeamShape team;
 
-  int slice = 0;      // classes for each block of a cluster (kStaged, kStreamed)
-  int alignment = 0;  // bytes; a team's 16-byte accesses start at a multiple of this
-  int tile_rows = 0;  // rows that a block takes at a time
+  int slice = 0;               // classes for each block of a cluster (kStaged, kStreamed)
+  int alignment = 0;           // bytes; a team's 16-byte accesses start at a multiple of this
+  int tile_rows = 0;           // rows that a block takes at a time
   int64_t tiles_per_line = 0;  // along the innermost axis (kTiled)
-  int run_lane_bits = 0;  // log2 of the threads that copy one run of a tile (kTiled)
+  int run_lane_bits = 0;       // log2 of the threads that copy one run of a tile (kTiled)
 
   Stage logits;
   Stage target;

@@ -89,8 +89,12 @@ class Launcher {
 
  private:
   void configure(int clusters, int threads, int cluster, int shared_bytes) {
-    config_ = {dim3(clusters * cluster), dim3(threads), static_cast<size_t>(shared_bytes),
-               stream_,                  attributes_,   0};
+    config_ = {dim3(clusters * cluster),
+               dim3(threads),
+               static_cast<size_t>(shared_bytes),
+               stream_,
+               attributes_,
+               0};
     if (cluster > 1) {
       cudaLaunchAttribute& size = attributes_[config_.numAttrs++];
       size.id = cudaLaunchAttributeClusterDimension;

@@ -33,9 +33,9 @@ __global__ void __launch_bounds__(kMaxThreads) strided_rows(const __grid_constan
         return Typed{problem.output.as<Logit>(), offsets.output, problem.output.class_stride};
       }
     }();
-    const auto walk = element_walk<V>(problem, logits, targets, outputs,
-                                      team.rank() * plan.lanes + team.lane(),
-                                      plan.cluster * plan.lanes);
+    const auto walk =
+        element_walk<V>(problem, logits, targets, outputs, team.rank() * plan.lanes + team.lane(),
+                        plan.cluster * plan.lanes);
     row.prepare(logits.array + logits.start, logits.stride);
     walk.absorb(row);
     row.finish(team, totals);

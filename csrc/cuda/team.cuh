@@ -32,7 +32,8 @@ struct WarpGroup {
   }
 };
 
-// All the threads of a cluster must construct a Team, and call `merge` equally often, at least once.
+// All the threads of a cluster must construct a Team, and call `merge` equally often, at least
+// once.
 class Team {
  public:
   __device__ __forceinline__ explicit Team(const Plan& plan) : plan_(plan) {

@@ -1,0 +1,44 @@
+# Builds the kernels without torch, and their C++ tests. The Python package is built by setup.py.
+cmake_minimum_required(VERSION 3.24)
+project(softmax_xent LANGUAGES CXX)
+
+option(XENT_CUDA "Build the CUDA kernels, if there is a CUDA compiler" ON)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-trapping-math>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra>")
+
+# The GPU planner is plain C++, so it is built and tested everywhere.
+file(GLOB host_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*.cpp csrc/cuda/*.cpp)
+add_library(xent STATIC ${host_sources})
+target_include_directories(xent PUBLIC csrc)
+
+enable_testing()
+function(add_xent_test name source)
+  add_executable(${name} tests/cpp/${source})
+  target_link_libraries(${name} PRIVATE xent)
+  add_test(NAME ${name} COMMAND ${name})
+endfunction()
+add_xent_test(cpu_test cpu_test.cpp)
+add_xent_test(plan_test plan_test.cpp)
+
+if(XENT_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(XENT_CUDA AND CMAKE_CUDA_COMPILER)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  endif()
+  enable_language(CUDA)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
+  target_sources(xent PRIVATE ${cuda_sources})
+  add_xent_test(cuda_test cuda_test.cu)
+  set_tests_properties(cuda_test PROPERTIES SKIP_RETURN_CODE 77)
+endif()

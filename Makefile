@@ -1,0 +1,45 @@
+# Each target sets up what it needs in $(VENV), on top of the packages that $(PYTHON) already has.
+PYTHON ?= python3
+VENV ?= .venv
+# Passed on to pytest, the demo or the benchmark.
+ARGS ?=
+
+RUN := PATH="$(abspath $(VENV))/bin:$$PATH"
+PREPARE := $(PYTHON) tools/prepare_env.py $(VENV)
+BUILD := $(RUN) python setup.py --quiet build_ext --inplace
+CXX_FILES = $(shell find csrc tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
+
+.PHONY: demo test benchmark cpp-test lint clean
+
+demo:
+	$(PREPARE) demo
+	$(BUILD)
+	$(RUN) python examples/mnist.py $(ARGS)
+
+test:
+	$(PREPARE) test benchmark
+	$(BUILD)
+	$(RUN) python -m pytest -q $(ARGS)
+
+benchmark:
+	$(PREPARE) benchmark
+	$(BUILD)
+	$(RUN) python -m benchmarks $(ARGS)
+
+cpp-test:
+	$(PREPARE) cpp
+	$(RUN) cmake -S . -B build/cmake -G Ninja $(ARGS)
+	$(RUN) cmake --build build/cmake
+	$(RUN) ctest --test-dir build/cmake --output-on-failure
+
+lint:
+	$(PREPARE) lint test demo benchmark
+	$(RUN) python -m ruff check
+	$(RUN) python -m ruff format --check
+	$(RUN) python -m mypy
+	$(RUN) clang-format --dry-run --Werror $(CXX_FILES)
+	$(RUN) clang-tidy --quiet csrc/core/*.cpp csrc/cpu/*.cpp csrc/cuda/*.cpp tests/cpp/*.cpp \
+		-- -std=c++17 -Wall -Wextra -Icsrc
+
+clean:
+	rm -rf build dist *.egg-info softmax_xent/*.so

@@ -1,0 +1,86 @@
+// The GPU planner, which needs no GPU.
+#include "cuda/plan.h"
+
+#include <string>
+
+#include "harness.h"
+
+namespace xent::test {
+namespace {
+
+using cuda::Device;
+using cuda::Kernel;
+using cuda::Plan;
+
+constexpr Device kH100{132, 228 << 10, 227 << 10, true, true};
+constexpr Device kA100{108, 164 << 10, 163 << 10, false, false};
+constexpr Device kT4{40, 64 << 10, 64 << 10, false, false};
+
+Plan plan_for(const Device& device, int64_t outer, int32_t classes, int64_t inner = 1,
+              Pass pass = Pass::kLossAndGuess) {
+  return cuda::make_plan(shaped(outer, classes, inner, DType::kBFloat16, pass), device);
+}
+
+void test_choices() {
+  const Plan vocabulary = plan_for(kH100, 8192, 128256);
+  expect(vocabulary.kernel == Kernel::kStaged && vocabulary.cluster > 1, "long rows use a cluster");
+  expect(plan_for(kA100, 8192, 128256).kernel == Kernel::kStreamed, "or else are read again");
+  expect(plan_for(kA100, 8192, 32000).kernel == Kernel::kStaged, "what fits a block is staged");
+  expect(plan_for(kH100, 8192, 1 << 22).kernel == Kernel::kStreamed, "nothing holds a huge row");
+  expect(plan_for(kH100, 8192, 128256, 1, Pass::kLoss).kernel == Kernel::kStreamed,
+         "the loss alone holds nothing");
+  expect(plan_for(kH100, 131072, 1000).lanes <= cuda::kWarpSize, "short rows stay within a warp");
+  expect(plan_for(kH100, 16, 150, 65536).columns, "an inner class axis is walked by columns");
+  expect(plan_for(kH100, 100, 10).clusters == 1, "a tiny problem takes one launch");
+}
+
+void test_is_launchable(const Problem& problem, const Device& device) {
+  const Plan plan = cuda::make_plan(problem, device);
+  const std::string name = std::to_string(problem.rows) + " rows of " +
+                           std::to_string(problem.classes) + ", " + to_string(plan) + ": ";
+  expect(plan.threads % cuda::kWarpSize == 0 && plan.threads <= cuda::kMaxThreads,
+         name + "threads");
+  expect(plan.shared_bytes + cuda::kStaticSharedBytes <= device.shared_bytes_per_block,
+         name + "shared memory");
+  expect(plan.cluster == 1 || device.has_clusters, name + "clusters");
+  expect(plan.steps * plan.tile_rows >= problem.rows, name + "every row is taken");
+  expect(int64_t{plan.slice} * plan.cluster >= problem.classes, name + "every class is taken");
+  const int64_t partials = (state_doubles(problem.rows) - state_doubles(0)) / 2;
+  expect(plan.clusters <= std::max<int64_t>(partials, 1) &&
+             plan.counting_blocks <= std::max<int64_t>(partials, 1),
+         name + "partial sums");
+  if (problem.pass == Pass::kLoss) return;
+
+  // A gradient's bits follow from the team that sums its row.
+  Problem backward = problem;
+  for (const Pass pass : {Pass::kGradient, Pass::kGradientUnlessGuessed}) {
+    backward.pass = pass;
+    expect(to_string(cuda::make_plan(backward, device)) == to_string(plan), name + "backward");
+  }
+}
+
+void test_every_size(const Device& device, DType dtype, Pass pass) {
+  for (const int64_t rows : {0, 1, 3, 100, 5000, 1 << 24}) {
+    for (int64_t classes = 0; classes <= kMaxClasses; classes += 1 + classes / 3) {
+      for (const int64_t inner : {1, 3, 49, 4096}) {
+        if (static_cast<double>(rows) * static_cast<double>(classes * inner) > 1e12) continue;
+        test_is_launchable(shaped(rows, static_cast<int32_t>(classes), inner, dtype, pass), device);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace xent::test
+
+int main() {
+  using namespace xent;
+  test::test_choices();
+  for (const auto& device : {test::kH100, test::kA100, test::kT4}) {
+    for (const DType dtype : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
+      test::test_every_size(device, dtype, Pass::kLoss);
+      test::test_every_size(device, dtype, Pass::kLossAndGuess);
+    }
+  }
+  return test::exit_code();
+}

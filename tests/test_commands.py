@@ -1,0 +1,70 @@
+"""python -m softmax_xent, the benchmark, and a build that lacks its CUDA kernels."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import softmax_xent
+from benchmarks import cases, measure
+from softmax_xent import _C, _kernels, _self_check
+
+
+def run_module(*arguments):
+    command = [sys.executable, "-m", *map(str, arguments)]
+    return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+
+
+@pytest.fixture
+def wrong_gradient(monkeypatch):
+    """The loss stays right, and the gradient is off by a thousandth."""
+    right = softmax_xent.cross_entropy
+
+    def wrong(input, *arguments, **options):
+        return right(input + (input - input.detach()) / 1000, *arguments, **options)
+
+    monkeypatch.setattr(softmax_xent, "cross_entropy", wrong)
+
+
+def test_self_check_passes():
+    result = run_module("softmax_xent")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("agree with the reference") == 1 + torch.cuda.device_count()
+    assert _C.instruction_sets()[-1] in result.stdout
+
+
+@pytest.mark.usefixtures("wrong_gradient")
+def test_self_check_can_fail(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["softmax_xent"])
+    assert _self_check.main() == 1
+    assert "FAILED" in capsys.readouterr().out
+
+
+def test_benchmark_writes_a_table_json_and_a_chart(tmp_path):
+    options = ["--suites", "cpu", "--cases", "mnist", "--peers", "torch", "--out"]
+    result = run_module("benchmarks", *options, tmp_path)
+    assert result.returncode == 0, result.stderr
+    (row,) = json.loads((tmp_path / "results.json").read_text())["cpu"]["results"]
+    assert row["ms"].keys() == {"softmax_xent", "torch"}
+    assert "| mnist |" in (tmp_path / "results.md").read_text()
+    assert (tmp_path / "cpu.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.usefixtures("wrong_gradient")
+def test_benchmark_refuses_to_time_a_wrong_result():
+    suite = cases.SUITES["cpu"]
+    with pytest.raises(AssertionError, match="not timed"):
+        measure.measure(suite, suite.cases[-1], ["softmax_xent"])
+
+
+def test_a_build_without_cuda_says_how_to_rebuild(monkeypatch):
+    monkeypatch.setattr(_C, "CUDA_BUILD", None)
+    message = r"without its CUDA kernels.*nvcc.*pip install"
+    with pytest.raises(RuntimeError, match=message):
+        _kernels.before_cuda_call()
+    if torch.cuda.is_available():
+        with pytest.raises(RuntimeError, match=message):
+            softmax_xent.cross_entropy(torch.zeros(3).cuda(), torch.tensor(0).cuda())
