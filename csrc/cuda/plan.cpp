@@ -148,10 +148,13 @@ class Planner {
     // Lanes along the classes are what coalesces a row that is not a column.
     const int64_t lanes = std::max<int64_t>(team_size() / plan.cluster,
                                             plan.columns ? 1 : std::min(problem_.classes / 4, 32));
-    plan.lanes = overrides_.lanes.value_or(fit(lanes, 1, widest));
-    plan.threads =
-        std::max(threads_for(plan.lanes), std::min(plan.lanes * neighbours, kMaxThreads));
-    return lay_out(plan, problem_, device_) ? std::optional(plan) : std::nullopt;
+    // Wide teams of columns may need more shared memory for their records than there is.
+    for (int most = widest; most > 0; most /= 2) {
+      plan.lanes = overrides_.lanes.value_or(fit(lanes, 1, most));
+      plan.threads = std::max(threads_for(plan.lanes), std::min(plan.lanes * neighbours, kMaxThreads));
+      if (lay_out(plan, problem_, device_) && (plan.shared_bytes <= kTileBytes || most == 1)) return plan;
+    }
+    return std::nullopt;
   }
 
   const Problem& problem_;
