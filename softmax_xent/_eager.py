@@ -1,6 +1,7 @@
 """The autograd.Function of eager calls: the guessed gradient, and the gradient in place."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -86,16 +87,20 @@ class CrossEntropy(torch.autograd.Function):
         call = input, target, weight, upstream, state, options
         grad_target = _kernels.gradient(_kernels.OF_TARGET, *call) if needs[1] else None
         grad_weight = _kernels.gradient(_kernels.OF_WEIGHT, *call) if needs[2] else None
+        if not needs[0]:
+            return None, grad_target, grad_weight, None, None, None
         if guess is not None:
             grad = _kernels.backward(_kernels.GRADIENT_UNLESS_GUESSED, *call, guess.grad)
         elif inplace and _is_last_use(input, upstream):
             grad = _kernels.backward(_kernels.GRADIENT, *call, input.detach())
             torch.autograd.graph.increment_version(input)
-        elif needs[0]:
-            grad = _kernels.gradient(_kernels.OF_LOGITS, *call)
         else:
-            grad = None
+            grad = _kernels.backward(_kernels.GRADIENT, *call, torch.empty_like(input))
         return grad, grad_target, grad_weight, None, None, None
+
+
+# Function.apply only adds a check for torch.func, which never comes this way, and microseconds.
+apply: Callable[..., Tensor] = super(torch.autograd.Function, CrossEntropy).apply
 
 
 def _is_last_use(input: Tensor, upstream: Tensor) -> bool:

@@ -66,9 +66,7 @@ def cross_entropy(
     if input.is_cuda:
         _kernels.before_cuda_call()
     if torch.is_grad_enabled():
-        loss = _eager.CrossEntropy.apply(
-            input, target, weight, normalizer, options, inplace_backward
-        )
+        loss = _eager.apply(input, target, weight, normalizer, options, inplace_backward)
     else:
         loss, _ = _kernels.forward(_kernels.LOSS, input, target, weight, normalizer, options)
     return loss

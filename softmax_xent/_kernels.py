@@ -10,7 +10,7 @@ from softmax_xent._options import NONE, Options, accumulator
 LOSS, LOSS_AND_GRADIENT, LOSS_AND_GUESS, GRADIENT, GRADIENT_UNLESS_GUESSED = range(5)
 OF_LOGITS, OF_TARGET, OF_WEIGHT = range(3)
 
-_run = torch.ops.softmax_xent.run.default
+_run = torch.ops.softmax_xent.run.default._op  # without the Python frame around it
 
 # Autograd is the callers' business, and its fallback would cost each call a microsecond.
 _library = torch.library.Library("softmax_xent", "FRAGMENT")

@@ -44,7 +44,8 @@ def cross_entropy(
     if normalizer is None:
         return (rows.sum() / denominator).to(loss_dtype)
     empty = normalizer == 0
-    return (rows.sum() / normalizer.where(~empty, 1)).masked_fill(empty, torch.nan).to(loss_dtype)
+    mean = rows.sum() / normalizer.where(~empty, 1)
+    return torch.where(empty, torch.nan, mean).to(loss_dtype)
 
 
 def _smooth(shares: Tensor, smoothing: float) -> Tensor:

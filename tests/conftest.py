@@ -15,11 +15,11 @@ PLANS = {
     "staged_part_of_warp": {"kernel": "staged", "lanes": 4, "threads": 32, "cluster": 1},
     "staged_warp": {"kernel": "staged", "lanes": 32, "threads": 64, "cluster": 1},
     "staged_block": {"kernel": "staged", "lanes": 512, "cluster": 1, "max_clusters": 3},
-    "staged_two_teams": {"kernel": "staged", "lanes": 64, "threads": 128, "cluster": 2},
+    "staged_pair": {"kernel": "staged", "lanes": 64, "cluster": 2},
     "staged_cluster": {"kernel": "staged", "lanes": 256, "cluster": 8, "max_clusters": 2},
     "streamed_part_of_warp": {"kernel": "streamed", "lanes": 16, "cluster": 1, "max_clusters": 2},
     "streamed_block": {"kernel": "streamed", "lanes": 1024, "cluster": 1},
-    "streamed_cluster": {"kernel": "streamed", "lanes": 2, "threads": 32, "cluster": 8},
+    "streamed_cluster": {"kernel": "streamed", "lanes": 32, "cluster": 4, "max_clusters": 5},
     "tiled_thread": {"kernel": "tiled", "lanes": 1, "threads": 32, "tile_rows": 64},
     "tiled_lanes": {
         "kernel": "tiled",

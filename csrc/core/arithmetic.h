@@ -18,6 +18,14 @@ struct Math {
   static XENT_INLINE V log(V x) { return std::log(x); }
   static XENT_INLINE V log1p(V x) { return std::log1p(x); }
 
+  // For a divisor between 1 and 2^126, to 2 ulp.
+  static XENT_INLINE V divide(V dividend, V divisor) {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_same_v<V, float>) return __fdividef(dividend, divisor);
+#endif
+    return dividend / divisor;
+  }
+
   // For x <= 0. Exactly 1 at 0; results below the normal range may be 0.
   static XENT_INLINE V exp(V x) {
 #ifdef __CUDA_ARCH__

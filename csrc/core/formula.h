@@ -11,7 +11,8 @@
 
 namespace xent {
 
-// One class of one row. Labels leave `target` at 0: their one-hot share enters in `finish`.
+// One class of one row. Labels leave `target` at 0: their one-hot share enters once a row.
+// Padding, and the label of a row that has none, have a logit of −inf and a weight of 0.
 template <class V>
 struct Element {
   V logit;
@@ -19,14 +20,11 @@ struct Element {
   V weight;
 
   static XENT_INLINE Element of(V logit) { return {logit, V{}, splat<V>(1)}; }
-  static XENT_INLINE Element padding() { return {splat<V>(-INFINITY), V{}, V{}}; }
 };
 
-// All that is known about a row once its record is complete.
+// What a row's outputs need, once its record is complete.
 template <class V>
 struct Summary {
-  V loss;
-  V label_output;  // replaces `output` at the label
   V max;
   V rest;  // Σ exp(z − max) − 1
   V log_sum;
@@ -42,12 +40,14 @@ class Formula {
 
   XENT_INLINE explicit Formula(const Problem& problem)
       : keep_(splat<V>(spreads_mass(kProfile) ? 1 - problem.smoothing : 1)),
-        spread_(splat<V>(problem.smoothing) / splat<V>(problem.classes)),
+        spread_(Math<V>::divide(splat<V>(problem.smoothing), splat<V>(problem.classes))),
         from_logits_(problem.from_logits),
         derivative_(problem.derivative) {}
 
-  template <int kCount>
-  XENT_INLINE void absorb(RowRecord& record, const Element<V> (&batch)[kCount]) const {
+  // Adds elements that the record has made room for. `hide_label(terms)` sets the label's to 0.
+  template <int kCount, class HideLabel>
+  XENT_INLINE void add(RowRecord& record, const Element<V> (&batch)[kCount],
+                       const HideLabel& hide_label) const {
     if (!from_logits()) {
       XENT_UNROLL
       for (const Element<V>& element : batch) {
@@ -55,71 +55,92 @@ class Formula {
       }
       return;
     }
+    V terms[kCount];
+    // A long run of equal shares would drift if each were added to the running sum by itself.
+    V mass = share(batch[0]);
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const V shifted = batch[i].logit - record.max;
+      terms[i] = Math<V>::exp(shifted);
+      if constexpr (spreads_mass(kProfile)) {
+        if (i > 0) mass += share(batch[i]);
+        record.dot = add_term(record.dot, share(batch[i]), shifted);
+      }
+    }
+    if constexpr (spreads_mass(kProfile)) record.mass += mass;
+    if constexpr (may_have_labels(kProfile)) hide_label(terms);
+    XENT_UNROLL
+    for (const V& term : terms) {
+      if constexpr (RowRecord::kCountsPeaks) {
+        record.peaks = term == 1 ? record.peaks + 1 : record.peaks;
+        record.rest = term == 1 ? record.rest : record.rest + term;
+      } else {
+        record.rest += term;
+      }
+    }
+  }
+
+  template <int kCount, class HideLabel>
+  XENT_INLINE void absorb(RowRecord& record, const Element<V> (&batch)[kCount],
+                          const HideLabel& hide_label) const {
     V max = record.max;
     XENT_UNROLL
     for (const Element<V>& element : batch) max = Math<V>::max(element.logit, max);
     record.rebase(max);
-
-    // A long run of equal shares would drift if each were added to the running sum by itself.
-    V mass{};
-    XENT_UNROLL
-    for (const Element<V>& element : batch) {
-      const V shifted = element.logit - max;
-      const V term = Math<V>::exp(shifted);
-      record.peaks = shifted == 0 ? record.peaks + 1 : record.peaks;
-      record.rest = shifted == 0 ? record.rest : record.rest + term;
-      if constexpr (spreads_mass(kProfile)) {
-        mass += share(element);
-        record.dot = add_term(record.dot, share(element), shifted);
-      }
-    }
-    if constexpr (spreads_mass(kProfile)) record.mass += mass;
+    add(record, batch, hide_label);
   }
 
-  // `label` is the label's logit and class weight; a row without a label gives a weight of 0.
-  XENT_INLINE Summary<V> finish(const RowRecord& record, const Element<V>& label, V scale) const {
-    const V one_hot = keep_ * label.weight;
-    Summary<V> row{};
-    row.scale = scale;
-    if (from_logits()) {
-      row.max = record.max;
-      row.rest = record.rest + (record.peaks - 1);
-      row.log_sum = Math<V>::log1p(row.rest);
-      row.mass = spreads_mass(kProfile) ? record.mass + one_hot : one_hot;
-      row.scale_over_sum = scale / (row.rest + 1);
-      row.loss = add_term(row.mass * row.log_sum, one_hot, row.max - label.logit);
-    } else {
-      row.loss = add_term(V{}, one_hot, -Math<V>::log(label.logit));
-    }
-    if constexpr (spreads_mass(kProfile)) row.loss -= record.dot;
-    const V label_share = spreads_mass(kProfile) ? one_hot + label.weight * spread_ : one_hot;
-    row.label_output = gradient(row, label.logit, label_share);
-    return row;
+  XENT_INLINE Summary<V> summarise(const RowRecord& record, const Element<V>& label,
+                                   V scale) const {
+    V ones = RowRecord::kCountsPeaks ? record.peaks - 1 : splat<V>(-1);
+    if constexpr (may_have_labels(kProfile)) ones += Math<V>::exp(label.logit - record.max);
+    const V rest = record.rest + ones;
+    const V mass = spreads_mass(kProfile) ? record.mass + one_hot(label) : one_hot(label);
+    const V log_sum = derivative() == Derivative::kLogits ? V{} : Math<V>::log1p(rest);
+    return {record.max, rest, log_sum, mass, scale, Math<V>::divide(scale, rest + 1)};
   }
 
+  XENT_INLINE V loss(const RowRecord& record, const Summary<V>& row,
+                     const Element<V>& label) const {
+    const V loss = from_logits() ? add_term(row.mass * Math<V>::log1p(row.rest), one_hot(label),
+                                            row.max - label.logit)
+                                 : add_term(V{}, one_hot(label), -Math<V>::log(label.logit));
+    return spreads_mass(kProfile) ? loss - record.dot : loss;
+  }
+
+  // Right for every class but the label, which takes `label_output`.
   XENT_INLINE V output(const Summary<V>& row, const Element<V>& element) const {
-    if constexpr (!spreads_mass(kProfile)) {
-      return Math<V>::exp(element.logit - row.max) * (row.mass * row.scale_over_sum);
-    } else if (kProfile != Profile::kGeneral || derivative_ == Derivative::kLogits) {
+    if constexpr (!may_read_targets(kProfile)) {
+      const V push = Math<V>::exp(element.logit - row.max) * (row.mass * row.scale_over_sum);
+      return spreads_mass(kProfile) ? push - share(element) * row.scale : push;
+    } else if (derivative() == Derivative::kLogits) {
       return gradient(row, element.logit, share(element));
     } else {
       const V surprisal =
           from_logits() ? row.log_sum - (element.logit - row.max) : -Math<V>::log(element.logit);
-      const V slope = derivative_ == Derivative::kTarget ? keep_ * element.weight
-                                                         : keep_ * element.target + spread_;
+      const V slope = derivative() == Derivative::kTarget ? keep_ * element.weight
+                                                          : keep_ * element.target + spread_;
       return add_term(V{}, slope * row.scale, surprisal);
     }
+  }
+
+  XENT_INLINE V label_output(const Summary<V>& row, const Element<V>& label) const {
+    return gradient(row, label.logit,
+                    spreads_mass(kProfile) ? one_hot(label) + share(label) : one_hot(label));
   }
 
  private:
   XENT_INLINE bool from_logits() const { return kProfile != Profile::kGeneral || from_logits_; }
 
+  XENT_INLINE Derivative derivative() const {
+    return kProfile == Profile::kGeneral ? derivative_ : Derivative::kLogits;
+  }
+
+  XENT_INLINE V one_hot(const Element<V>& label) const { return keep_ * label.weight; }
+
   XENT_INLINE V share(const Element<V>& element) const {
-    if constexpr (may_read_targets(kProfile)) {
-      return element.weight * (keep_ * element.target + spread_);
-    } else {
-      return element.weight * spread_;
-    }
+    return element.weight *
+           (may_read_targets(kProfile) ? keep_ * element.target + spread_ : spread_);
   }
 
   XENT_INLINE V gradient(const Summary<V>& row, V logit, V share) const {

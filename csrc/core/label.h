@@ -34,21 +34,29 @@ struct Label {
 template <class Acc>
 XENT_INLINE Label<Acc> interpret_label(const Problem& problem, int64_t value) {
   if (value == problem.ignore_index) return {};
-  if (value < 0 || value >= problem.classes) return {RowStatus::kBadLabel};
+  // As unsigned numbers, negative labels are too large.
+  if (static_cast<uint64_t>(value) >= static_cast<uint32_t>(problem.classes))
+    return {RowStatus::kBadLabel};
   const auto* weights = static_cast<const Acc*>(problem.weight);
   return {RowStatus::kKept, static_cast<int32_t>(value), weights ? weights[value] : Acc{1}};
 }
 
+// Probability targets ignore no row, but a row without classes has nothing to count.
+template <class Acc>
+XENT_INLINE Label<Acc> no_label(const Problem& problem) {
+  return {problem.classes > 0 ? RowStatus::kKept : RowStatus::kIgnored};
+}
+
 template <class Acc>
 XENT_INLINE Label<Acc> read_label(const Problem& problem, const Offsets& row) {
-  if (!problem.has_labels()) return {problem.classes > 0 ? RowStatus::kKept : RowStatus::kIgnored};
+  if (!problem.has_labels()) return no_label<Acc>(problem);
   return interpret_label<Acc>(problem, read_integer(problem.target, row.target));
 }
 
 template <class Acc>
 XENT_INLINE Acc read_label_logit(const Problem& problem, const Offsets& row,
                                  const Label<Acc>& label) {
-  if (label.index < 0) return 0;
+  if (label.index < 0) return -INFINITY;
   return read<Acc>(problem.logits, row.logits + label.index * problem.logits.class_stride);
 }
 

@@ -6,8 +6,10 @@
 // Always inlined, so that the linker never swaps in a copy built for another instruction set.
 #ifdef __CUDACC__
 #define XENT_INLINE __host__ __device__ __forceinline__
+#define XENT_INLINE_LAMBDA
 #else
 #define XENT_INLINE inline __attribute__((always_inline))
+#define XENT_INLINE_LAMBDA __attribute__((always_inline))
 #endif
 
 #ifdef __CUDA_ARCH__

@@ -64,7 +64,6 @@ constexpr int64_t state_doubles(int64_t rows) {
 struct Problem {
   int64_t rows = 0;
   int32_t classes = 0;
-  RowLayout layout;
 
   Operand logits;
   Operand target;                // labels if its dtype is an integer, else probabilities
@@ -84,6 +83,8 @@ struct Problem {
   bool from_logits = true;
   bool has_normalizer = false;
   bool accumulate = false;
+
+  RowLayout layout;  // last, since most of it is seldom read
 
   XENT_INLINE bool has_labels() const { return !is_floating(target.dtype); }
   XENT_INLINE bool computes_loss() const { return pass <= Pass::kLossAndGuess; }

@@ -24,6 +24,8 @@ XENT_INLINE constexpr bool may_read_weights(Profile profile) {
 
 XENT_INLINE constexpr bool may_read_targets(Profile profile) { return profile >= Profile::kDense; }
 
+XENT_INLINE constexpr bool may_have_labels(Profile profile) { return profile != Profile::kDense; }
+
 template <Profile kProfile>
 XENT_INLINE bool reads_weights(const Problem& problem) {
   return kProfile == Profile::kSmoothedWeighted ||

@@ -7,49 +7,60 @@
 
 namespace xent {
 
+// A confident row's Σ exp(z − max) is 1 and a tiny rest, which one float cannot hold. So the terms
+// that may be that 1 stay out of `rest`: the label's, or without a label every term equal to 1.
 template <Profile kProfile, class V>
 struct Record {
+  static constexpr bool kCountsPeaks = may_read_targets(kProfile);
+
   V max;
-  // Σ exp(z − max) is rest + peaks, where peaks counts the logits equal to max. Kept apart, the
-  // tiny rest of a confident row is not lost beside the 1.
   V rest;
-  V peaks;
-  V mass;  // Σ q, without the label's own share
-  V dot;   // Σ q·(z − max), likewise
+  V peaks;  // how many terms were 1
+  V mass;   // Σ q, without the label's one-hot share
+  V dot;    // Σ q·(z − max), likewise
 
   // The max starts finite, so that a run of −inf logits gives zeros and not inf − inf.
   static XENT_INLINE Record empty() { return {lowest<V>(), V{}, V{}, V{}, V{}}; }
 
+  // Calls `visit` with the sums that this profile keeps.
+  template <class Visit>
+  XENT_INLINE void with_sums(const Visit& visit) {
+    if constexpr (kCountsPeaks) {
+      visit(rest, peaks, mass, dot);
+    } else if constexpr (spreads_mass(kProfile)) {
+      visit(rest, mass, dot);
+    } else {
+      visit(rest);
+    }
+  }
+
   XENT_INLINE void rebase(V new_max) {
     const V shift = max - new_max;
-    const V decayed = (rest + peaks) * Math<V>::exp(shift);
-    rest = shift < 0 ? decayed : rest;
-    peaks = shift < 0 ? V{} : peaks;
+    if constexpr (kCountsPeaks) {
+      rest = shift < 0 ? rest + peaks : rest;
+      peaks = shift < 0 ? V{} : peaks;
+    }
+    rest *= Math<V>::exp(shift);
     if constexpr (spreads_mass(kProfile)) dot = add_term(dot, mass, shift);
     max = new_max;
   }
 
+  XENT_INLINE void make_room_for(V logit) { rebase(Math<V>::max(logit, max)); }
+
   XENT_INLINE void merge(Record other) {
-    const V new_max = Math<V>::max(max, other.max);
-    rebase(new_max);
-    other.rebase(new_max);
+    make_room_for(other.max);
+    other.rebase(max);
     rest += other.rest;
     peaks += other.peaks;
-    if constexpr (spreads_mass(kProfile)) {
-      mass += other.mass;
-      dot += other.dot;
-    }
+    mass += other.mass;
+    dot += other.dot;
   }
 
   // Merges with a whole group, which gives `max(v)` and sums `sum(v...)` in place over its members.
   template <class Group>
   XENT_INLINE void merge_across(const Group& group) {
     rebase(group.max(max));
-    if constexpr (spreads_mass(kProfile)) {
-      group.sum(rest, peaks, mass, dot);
-    } else {
-      group.sum(rest, peaks);
-    }
+    with_sums([&](auto&... sums) XENT_INLINE_LAMBDA { group.sum(sums...); });
   }
 };
 

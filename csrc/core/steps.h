@@ -47,22 +47,36 @@ XENT_INLINE void check_guess(const Problem& problem, GuessSlot& slot) {
   slot.observe(upstream);
 }
 
-XENT_INLINE bool writes_output(const Problem& problem) {
-  if (problem.pass == Pass::kLoss) return false;
-  return problem.pass == Pass::kGradient || problem.state->writes_output;
-}
-
-XENT_INLINE bool guess_was_right(const Problem& problem) {
-  return problem.pass == Pass::kGradientUnlessGuessed && !writes_output(problem);
-}
-
-// What a row's gradient is multiplied by, before it is rounded.
+// What a walk does about the output.
 template <class Acc>
-XENT_INLINE Acc output_scale(const Problem& problem, const Offsets& row) {
-  if (problem.pass == Pass::kLoss) return 0;
-  if (problem.pass != Pass::kGradient) return static_cast<Acc>(problem.state->scale);
-  const double factor = problem.reduction == Reduction::kMean ? problem.state->factor : 1;
-  return static_cast<Acc>(problem.upstream.at(row.upstream) * factor);
+struct Output {
+  bool wanted = false;
+  // What a row's gradient is multiplied by before it is rounded, unless each row has its own.
+  Acc scale = 0;
+
+  static XENT_INLINE Output of(const Problem& problem) {
+    if (problem.pass == Pass::kLoss) return {};
+    if (problem.pass != Pass::kGradient) {
+      return {problem.state->writes_output != 0, static_cast<Acc>(problem.state->scale)};
+    }
+    if (problem.reduction == Reduction::kNone) return {true};
+    const double factor = problem.reduction == Reduction::kMean ? problem.state->factor : 1;
+    return {true, static_cast<Acc>(problem.upstream.at(0) * factor)};
+  }
+
+  // After a right guess.
+  XENT_INLINE bool leaves_nothing_to_do(const Problem& problem) const {
+    return !problem.computes_loss() && !wanted;
+  }
+};
+
+XENT_INLINE bool scales_each_row(const Problem& problem) {
+  return problem.pass == Pass::kGradient && problem.reduction == Reduction::kNone;
+}
+
+template <class Acc>
+XENT_INLINE Acc scale_of_row(const Problem& problem, const Offsets& row) {
+  return static_cast<Acc>(problem.upstream.at(row.upstream));
 }
 
 // After the walk of a pass that sums the loss. Only kLoss has not seen `kept_weight` before.

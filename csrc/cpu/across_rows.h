@@ -15,7 +15,7 @@ class AcrossRows {
       : problem_(problem),
         strides_(problem.layout.axes[0].strides),
         formula_(problem),
-        writes_(writes_output(problem)) {}
+        output_(Output<Acc>::of(problem)) {}
 
   double walk(int64_t first, int64_t end) {
     const int64_t line = problem_.layout.axes[0].size;
@@ -25,10 +25,10 @@ class AcrossRows {
       rows_ = static_cast<int>(std::min({int64_t{kPanelRows}, end - first, line - first % line}));
       padded_ = round_up(rows_, kWidth);
       origin_ = problem_.layout.locate(first);
-      sum_classes();
       read_labels();
+      sum_classes();
       total += finish_rows();
-      if (writes_) write_output();
+      if (output_.wanted) write_output();
     }
     return total;
   }
@@ -73,7 +73,12 @@ class AcrossRows {
     Element<V> batch[kCount];
     XENT_UNROLL
     for (int i = 0; i < kCount; ++i) batch[i] = element(first, index + i, row);
-    formula_.absorb(record, batch);
+    formula_.absorb(record, batch, [&](V(&terms)[kCount]) XENT_INLINE_LAMBDA {
+      XENT_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        terms[i] = load(label_indices_ + row) == first + index + i ? V{} : terms[i];
+      }
+    });
   }
 
   void sum_classes() {
@@ -105,19 +110,20 @@ class AcrossRows {
       label_weights_[row] = label.weight;
       label_logits_[row] = read_label_logit(problem, offsets, label);
     }
-    const Acc scale = output_scale<Acc>(problem, origin_);
-    for (int row = 0; row < padded_; row += kWidth) store(scales_ + row, splat<V>(scale));
-    for (int row = 1; strides.upstream != 0 && row < rows; ++row) {
-      scales_[row] = output_scale<Acc>(problem, advance(origin_, strides, row));
+    for (int row = 0; scales_each_row(problem) && row < padded_; ++row) {
+      scales_[row] = row < rows ? scale_of_row<Acc>(problem, advance(origin_, strides, row)) : 0;
     }
   }
 
   double finish_rows() {
     for (int row = 0; row < padded_; row += kWidth) {
       const Element<V> label{load(label_logits_ + row), V{}, load(label_weights_ + row)};
-      Summary<V>& summary = summaries_[row / kWidth];
-      summary = formula_.finish(records_[row / kWidth], label, load(scales_ + row));
-      store(values_ + row, load(kept_ + row) == 0 ? V{} : summary.loss);
+      const RowRecord& record = records_[row / kWidth];
+      const V scale = scales_each_row(problem_) ? load(scales_ + row) : splat<V>(output_.scale);
+      const Summary<V> summary = formula_.summarise(record, label, scale);
+      summaries_[row / kWidth] = summary;
+      label_outputs_[row / kWidth] = formula_.label_output(summary, label);
+      store(values_ + row, load(kept_ + row) == 0 ? V{} : formula_.loss(record, summary, label));
     }
     if (problem_.computes_loss() && !problem_.sums_loss()) {
       scatter({problem_.loss, origin_.position, strides_.position, rows_}, values_);
@@ -147,7 +153,7 @@ class AcrossRows {
     for (int row = 0; row < padded_; row += kWidth) {
       const Summary<V>& summary = summaries_[row / kWidth];
       V value = formula_.output(summary, element(first, index, row));
-      value = load(label_indices_ + row) == first + index ? summary.label_output : value;
+      value = load(label_indices_ + row) == first + index ? label_outputs_[row / kWidth] : value;
       store(values + row, load(kept_ + row) == 0 ? V{} : value);
     }
   }
@@ -155,7 +161,7 @@ class AcrossRows {
   const Problem& problem_;
   const Offsets strides_;
   const Formula<kProfile, V> formula_;
-  const bool writes_;
+  const Output<Acc> output_;
 
   Offsets origin_;
   int rows_ = 0;
@@ -164,8 +170,8 @@ class AcrossRows {
   const Acc* targets_[kDepth];
   RowRecord records_[kVectors];
   Summary<V> summaries_[kVectors];
-  // As wide as Acc, so that comparing them selects among its lanes.
-  alignas(64) std::conditional_t<sizeof(Acc) == 8, int64_t, int32_t> label_indices_[kPanelRows];
+  V label_outputs_[kVectors];
+  alignas(64) Index<Acc> label_indices_[kPanelRows];
   alignas(64) Acc kept_[kPanelRows];
   alignas(64) Acc label_weights_[kPanelRows];
   alignas(64) Acc label_logits_[kPanelRows];

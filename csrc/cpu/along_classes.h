@@ -10,7 +10,7 @@ template <Profile kProfile, class Acc>
 class AlongClasses {
  public:
   explicit AlongClasses(const Problem& problem)
-      : problem_(problem), formula_(problem), writes_(writes_output(problem)) {}
+      : problem_(problem), formula_(problem), output_(Output<Acc>::of(problem)) {}
 
   double walk(int64_t first, int64_t end) {
     double total = 0;
@@ -19,10 +19,8 @@ class AlongClasses {
       const Label<Acc> label = read_label<Acc>(problem_, row);
       Acc loss = 0;
       if (label.kept()) {
-        const Summary<V> summary = summarise(row, label);
-        if (writes_) write_output(row, label, summary);
-        loss = summary.loss[0];
-      } else if (writes_ && !problem_.accumulate) {
+        loss = walk_row(row, label);
+      } else if (output_.wanted && !problem_.accumulate) {
         write_zeros(row);
       }
       total += loss;
@@ -82,15 +80,35 @@ class AlongClasses {
     return chunk;
   }
 
+  Acc walk_row(const Offsets& row, const Label<Acc>& label) {
+    const Element<V> at_label{splat<V>(read_label_logit(problem_, row, label)), V{},
+                              splat<V>(label.weight)};
+    const RowRecord record = sum_classes(row, label.index);
+    const Acc scale = scales_each_row(problem_) ? scale_of_row<Acc>(problem_, row) : output_.scale;
+    const Summary<V> summary = formula_.summarise(record, at_label, splat<V>(scale));
+    if (output_.wanted) {
+      write_output(row, summary, label.index, formula_.label_output(summary, at_label)[0]);
+    }
+    return problem_.computes_loss() ? formula_.loss(record, summary, at_label)[0] : 0;
+  }
+
   template <int kCount>
-  XENT_INLINE void absorb(RowRecord& record, const Chunk& chunk, int index) const {
+  XENT_INLINE void absorb(RowRecord& record, const Chunk& chunk, int index, int label) const {
     Element<V> batch[kCount];
     XENT_UNROLL
     for (int i = 0; i < kCount; ++i) batch[i] = chunk.at(index + i * kWidth);
-    formula_.absorb(record, batch);
+    formula_.absorb(record, batch, [&](V(&terms)[kCount]) XENT_INLINE_LAMBDA {
+      if (__builtin_expect(label < index || label >= index + kCount * kWidth, true)) return;
+      Vector<Index<Acc>> classes;
+      for (int lane = 0; lane < kWidth; ++lane) classes[lane] = lane;
+      XENT_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        terms[i] = classes == label - index - i * kWidth ? V{} : terms[i];
+      }
+    });
   }
 
-  Summary<V> summarise(const Offsets& row, const Label<Acc>& label) {
+  RowRecord sum_classes(const Offsets& row, int label) {
     RowRecord record = RowRecord::empty();
     for (int first = 0, length = 0; first < problem_.classes; first += length) {
       const Chunk chunk = read_chunk(row, first, length);
@@ -98,23 +116,20 @@ class AlongClasses {
       RowRecord part = RowRecord::empty();
       int index = 0;
       for (; index + kBatch * kWidth <= chunk.padded; index += kBatch * kWidth) {
-        absorb<kBatch>(part, chunk, index);
+        absorb<kBatch>(part, chunk, index, label - first);
       }
-      for (; index + 2 * kWidth <= chunk.padded; index += 2 * kWidth) absorb<2>(part, chunk, index);
-      if (index < chunk.padded) absorb<1>(part, chunk, index);
-      if (first == 0) {
-        record = part;
-      } else {
-        record.merge(part);
+      for (; index + 2 * kWidth <= chunk.padded; index += 2 * kWidth) {
+        absorb<2>(part, chunk, index, label - first);
       }
+      if (index < chunk.padded) absorb<1>(part, chunk, index, label - first);
+      if (first > 0) part.merge(record);
+      record = part;
     }
     record.merge_across(Lanes<Acc>{});
-    const Element<V> at_label{splat<V>(read_label_logit(problem_, row, label)), V{},
-                              splat<V>(label.weight)};
-    return formula_.finish(record, at_label, splat<V>(output_scale<Acc>(problem_, row)));
+    return record;
   }
 
-  void write_output(const Offsets& row, const Label<Acc>& label, const Summary<V>& shared) {
+  void write_output(const Offsets& row, const Summary<V>& shared, int label, Acc label_output) {
     // Local copies, which the stores cannot alias, stay in registers.
     const Summary<V> summary = shared;
     const Formula<kProfile, V> formula = formula_;
@@ -126,9 +141,7 @@ class AlongClasses {
       for (int index = 0; index < chunk.padded; index += kWidth) {
         store(values + index, formula.output(summary, chunk.at(index)));
       }
-      if (label.index >= first && label.index < first + length) {
-        values[label.index - first] = summary.label_output[0];
-      }
+      if (label >= first && label < first + length) values[label - first] = label_output;
       if (direct == nullptr) deliver(run, values, problem_.accumulate, logits_);
     }
   }
@@ -144,7 +157,7 @@ class AlongClasses {
 
   const Problem& problem_;
   const Formula<kProfile, V> formula_;
-  const bool writes_;
+  const Output<Acc> output_;
   alignas(64) Acc logits_[kChunk];
   alignas(64) Acc targets_[kChunk];
   alignas(64) Acc weights_[kChunk];

@@ -158,9 +158,10 @@ std::optional<BadLabel> run(const Problem& problem, ParallelFor parallel_for, In
       check_guess(problem, slot);
     }
   }
-  if (guess_was_right(problem)) return std::nullopt;
+  const auto output = Output<double>::of(problem);
+  if (output.leaves_nothing_to_do(problem)) return std::nullopt;
 
-  if (writes_output(problem)) ask_for_huge_pages(problem.output);
+  if (output.wanted) ask_for_huge_pages(problem.output);
   Walk* const walk = walk_for(set);
   const double loss =
       Tasks(problem.rows, rows_per_task(problem), parallel_for)

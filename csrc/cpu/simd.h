@@ -20,6 +20,10 @@ using Vector = typename VectorOf<T>::Type;
 template <class T>
 constexpr int kLanes = XENT_VECTOR_BYTES / sizeof(T);
 
+// As wide as T, so that comparing a vector of them selects among T's lanes.
+template <class T>
+using Index = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
+
 template <class T>
 XENT_INLINE Vector<T> load(const T* from) {
   Vector<T> vector;
@@ -40,6 +44,8 @@ struct VectorMath {
   using Words = Vector<Word>;
 
   static XENT_INLINE V max(V a, V b) { return a > b ? a : b; }
+
+  static XENT_INLINE V divide(V dividend, V divisor) { return dividend / divisor; }
 
   // For x <= 0: 2^n·2^f, with n whole and |f| <= ½.
   static XENT_INLINE V exp(V x) {

@@ -8,42 +8,52 @@
 namespace xent::cuda {
 
 // Starts to copy a team's slice into its part of the stage, and returns where it will be.
-template <class T>
+template <class T, Span kSpan>
 __device__ __forceinline__ const T* stage_slice(const T* slice, int length, const Operand& array,
                                                 const Stage& stage, const Plan& plan,
-                                                const Team& team) {
+                                                const Team<kSpan>& team) {
   T* part = reinterpret_cast<T*>(shared_memory() + stage.offset) + team.index() * stage.pitch;
   T* copy = place_like(slice, part, plan.alignment);
-  if (length > 0) stage_run(copy, slice, length, array, plan.alignment, team.lane(), plan.lanes);
+  if (length > 0) stage_run(copy, slice, length, array, plan.alignment, team.lane(), team.lanes());
   return copy;
 }
 
-template <class V, bool kStaged>
+template <class V, Span kSpan, bool kStaged>
 __global__ void __launch_bounds__(kMaxThreads) contiguous_rows(const __grid_constant__ Job job) {
   using Logit = typename V::Logit;
   using Target = typename V::Target;
-  // Global loads need 64 bytes a thread in flight. Shared memory answers quickly, and a second
-  // array takes half of the registers.
-  constexpr int kDepth = (kStaged ? 2 : 4) / (may_read_weights(V::kProfile) ? 2 : 1);
+  using Acc = typename V::Acc;
+  // 64 bytes a thread in flight, of all arrays together. More would spill registers.
+  constexpr int kDepth = may_read_weights(V::kProfile) ? 2 : 4;
   const Problem& problem = job.problem;
   const Plan& plan = job.plan;
+  const auto label_of = [&](int64_t index) {
+    return fetch_label<V>(problem, problem.layout.locate(index).target, index < problem.rows);
+  };
 
-  join_launch_chain();
-  if (guess_was_right(problem)) return;
-  Team team(plan);
-  Totals totals;
+  Team<kSpan> team(plan);
+  const Formula<V::kProfile, Acc> formula(problem);
   const int first_class = min(team.rank() * plan.slice, problem.classes);
   const int length = min(plan.slice, problem.classes - first_class);
+  int64_t first_row = int64_t{team.cluster()} * team.per_block();
 
-  for (int64_t step = team.cluster(); step < plan.steps; step += plan.clusters) {
-    const int64_t index = step * plan.tile_rows + team.index();
+  join_launch_chain();
+  int64_t label = label_of(first_row + team.index());
+  const auto output = Output<Acc>::of(problem);
+  if (output.leaves_nothing_to_do(problem)) return;
+  team.open();
+  Totals totals;
+
+  for (bool more = true; more;) {
+    const int64_t index = first_row + team.index();
     const Offsets offsets = problem.layout.locate(index);
-    Row<V> row(job, offsets, index < problem.rows, team);
+    Row<V> row(job, formula, output, index, index < problem.rows, label);
     const Logit* logits = problem.logits.as<Logit>() + offsets.logits;
     const Target* targets = problem.target.as<Target>() + offsets.target;
-    PackWalk<V, kDepth> walk{problem,     plan,   logits + first_class, targets + first_class,
-                             first_class, length, team.lane()};
+    PackWalk<V, kDepth> walk{problem, logits + first_class, targets + first_class, first_class,
+                             length,  plan.alignment,       team.lane(),           team.lanes()};
 
+    row.prepare(logits, 1);
     if constexpr (kStaged) {
       const int wanted = row.kept() ? length : 0;
       walk.logits = stage_slice(walk.logits, wanted, problem.logits, plan.logits, plan, team);
@@ -51,7 +61,9 @@ __global__ void __launch_bounds__(kMaxThreads) contiguous_rows(const __grid_cons
         walk.targets = stage_slice(walk.targets, wanted, problem.target, plan.target, plan, team);
       }
     }
-    row.prepare(logits, 1);
+    first_row += plan.clusters * team.per_block();
+    more = first_row < problem.rows;
+    if (more) label = label_of(first_row + team.index());
     if constexpr (kStaged) {
       wait_for_copies();
       team.sync();
@@ -61,8 +73,9 @@ __global__ void __launch_bounds__(kMaxThreads) contiguous_rows(const __grid_cons
     row.finish(team, totals);
     walk.write_output(row, problem.output.as<Logit>() + offsets.output + first_class);
     // The next row's copies must not land on what another thread has yet to read.
-    if (kStaged && step + plan.clusters < plan.steps) team.sync();
+    if (kStaged && more) team.sync();
   }
+  team.close();
   publish(problem, plan, team, totals);
 }
 

@@ -19,10 +19,8 @@ template <class V, class Logits, class Targets, class Outputs>
 struct ElementWalk {
   using Acc = typename V::Acc;
 
-  // Enough loads in flight to hide their latency. The remainder goes in smaller batches, since a
-  // short row would otherwise be mostly padding.
+  // Enough loads in flight to hide their latency.
   static constexpr int kBatch = V::kProfile == Profile::kGeneral || sizeof(Acc) == 8 ? 4 : 8;
-  static constexpr int kLastBatch = kBatch / 2;
 
   const Problem& problem;
   Logits logits;
@@ -33,33 +31,37 @@ struct ElementWalk {
 
   __device__ __forceinline__ void absorb(Row<V>& row) const {
     if (!row.kept()) return;
-    for_each_batch([&](const auto& batch, int, auto) { row.absorb(batch); });
+    for_each_batch<kBatch>(lane,
+                           [&](const auto& batch, int first) { row.absorb(batch, first, lanes); });
   }
 
   __device__ __forceinline__ void write_output(const Row<V>& row, bool accumulate) const {
     if (!row.writes()) return;
     if (!row.kept()) {
-      for (int i = lane; i < problem.classes; i += lanes) {
-        write(outputs.array, outputs.offset(i), Acc{0});
-      }
+      XENT_NO_UNROLL
+      for (int i = lane; i < problem.classes; i += lanes) store(i, 0);
       return;
     }
-    for_each_batch([&](const auto& batch, int first, auto whole) {
-      constexpr bool kWhole = decltype(whole)::value;
-      constexpr int kCount = kWhole ? kBatch : kLastBatch;
-      Acc values[kCount];
-      row.output(batch, first, lanes, values);
+    const auto old = [&](int index) { return read<Acc>(outputs.array, outputs.offset(index)); };
+    const bool has_label = row.label() >= 0 && (row.label() & (lanes - 1)) == lane;
+    Acc label_output = row.label_output();
+    if (has_label && accumulate) label_output += old(row.label());
+
+    for_each_batch<kBatch>(lane, [&](const auto& batch, int index) {
       XENT_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        const int index = first + i * lanes;
-        if (!kWhole && index >= problem.classes) break;
-        if (accumulate) values[i] += read<Acc>(outputs.array, outputs.offset(index));
-        write(outputs.array, outputs.offset(index), values[i]);
+      for (const Element<Acc>& element : batch) {
+        store(index, accumulate ? row.output(element) + old(index) : row.output(element));
+        index += lanes;
       }
     });
+    if (has_label) store(row.label(), label_output);
   }
 
  private:
+  __device__ __forceinline__ void store(int index, Acc value) const {
+    write(outputs.array, outputs.offset(index), value);
+  }
+
   __device__ __forceinline__ Element<Acc> load(int index) const {
     auto element = Element<Acc>::of(read<Acc>(logits.array, logits.offset(index)));
     if (reads_targets<V::kProfile>(problem)) {
@@ -71,26 +73,19 @@ struct ElementWalk {
     return element;
   }
 
-  template <class Visit>
-  __device__ __forceinline__ void for_each_batch(const Visit& visit) const {
-    int first = lane;
+  // What whole batches leave goes in halves, since a short row would otherwise be mostly padding.
+  template <int kCount, class Visit>
+  __device__ __forceinline__ void for_each_batch(int first, const Visit& visit) const {
     XENT_NO_UNROLL
-    for (; first + (kBatch - 1) * lanes < problem.classes; first += kBatch * lanes) {
-      Element<Acc> batch[kBatch];
+    while (first + (kCount - 1) * lanes < problem.classes) {
+      Element<Acc> batch[kCount];
       XENT_UNROLL
-      for (int i = 0; i < kBatch; ++i) batch[i] = load(first + i * lanes);
-      visit(batch, first, std::true_type{});
+      for (int i = 0; i < kCount; ++i) batch[i] = load(first + i * lanes);
+      visit(batch, first);
+      first += kCount * lanes;
+      if (kCount < kBatch) break;
     }
-    XENT_NO_UNROLL
-    for (; first < problem.classes; first += kLastBatch * lanes) {
-      Element<Acc> batch[kLastBatch];
-      XENT_UNROLL
-      for (int i = 0; i < kLastBatch; ++i) {
-        const int index = first + i * lanes;
-        batch[i] = index < problem.classes ? load(index) : Element<Acc>::padding();
-      }
-      visit(batch, first, std::false_type{});
-    }
+    if constexpr (kCount > 1) for_each_batch<kCount / 2>(first, visit);
   }
 };
 

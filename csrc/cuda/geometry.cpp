@@ -25,10 +25,11 @@ bool every_array(const Problem& problem, const Test& test) {
 }
 
 bool suits(const Plan& plan, const Problem& problem) {
-  if (problem.rows == 0 && plan.cluster > 1) return false;  // its barrier would never complete
   if (plan.kernel == Kernel::kStrided) return true;
   if (plan.profile == Profile::kGeneral) return false;
   if (plan.kernel != Kernel::kTiled) {
+    const bool within_warp = plan.lanes <= kWarpSize && plan.cluster == 1;
+    if (!within_warp && plan.lanes != plan.threads) return false;
     return every_array(problem, [](int64_t across, int64_t) { return across == 1; });
   }
   // A tile's gradient is rounded before it is stored, so adding it would round twice.
@@ -55,7 +56,8 @@ int64_t board_bytes(const Plan& plan, const Problem& problem) {
   const auto record = static_cast<int64_t>(problem.logits.dtype == DType::kFloat64
                                                ? sizeof(Record<Profile::kGeneral, double>)
                                                : sizeof(Record<Profile::kGeneral, float>));
-  return posts > 1 ? 2 * posts * plan.team.per_block * record : 0;
+  const auto inbox = static_cast<int64_t>(sizeof(uint64_t));
+  return posts > 1 ? 2 * (inbox + posts * plan.team.per_block * record) : 0;
 }
 
 // Places an array's stage at `end`, and returns the new end. Each run is copied in whole packs,
@@ -89,8 +91,8 @@ void divide_rows(Plan& plan, const Problem& problem) {
   const int64_t line = problem.layout.axes[0].size;
   plan.tiles_per_line = ceil_div<int64_t>(line, plan.tile_rows);
   plan.steps = problem.rows / line * plan.tiles_per_line;
-  // Eight threads cover a cache line of a column's run, and leave each several packs of it.
-  plan.run_lane_bits = plan.columns ? 3 : log2_of(plan.threads);
+  const int packs = ceil_div(plan.tile_rows * size_of(problem.logits.dtype), kPackBytes);
+  plan.run_lane_bits = log2_of(plan.columns ? std::min(packs, plan.threads) : plan.threads);
 }
 
 void divide_classes(Plan& plan, const Problem& problem) {

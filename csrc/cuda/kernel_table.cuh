@@ -8,11 +8,21 @@
 
 namespace xent::cuda {
 
+template <class V, Span kSpan>
+const void* contiguous_kernel(const Plan& plan) {
+  return plan.kernel == Kernel::kStaged
+             ? reinterpret_cast<const void*>(contiguous_rows<V, kSpan, true>)
+             : reinterpret_cast<const void*>(contiguous_rows<V, kSpan, false>);
+}
+
 template <class V>
-const void* tuned_kernel(Kernel kernel) {
-  if (kernel == Kernel::kTiled) return reinterpret_cast<const void*>(tiled_rows<V>);
-  return kernel == Kernel::kStaged ? reinterpret_cast<const void*>(contiguous_rows<V, true>)
-                                   : reinterpret_cast<const void*>(contiguous_rows<V, false>);
+const void* tuned_kernel(const Plan& plan) {
+  if (plan.kernel == Kernel::kTiled) {
+    return plan.lanes == 1 ? reinterpret_cast<const void*>(tiled_rows<V, Span::kThread>)
+                           : reinterpret_cast<const void*>(tiled_rows<V, Span::kAny>);
+  }
+  return plan.lanes <= kWarpSize && plan.cluster == 1 ? contiguous_kernel<V, Span::kWarp>(plan)
+                                                      : contiguous_kernel<V, Span::kBlock>(plan);
 }
 
 template <class T>
@@ -23,14 +33,14 @@ const void* walking_kernel(const Problem& problem, const Plan& plan) {
                : reinterpret_cast<const void*>(strided_rows<Variant<T, Profile::kGeneral>>);
   }
   switch (plan.profile) {
-    case Profile::kLabel: return tuned_kernel<Variant<T, Profile::kLabel>>(plan.kernel);
-    case Profile::kSmoothed: return tuned_kernel<Variant<T, Profile::kSmoothed>>(plan.kernel);
+    case Profile::kLabel: return tuned_kernel<Variant<T, Profile::kLabel>>(plan);
+    case Profile::kSmoothed: return tuned_kernel<Variant<T, Profile::kSmoothed>>(plan);
     case Profile::kSmoothedWeighted:
-      return tuned_kernel<Variant<T, Profile::kSmoothedWeighted>>(plan.kernel);
+      return tuned_kernel<Variant<T, Profile::kSmoothedWeighted>>(plan);
     default:
       return problem.target.dtype == problem.logits.dtype
-                 ? tuned_kernel<Variant<T, Profile::kDense>>(plan.kernel)
-                 : tuned_kernel<Variant<T, Profile::kDense, Accumulator<T>>>(plan.kernel);
+                 ? tuned_kernel<Variant<T, Profile::kDense>>(plan)
+                 : tuned_kernel<Variant<T, Profile::kDense, Accumulator<T>>>(plan);
   }
 }
 

@@ -9,9 +9,9 @@ namespace xent::cuda {
 
 // Every kernel's one argument.
 struct Job {
-  Problem problem;
-  Plan plan;
   LabelAlarm alarm;
+  Plan plan;
+  Problem problem;
 };
 
 template <class T>

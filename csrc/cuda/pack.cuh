@@ -12,6 +12,12 @@ namespace xent::cuda {
 template <class T>
 constexpr int kPackSize = kPackBytes / sizeof(T);
 
+#if __CUDA_ARCH__ >= 800
+constexpr bool kHasHalfMax = true;
+#else
+constexpr bool kHasHalfMax = false;
+#endif
+
 // Bytes past the last multiple of `alignment`, a power of two.
 __device__ __forceinline__ int misalignment(const void* pointer, int alignment = kPackBytes) {
   return static_cast<int>(reinterpret_cast<uintptr_t>(pointer)) & (alignment - 1);
@@ -62,6 +68,27 @@ struct Pack {
     }
   }
 
+  // Of several packs' elements. Halves are compared two at a time.
+  template <int kPacks>
+  static __device__ __forceinline__ Accumulator<T> max(const Pack (&packs)[kPacks]) {
+    if constexpr (sizeof(T) == 2 && kHasHalfMax) {
+      using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
+      using Raw = std::conditional_t<std::is_same_v<T, Half>, __half2_raw, __nv_bfloat162_raw>;
+      Pair pair = bit_cast<Raw>(packs[0].words[0]);
+      XENT_UNROLL
+      for (int i = 1; i < kPacks * kWords; ++i) {
+        pair = __hmax2(pair, Pair(bit_cast<Raw>(packs[i / kWords].words[i % kWords])));
+      }
+      return fmaxf(__low2float(pair), __high2float(pair));
+    } else {
+      Accumulator<T> result = packs[0][0];
+      XENT_UNROLL
+      for (int i = 1; i < kPacks * kCount; ++i)
+        result = fmax(result, packs[i / kCount][i % kCount]);
+      return result;
+    }
+  }
+
   static __device__ __forceinline__ Pack rounded(const Accumulator<T> (&values)[kCount]) {
     if constexpr (sizeof(T) > 2) {
       return bit_cast<Pack>(values);
@@ -87,7 +114,7 @@ struct Peeled {
 
   __device__ __forceinline__ Peeled(const T* run, int length, int alignment) {
     const int head_bytes = -misalignment(run, alignment) & (alignment - 1);
-    head = min(length, head_bytes / static_cast<int>(sizeof(T)));
+    head = min(length, static_cast<int>(static_cast<unsigned>(head_bytes) / sizeof(T)));
     packs = static_cast<unsigned>(length - head) / kPackSize<T>;
     loose = length - packs * kPackSize<T>;
   }
@@ -96,6 +123,13 @@ struct Peeled {
 
   __device__ __forceinline__ int loose_index(int i) const {
     return i < head ? i : i + packs * kPackSize<T>;
+  }
+
+  // The number of an element's pack, or its number among the loose ones.
+  __device__ __forceinline__ int number_of(int index) const {
+    if (index < head) return index;
+    const int pack = static_cast<unsigned>(index - head) / kPackSize<T>;
+    return pack < packs ? pack : index - packs * kPackSize<T>;
   }
 };
 

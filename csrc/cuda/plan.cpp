@@ -109,7 +109,9 @@ class Planner {
       const bool rereads = kernel == Kernel::kStreamed && problem_.pass != Pass::kLoss;
       plan.lanes = overrides_.lanes.value_or(fit(ceil_div<int64_t>(team_size(), plan.cluster), 1,
                                                  rereads ? kMaxThreads : kWidestTeam));
-      plan.threads = threads_for(plan.lanes);
+      const bool within_warp = plan.lanes <= kWarpSize && plan.cluster == 1;
+      if (!within_warp) plan.lanes = std::max(plan.lanes, kWarpSize);
+      plan.threads = within_warp ? threads_for(plan.lanes) : plan.lanes;
       if (lay_out(plan, problem_, device_) && footprint(plan) <= room) return plan;
     }
     return std::nullopt;
@@ -151,8 +153,10 @@ class Planner {
     // Wide teams of columns may need more shared memory for their records than there is.
     for (int most = widest; most > 0; most /= 2) {
       plan.lanes = overrides_.lanes.value_or(fit(lanes, 1, most));
-      plan.threads = std::max(threads_for(plan.lanes), std::min(plan.lanes * neighbours, kMaxThreads));
-      if (lay_out(plan, problem_, device_) && (plan.shared_bytes <= kTileBytes || most == 1)) return plan;
+      plan.threads =
+          std::max(threads_for(plan.lanes), std::min(plan.lanes * neighbours, kMaxThreads));
+      if (lay_out(plan, problem_, device_) && (plan.shared_bytes <= kTileBytes || most == 1))
+        return plan;
     }
     return std::nullopt;
   }

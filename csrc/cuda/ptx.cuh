@@ -5,11 +5,16 @@
 
 namespace xent::cuda {
 
+__device__ __forceinline__ uint32_t shared_address(const void* shared) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+}
+
 // Copies 16 aligned bytes from global to shared memory, without passing through registers.
 __device__ __forceinline__ void copy_async(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
-  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
 #else
   *static_cast<uint4*>(shared) = *static_cast<const uint4*>(global);
 #endif
@@ -22,10 +27,6 @@ __device__ __forceinline__ void wait_for_copies() {
 #endif
 }
 
-__device__ __forceinline__ void prefetch(const void* global) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
-}
-
 // Every kernel starts with this. It may have been launched while the kernel before it still ran,
 // and lets the one after it do the same.
 __device__ __forceinline__ void join_launch_chain() {
@@ -35,33 +36,79 @@ __device__ __forceinline__ void join_launch_chain() {
 #endif
 }
 
-// The planner asks for clusters only where the code was compiled with them.
-__device__ __forceinline__ void cluster_arrive_relaxed() {
+// The rest is for clusters, which the planner asks for only where the code was compiled with them.
+__device__ __forceinline__ void cluster_arrive() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 #endif
 }
 
-__device__ __forceinline__ void cluster_arrive() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
-#endif
-}
-
 __device__ __forceinline__ void cluster_wait() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
+  asm volatile("barrier.cluster.wait;" ::: "memory");
 #endif
 }
 
-// The same place in the shared memory of another block of the cluster.
-template <class T>
-__device__ __forceinline__ T* in_block(T* shared, [[maybe_unused]] int rank) {
+// Counts the bytes that other blocks post to this one. Unlike a cluster barrier it needs no memory
+// fence, which would wait behind every load and store in flight.
+struct Inbox {
+  uint64_t barrier;
+
 #if __CUDA_ARCH__ >= 900
-  return static_cast<T*>(__cluster_map_shared_rank(shared, rank));
+  // By one thread, before `cluster_arrive`.
+  __device__ __forceinline__ void open() {
+    asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(this)) : "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  // By one thread, once a round.
+  __device__ __forceinline__ void expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  __device__ __forceinline__ void wait(unsigned round) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(shared_address(this)),
+        "r"(round & 1)
+        : "memory");
+  }
+
+  // Writes to the same place in block `rank` as `slot` is in this one.
+  template <class T>
+  __device__ __forceinline__ void post(int rank, T* slot, T value) {
+    const uint32_t to = in_block(slot, rank);
+    const uint32_t inbox = in_block(this, rank);
+    if constexpr (sizeof(T) == 4) {
+      asm volatile(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(to),
+          "f"(value), "r"(inbox)
+          : "memory");
+    } else {
+      asm volatile(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.f64 [%0], %1, [%2];" ::"r"(to),
+          "d"(value), "r"(inbox)
+          : "memory");
+    }
+  }
+
+  static __device__ __forceinline__ uint32_t in_block(const void* shared, int rank) {
+    uint32_t address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(address)
+        : "r"(shared_address(shared)), "r"(rank));
+    return address;
+  }
 #else
-  return shared;
+  __device__ void open() {}
+  __device__ void expect(int) {}
+  __device__ void wait(unsigned) {}
+  template <class T>
+  __device__ void post(int, T*, T) {}
 #endif
-}
+};
 
 }  // namespace xent::cuda

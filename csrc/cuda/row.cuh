@@ -1,8 +1,6 @@
 // One row as a kernel sees it: absorb its elements, finish, and ask for their outputs.
 #pragma once
 
-#include <type_traits>
-
 #include "core/formula.h"
 #include "core/label.h"
 #include "core/steps.h"
@@ -21,6 +19,14 @@ struct Variant {
   static constexpr Profile kProfile = kVariantProfile;
 };
 
+// A row's label as it is stored. Kernels ask for it early, since the row's loads depend on it.
+template <class V>
+__device__ __forceinline__ int64_t fetch_label(const Problem& problem, int64_t offset,
+                                               bool present) {
+  if (reads_targets<V::kProfile>(problem) || !present) return problem.ignore_index;
+  return read_integer(problem.target, offset);
+}
+
 template <class V>
 class Row {
  public:
@@ -28,66 +34,103 @@ class Row {
   using RowFormula = Formula<V::kProfile, Acc>;
 
   // A row that is not `present` lies past the end. Its threads only keep the others company.
-  __device__ __forceinline__ Row(const Job& job, const Offsets& offsets, bool present,
-                                 const Team& team)
-      : problem_(job.problem), formula_(job.problem), offsets_(offsets), present_(present) {
-    if (present) label_ = read_label<Acc>(problem_, offsets);
-    if (label_.status == RowStatus::kBadLabel && problem_.computes_loss() && team.leads()) {
-      sound(job.alarm, describe_bad_label(problem_, offsets));
+  __device__ __forceinline__ Row(const Job& job, const RowFormula& formula,
+                                 const Output<Acc>& output, int64_t index, bool present,
+                                 int64_t label)
+      : job_(job), formula_(formula), output_(output), index_(index), present_(present) {
+    if (!reads_targets<V::kProfile>(problem())) {
+      label_ = interpret_label<Acc>(problem(), label);
+    } else if (present) {
+      label_ = no_label<Acc>(problem());
     }
   }
 
   __device__ __forceinline__ bool kept() const { return label_.kept(); }
-  __device__ __forceinline__ bool writes() const { return writes_; }
+  __device__ __forceinline__ int label() const { return label_.index; }
+
+  // Adding the zeros of a row that does not count would change nothing.
+  __device__ __forceinline__ bool writes() const {
+    return output_.wanted && (kept() || (present_ && !problem().accumulate));
+  }
 
   // Starts the loads that `finish` needs. Call it while the row's own are in flight.
   template <class Index>
   __device__ __forceinline__ void prepare(const typename V::Logit* logits, Index class_stride) {
     if (label_.index >= 0) label_logit_ = logits[label_.index * class_stride];
-    // Adding the zeros of a row that does not count would change nothing.
-    writes_ = present_ && (kept() || !problem_.accumulate) && writes_output(problem_);
-    if (present_) scale_ = output_scale<Acc>(problem_, offsets_);
+    scale_ = output_.scale;
+    if (scales_each_row(problem()) && kept()) scale_ = scale_of_row<Acc>(problem(), offsets());
+  }
+
+  __device__ __forceinline__ void make_room_for(Acc logit) { record_.make_room_for(logit); }
+
+  // The batch is the classes `first`, `first + step` and so on. `add` needs room made for them.
+  template <int kCount>
+  __device__ __forceinline__ void add(const Element<Acc> (&batch)[kCount], int first) {
+    const auto position = static_cast<unsigned>(label_.index - first);
+    formula_.add(record_, batch, [&](Acc(&terms)[kCount]) {
+      if (__builtin_expect(position < kCount, false)) hide(terms, position, 1);
+    });
   }
 
   template <int kCount>
-  __device__ __forceinline__ void absorb(const Element<Acc> (&batch)[kCount]) {
-    formula_.absorb(record_, batch);
+  __device__ __forceinline__ void absorb(const Element<Acc> (&batch)[kCount], int first, int step) {
+    formula_.absorb(record_, batch,
+                    [&](Acc(&terms)[kCount]) { hide(terms, label_.index - first, step); });
   }
 
-  __device__ __forceinline__ void finish(Team& team, Totals& totals) {
-    team.merge(record_);
-    summary_ = formula_.finish(record_, {widen(label_logit_), 0, label_.weight}, scale_);
-    if (!present_ || !problem_.computes_loss() || !team.leads()) return;
-    const Acc loss = label_.loss_given(summary_.loss);
-    if (problem_.reduction == Reduction::kNone) {
-      write(problem_.loss, offsets_.position, loss);
+  template <Span kSpan>
+  __device__ __forceinline__ void finish(Team<kSpan>& team, Totals& totals) {
+    // A block's threads agree on whether their row counts, so together they can skip the merge.
+    if (kSpan != Span::kBlock || kept()) {
+      // The merge must wait for the label's logit, which another thread may overwrite after it.
+      if (may_have_labels(V::kProfile) && kSpan != Span::kThread)
+        record_.make_room_for(at_label().logit);
+      team.merge(record_);
+      summary_ = formula_.summarise(record_, at_label(), scale_);
+    }
+    if (!team.leads() || !present_ || !problem().computes_loss()) return;
+    if (label_.status == RowStatus::kBadLabel) report_bad_label(job_, index_);
+    const Acc loss = label_.loss_given(formula_.loss(record_, summary_, at_label()));
+    if (problem().reduction == Reduction::kNone) {
+      write(problem().loss, offsets().position, loss);
     } else {
       totals.loss += loss;
       totals.weight += label_.weight;
     }
   }
 
-  // For a kept row's classes `first`, `first + step` and so on.
-  template <int kCount>
-  __device__ __forceinline__ void output(const Element<Acc> (&batch)[kCount], int first, int step,
-                                         Acc (&values)[kCount]) const {
-    XENT_UNROLL
-    for (int i = 0; i < kCount; ++i) values[i] = formula_.output(summary_, batch[i]);
-    const auto to_label = static_cast<unsigned>(label_.index - first);
-    if (V::kProfile != Profile::kDense && to_label < static_cast<unsigned>(kCount * step)) {
-      XENT_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        if (to_label == static_cast<unsigned>(i * step)) values[i] = summary_.label_output;
-      }
-    }
+  // A walk writes this for every class of a kept row, and then `label_output` over the label's.
+  __device__ __forceinline__ Acc output(const Element<Acc>& element) const {
+    return formula_.output(summary_, element);
+  }
+
+  __device__ __forceinline__ Acc label_output() const {
+    return formula_.label_output(summary_, at_label());
   }
 
  private:
-  const Problem& problem_;
-  const RowFormula formula_;
-  const Offsets offsets_;
+  __device__ __forceinline__ const Problem& problem() const { return job_.problem; }
+  __device__ __forceinline__ Offsets offsets() const { return problem().layout.locate(index_); }
+
+  __device__ __forceinline__ Element<Acc> at_label() const {
+    return {label_.index >= 0 ? widen(label_logit_) : -INFINITY, 0, label_.weight};
+  }
+
+  template <int kCount>
+  static __device__ __forceinline__ void hide(Acc (&terms)[kCount], int position, int step) {
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) terms[i] = position == i * step ? 0 : terms[i];
+  }
+
+  static __device__ __noinline__ void report_bad_label(const Job& job, int64_t index) {
+    sound(job.alarm, describe_bad_label(job.problem, job.problem.layout.locate(index)));
+  }
+
+  const Job& job_;
+  const RowFormula& formula_;
+  const Output<Acc>& output_;
+  const int64_t index_;
   const bool present_;
-  bool writes_ = false;
   Label<Acc> label_;
   typename V::Logit label_logit_{};
   Acc scale_ = 0;

@@ -136,7 +136,7 @@ class Launcher {
 
 Plan run(const Problem& problem, int device, void* stream, const Overrides& overrides) {
   const Plan plan = make_plan(problem, device_at(device), overrides);
-  Launcher launcher({problem, plan, label_alarm(device)}, device,
+  Launcher launcher({label_alarm(device), plan, problem}, device,
                     static_cast<cudaStream_t>(stream));
 
   if (problem.pass == Pass::kLossAndGradient || problem.pass == Pass::kLossAndGuess) {

@@ -23,19 +23,29 @@ __device__ __forceinline__ T* place_like(const T* run, T* stage, int alignment) 
 template <class T>
 __device__ __forceinline__ void stage_run(T* to, const T* from, int length, const Operand& array,
                                           int alignment, int lane, int lanes) {
-  constexpr int kSize = kPackSize<T>;
-  constexpr int kBytes = sizeof(T);
-  int begin = -(misalignment(from) / kBytes);
-  int end = length + (-misalignment(from + length) & (kPackBytes - 1)) / kBytes;
-  if (from + begin < array.as<T>() || from + end > array.as<T>() + array.extent) {
+  const auto* source = reinterpret_cast<const char*>(from);
+  auto* copy = reinterpret_cast<char*>(to);
+  int begin = -misalignment(from);
+  int end = length * static_cast<int>(sizeof(T));
+  if (((begin | end) & (kPackBytes - 1)) != 0 &&
+      (from < array.as<T>() + kPackSize<T> ||
+       from + length + kPackSize<T> > array.as<T>() + array.extent)) {
     const Peeled<T> run(from, length, kPackBytes);
+    XENT_NO_UNROLL
     for (int i = lane; i < run.loose; i += lanes) to[run.loose_index(i)] = from[run.loose_index(i)];
-    begin = run.head;
-    end = run.pack_start(run.packs);
+    begin = run.head * static_cast<int>(sizeof(T));
+    end = begin + run.packs * kPackBytes;
   }
-  int index = lane * kSize - misalignment(from, alignment) / kBytes;
-  if (index < begin) index += lanes * kSize;
-  for (; index < end; index += lanes * kSize) copy_async(to + index, from + index);
+  const int step = lanes * kPackBytes;
+  int at = lane * kPackBytes - misalignment(from, alignment);
+  if (at < begin) at += step;
+  XENT_NO_UNROLL
+  for (; at < end; at += 4 * step) {
+    XENT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (at + i * step < end) copy_async(copy + at + i * step, source + at + i * step);
+    }
+  }
 }
 
 template <class T>

@@ -13,15 +13,21 @@ __global__ void __launch_bounds__(kMaxThreads) strided_rows(const __grid_constan
   const Problem& problem = job.problem;
   const Plan& plan = job.plan;
 
+  Team<Span::kAny> team(plan);
+  const Formula<V::kProfile, typename V::Acc> formula(problem);
+
   join_launch_chain();
-  if (guess_was_right(problem)) return;
-  Team team(plan);
+  const auto output = Output<typename V::Acc>::of(problem);
+  if (output.leaves_nothing_to_do(problem)) return;
+  team.open();
   Totals totals;
 
   for (int64_t step = team.cluster(); step < plan.steps; step += plan.clusters) {
     const int64_t index = step * plan.tile_rows + team.index();
+    const bool present = index < problem.rows;
     const Offsets offsets = problem.layout.locate(index);
-    Row<V> row(job, offsets, index < problem.rows, team);
+    Row<V> row(job, formula, output, index, present,
+               fetch_label<V>(problem, offsets.target, present));
 
     const Typed logits{problem.logits.as<Logit>(), offsets.logits, problem.logits.class_stride};
     const Any targets{problem.target, offsets.target, problem.target.class_stride};
@@ -41,6 +47,7 @@ __global__ void __launch_bounds__(kMaxThreads) strided_rows(const __grid_constan
     row.finish(team, totals);
     walk.write_output(row, problem.accumulate);
   }
+  team.close();
   publish(problem, plan, team, totals);
 }
 

@@ -32,27 +32,53 @@ struct WarpGroup {
   }
 };
 
-// All the threads of a cluster must construct a Team, and call `merge` equally often, at least
-// once.
+// What is known of a team when the kernel is compiled. Every warp pays for the rest on every row.
+enum class Span : uint8_t {
+  kThread,
+  kWarp,   // neighbouring threads of one warp
+  kBlock,  // a whole block, and the others of its cluster
+  kAny,
+};
+
+// All the threads of a cluster must call `open`, `merge` and `close` together.
+template <Span kSpan>
 class Team {
  public:
-  __device__ __forceinline__ explicit Team(const Plan& plan) : plan_(plan) {
-    // No block may write to another's shared memory before that one has started.
-    if (plan.cluster > 1) cluster_arrive_relaxed();
+  __device__ __forceinline__ explicit Team(const Plan& plan) : plan_(plan) {}
+
+  __device__ __forceinline__ int lanes() const { return kSpan == Span::kThread ? 1 : plan_.lanes; }
+  __device__ __forceinline__ int blocks() const { return kSpan <= Span::kWarp ? 1 : plan_.cluster; }
+  __device__ __forceinline__ int rank() const { return blockIdx.x & (blocks() - 1); }
+  __device__ __forceinline__ bool leads() const { return lane() == 0 && rank() == 0; }
+
+  __device__ __forceinline__ unsigned cluster() const {
+    return kSpan <= Span::kWarp ? blockIdx.x : blockIdx.x >> shape().cluster_bits;
   }
 
-  __device__ __forceinline__ int per_block() const { return shape().per_block; }
-  __device__ __forceinline__ int rank() const { return blockIdx.x & (plan_.cluster - 1); }
-  __device__ __forceinline__ int cluster() const { return blockIdx.x >> shape().cluster_bits; }
-  __device__ __forceinline__ bool leads() const { return lane() == 0 && rank() == 0; }
+  __device__ __forceinline__ int per_block() const {
+    return kSpan == Span::kBlock ? 1 : shape().per_block;
+  }
 
   // Which of the block's teams this thread is in.
   __device__ __forceinline__ int index() const {
+    if constexpr (kSpan == Span::kThread) return threadIdx.x;
     return (threadIdx.x >> shape().index_shift) & (per_block() - 1);
   }
 
   __device__ __forceinline__ int lane() const {
-    return (threadIdx.x >> shape().lane_shift) & (plan_.lanes - 1);
+    if constexpr (kSpan == Span::kBlock) return threadIdx.x;
+    return (threadIdx.x >> (kSpan == Span::kWarp ? 0 : shape().lane_shift)) & (lanes() - 1);
+  }
+
+  // No block may post to another before that one has started, and has opened its inboxes.
+  __device__ __forceinline__ void open() const {
+    if (blocks() == 1) return;
+    if (threadIdx.x < 2) inboxes()[threadIdx.x].open();
+    cluster_arrive();
+  }
+
+  __device__ __forceinline__ void close() const {
+    if (blocks() > 1 && exchanges_ == 0) cluster_wait();
   }
 
   // Among the team's threads in this block.
@@ -64,15 +90,14 @@ class Team {
     }
   }
 
-  // Leaves the whole row's record in every thread. It is also a barrier: what the team read before
-  // may be overwritten after.
+  // Leaves the whole row's record in every thread. By then, all that went into it has been read.
   template <class RowRecord>
   __device__ __forceinline__ void merge(RowRecord& record) {
-    if (plan_.lanes == 1 && plan_.cluster == 1) return;
-    const WarpGroup group{shape().warp_mask};
+    if (kSpan != Span::kBlock && lanes() == 1 && blocks() == 1) return;
+    const WarpGroup group{kSpan == Span::kBlock ? kWarpSize - 1 : shape().warp_mask};
     record.merge_across(group);
-    if (spans_warps() || plan_.cluster > 1) {
-      record = exchange(record);
+    if (spans_warps() || blocks() > 1) {
+      exchange(record);
       record.merge_across(group);
     } else {
       __syncwarp();
@@ -81,36 +106,62 @@ class Team {
 
  private:
   __device__ __forceinline__ const TeamShape& shape() const { return plan_.team; }
-  __device__ __forceinline__ bool spans_warps() const { return shape().warps > 1; }
 
-  // Each warp posts its record to every block; its `members` then share out the team's records.
+  __device__ __forceinline__ bool spans_warps() const {
+    return kSpan == Span::kBlock || (kSpan == Span::kAny && shape().warps > 1);
+  }
+
+  static __device__ __forceinline__ Inbox* inboxes() {
+    return reinterpret_cast<Inbox*>(shared_memory());
+  }
+
+  // Each warp posts its record to every block; its members then share out the team's records.
   template <class RowRecord>
-  __device__ __forceinline__ RowRecord exchange(const RowRecord& record) {
-    const int warps = shape().warps;
-    const int members = 1 << shape().member_bits;
+  __device__ __forceinline__ void exchange(RowRecord& record) {
+    const int member_bits = kSpan == Span::kBlock ? 5 : shape().member_bits;
+    const int members = 1 << member_bits;
     const int member = lane() & (members - 1);
-    const int posts = warps * plan_.cluster;
+    const int posts = shape().warps * blocks();
     // Two boards take turns, so that a fast warp's next post cannot reach one still being read.
-    auto* board = reinterpret_cast<RowRecord*>(shared_memory()) +
-                  (exchanges_ & 1) * posts * per_block() + index();
-    RowRecord* post = board + (rank() * warps + (lane() >> shape().member_bits)) * per_block();
+    const int turn = exchanges_ & 1;
+    auto* board =
+        reinterpret_cast<RowRecord*>(inboxes() + 2) + turn * posts * per_block() + index();
+    RowRecord& own = board[(rank() * shape().warps + (lane() >> member_bits)) * per_block()];
 
-    if (plan_.cluster > 1) {
-      if (exchanges_ == 0) cluster_wait();
-      XENT_NO_UNROLL
-      for (int to = member; to < plan_.cluster; to += members) *in_block(post, to) = record;
-      cluster_arrive();
-      cluster_wait();
-    } else {
-      if (member == 0) *post = record;
+    if (blocks() == 1) {
+      if (member == 0) for_each_field(own, record, [](auto& slot, auto value) { slot = value; });
       __syncthreads();
+    } else {
+      Inbox& inbox = inboxes()[turn];
+      if (exchanges_ == 0) cluster_wait();
+      int bytes = 0;
+      for_each_field(own, record, [&](auto&, auto value) { bytes += sizeof value; });
+      if (threadIdx.x == 0) inbox.expect(posts * per_block() * bytes);
+      XENT_NO_UNROLL
+      for (int to = member; to < blocks(); to += members) {
+        for_each_field(own, record, [&](auto& slot, auto value) { inbox.post(to, &slot, value); });
+      }
+      inbox.wait(exchanges_ >> 1);
     }
     ++exchanges_;
 
-    RowRecord merged = member < posts ? board[member * per_block()] : RowRecord::empty();
+    const auto read_post = [&](int post) {
+      RowRecord posted = RowRecord::empty();
+      for_each_field(posted, board[post * per_block()], [](auto& to, auto from) { to = from; });
+      return posted;
+    };
+    record = member < posts ? read_post(member) : RowRecord::empty();
     XENT_NO_UNROLL
-    for (int i = member + members; i < posts; i += members) merged.merge(board[i * per_block()]);
-    return merged;
+    for (int post = member + members; post < posts; post += members) record.merge(read_post(post));
+  }
+
+  template <class RowRecord, class Visit>
+  static __device__ __forceinline__ void for_each_field(RowRecord& to, RowRecord& from,
+                                                        const Visit& visit) {
+    visit(to.max, from.max);
+    to.with_sums([&](auto&... slots) {
+      from.with_sums([&](auto&... values) { (visit(slots, values), ...); });
+    });
   }
 
   const Plan& plan_;

@@ -24,30 +24,62 @@ class Tile {
   }
 
   __device__ __forceinline__ void load(const Operand& array, int64_t offset) const {
-    for_each_run(array, offset, [&](T* copy, T* run, int length, int lane, int lanes) {
-      stage_run(copy, run, length, array, kPackBytes, lane, lanes);
-    });
+    for_each_part(
+        array, offset, [](T* copy, T* pack) { copy_async(copy, pack); },
+        [&](T* copy, T* run, int length, int lane, int lanes) {
+          stage_run(copy, run, length, array, kPackBytes, lane, lanes);
+        });
   }
 
   __device__ __forceinline__ void store(const Operand& array, int64_t offset) const {
-    for_each_run(array, offset, [&](T* copy, T* run, int length, int lane, int lanes) {
-      unstage_run(run, copy, length, lane, lanes);
-    });
+    for_each_part(
+        array, offset,
+        [](T* copy, T* to) {
+          Pack<T> pack;
+          pack.load_aligned(copy);
+          pack.store_aligned(to);
+        },
+        [](T* copy, T* run, int length, int lane, int lanes) {
+          unstage_run(run, copy, length, lane, lanes);
+        });
   }
 
  private:
-  template <class Visit>
-  __device__ __forceinline__ void for_each_run(const Operand& array, int64_t offset,
-                                               const Visit& visit) const {
+  // Visits packs where every run is made of whole, aligned ones; else runs, which cost more each.
+  template <class VisitPack, class VisitRun>
+  __device__ __forceinline__ void for_each_part(const Operand& array, int64_t offset,
+                                                const VisitPack& visit_pack,
+                                                const VisitRun& visit_run) const {
     const Plan& plan = job_.plan;
     const int classes = job_.problem.classes;
     const int runs = plan.columns ? classes : 1;
     const int length = plan.columns ? rows_ : rows_ * classes;
-    const int shift = plan.run_lane_bits;
-    XENT_NO_UNROLL
-    for (int run = threadIdx.x >> shift; run < runs; run += plan.threads >> shift) {
-      visit(copy_ + run * pitch_, array.as<T>() + offset + run * array.class_stride, length,
-            threadIdx.x & ((1 << shift) - 1), 1 << shift);
+    const int lanes = 1 << plan.run_lane_bits;
+    const int lane = threadIdx.x & (lanes - 1);
+    const int runs_at_once = plan.threads >> plan.run_lane_bits;
+    int run = threadIdx.x >> plan.run_lane_bits;
+    T* copy = copy_ + run * pitch_;
+    T* global = array.as<T>() + offset + run * array.class_stride;
+    const int strides = plan.columns ? pitch_ | static_cast<int>(array.class_stride) : 0;
+    const bool whole = (strides | length) % kPackSize<T> == 0 &&
+                       (misalignment(copy_) | misalignment(array.as<T>() + offset)) == 0;
+    const auto for_each_run = [&](const auto& visit) {
+      XENT_NO_UNROLL
+      for (; run < runs; run += runs_at_once) {
+        visit();
+        copy += runs_at_once * pitch_;
+        global += runs_at_once * array.class_stride;
+      }
+    };
+    if (whole) {
+      for_each_run([&] {
+        XENT_NO_UNROLL
+        for (int i = lane * kPackSize<T>; i < length; i += lanes * kPackSize<T>) {
+          visit_pack(copy + i, global + i);
+        }
+      });
+    } else {
+      for_each_run([&] { visit_run(copy, global, length, lane, lanes); });
     }
   }
 
@@ -57,7 +89,8 @@ class Tile {
   int rows_;
 };
 
-template <class V>
+// With Span::kThread each thread has rows to itself.
+template <class V, Span kSpan>
 __global__ void __launch_bounds__(kMaxThreads) tiled_rows(const __grid_constant__ Job job) {
   using Logit = typename V::Logit;
   using Target = typename V::Target;
@@ -65,39 +98,43 @@ __global__ void __launch_bounds__(kMaxThreads) tiled_rows(const __grid_constant_
   const Plan& plan = job.plan;
   const Axis& inner = problem.layout.axes[0];
 
-  join_launch_chain();
-  if (guess_was_right(problem)) return;
-  Team team(plan);
+  Team<kSpan> team(plan);
+  const Formula<V::kProfile, typename V::Acc> formula(problem);
+  Output<typename V::Acc> output;
   Totals totals;
+
+  join_launch_chain();
+  // Otherwise it is read once the first copies are under way.
+  if (problem.pass == Pass::kGradientUnlessGuessed && !output.of(problem).wanted) return;
 
   // A tile stays within one line of the innermost axis, where rows lie evenly.
   for (int64_t step = team.cluster(); step < plan.steps; step += plan.clusters) {
     const int64_t line = problem.layout.rank == 1 ? 0 : step / plan.tiles_per_line;
     const int64_t start = (step - line * plan.tiles_per_line) * plan.tile_rows;
     const int rows = static_cast<int>(min(int64_t{plan.tile_rows}, inner.size - start));
-    const Offsets origin = problem.layout.locate(line * inner.size + start);
+    const int64_t first_row = line * inner.size + start;
+    const Offsets origin = problem.layout.locate(first_row);
 
     const Tile<Logit> logits(job, problem.logits.as<Logit>() + origin.logits, plan.logits, rows);
     const Tile<Target> targets(job, problem.target.as<Target>() + origin.target, plan.target, rows);
     logits.load(problem.logits, origin.logits);
-    if (reads_targets<V::kProfile>(problem)) {
-      targets.load(problem.target, origin.target);
-    } else {
-      for (int index = threadIdx.x; index < rows; index += plan.threads) {
-        prefetch(problem.target.address(origin.target + index * inner.strides.target));
-      }
-    }
-    const bool writes = writes_output(problem);
+    if (reads_targets<V::kProfile>(problem)) targets.load(problem.target, origin.target);
+    const auto label_of = [&](int index) {
+      return fetch_label<V>(problem, origin.target + index * inner.strides.target, index < rows);
+    };
+    int64_t label = label_of(team.index());
+    output = output.of(problem);
     wait_for_copies();
     __syncthreads();
 
     XENT_NO_UNROLL
     for (int first = 0; first < rows; first += team.per_block()) {
       const int index = first + team.index();
-      Row<V> row(job, advance(origin, inner.strides, index), index < rows, team);
+      Row<V> row(job, formula, output, first_row + index, index < rows, label);
+      label = label_of(index + team.per_block());
       const Strided<Logit*, int> own = logits.row(index);
       const auto walk =
-          element_walk<V>(problem, own, targets.row(index), own, team.lane(), plan.lanes);
+          element_walk<V>(problem, own, targets.row(index), own, team.lane(), team.lanes());
       row.prepare(own.array + own.start, own.stride);
       walk.absorb(row);
       row.finish(team, totals);
@@ -105,7 +142,7 @@ __global__ void __launch_bounds__(kMaxThreads) tiled_rows(const __grid_constant_
     }
 
     __syncthreads();
-    if (!writes) continue;
+    if (!output.wanted) continue;
     logits.store(problem.output, origin.output);
     // The next tile's copies must not land on what another thread has yet to store.
     if (step + plan.clusters < plan.steps) __syncthreads();

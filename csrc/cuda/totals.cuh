@@ -30,8 +30,9 @@ __device__ __forceinline__ Totals sum_over_block(Totals totals) {
 }
 
 // Ends a walk. A lone cluster finishes the loss itself, which spares small problems a launch.
-__device__ __forceinline__ void publish(const Problem& problem, const Plan& plan, const Team& team,
-                                        Totals totals) {
+template <Span kSpan>
+__device__ __forceinline__ void publish(const Problem& problem, const Plan& plan,
+                                        const Team<kSpan>& team, Totals totals) {
   if (!problem.sums_loss() || team.rank() != 0) return;
   if (team.per_block() > 1) totals = sum_over_block(totals);
   if (threadIdx.x != 0) return;
