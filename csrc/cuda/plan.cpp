@@ -1,41 +1,50 @@
-// Every tuning number of the GPU code is here. The measurements are from an H100.
+// Every tuning number of the GPU code is here.
 #include "cuda/plan.h"
 
 #include <algorithm>
 #include <optional>
+#include <stdexcept>
 
 #include "cuda/geometry.h"
 
 namespace xent::cuda {
 namespace {
 
-// Each thread pays some 600 instructions a row, so it should have much of the row to itself.
+// A thread spends hundreds of instructions on a row before its first element, so it should have
+// much of the row to itself. Shared memory limits how much; a row that is only summed has no limit.
 constexpr int64_t kBytesPerThread = 256;
+constexpr int64_t kBytesPerSummingThread = 2048;
 
 // When rows are few the GPU is idle anyway, and only the time to the last thread counts.
-constexpr int64_t kBytesPerIdleThread = 32;
-
-// Registers allow this many threads on a multiprocessor.
-constexpr int64_t kResidentThreads = 1024;
+constexpr int64_t kBytesPerIdleThread = 128;
+constexpr int64_t kBusyThreadsPerMultiprocessor = 512;
 
 // Several blocks must fit a multiprocessor, so that some load while others store.
 constexpr int kStagedBlocks = 3;
 constexpr int kFewestStagedBlocks = 2;
 
-constexpr int kBlockThreads = 256;
+constexpr int kBlockThreads = 128;
 constexpr int kWidestTeam = 512;
 
-// Rows up to this long waste too much of a team on their loose ends.
+// Eight threads' packs make a cache line.
+constexpr int64_t kLanesPerLine = 8;
+
+// Rows up to this long waste too much of a team on their loose ends, and go in tiles.
 constexpr int64_t kShortRowBytes = 256;
 
-constexpr int64_t kTileBytes = 32 << 10;
+// Eight blocks of kBlockThreads fill a multiprocessor's registers, and their tiles must fit too.
+constexpr int64_t kTileBytes = 24 << 10;
+constexpr int kMostRowsPerThread = 8;
 
-// An inner axis shorter than a memory sector gives columns nothing to coalesce.
-constexpr int64_t kShortestColumnRunBytes = 32;
+// A tile's runs cover at least a cache line; an inner axis shorter than a sector has no use for
+// one.
+constexpr int64_t kShortestRunBytes = 128;
+constexpr int64_t kShortestInnerAxisBytes = 32;
 
 // Counting is bound by latency up to here, so one block is as quick as many and saves a launch.
 constexpr int64_t kLabelsForOneBlock = int64_t{2} * kLabelsPerThread * kMaxThreads;
 
+// The first power of two from `least` on that reaches `wanted`, or else `most`.
 int fit(int64_t wanted, int least, int most) {
   int power = least;
   while (power < most && power < wanted) power *= 2;
@@ -48,47 +57,54 @@ class Planner {
       : problem_(problem), device_(device), overrides_(overrides) {}
 
   std::optional<Plan> best() const {
-    if (overrides_.kernel) return plan_for(*overrides_.kernel, 1);
+    if (overrides_.kernel == Kernel::kTiled) return tiled();
+    if (overrides_.kernel == Kernel::kStrided) return strided();
+    if (overrides_.kernel) return contiguous(*overrides_.kernel, 1);
+
     std::optional<Plan> plan;
     if (has_inner_class_axis() || has_short_rows()) plan = tiled();
-    if (!plan && problem_.pass != Pass::kLoss) plan = contiguous(Kernel::kStaged, kStagedBlocks);
-    if (!plan && problem_.pass != Pass::kLoss) {
-      plan = contiguous(Kernel::kStaged, kFewestStagedBlocks);
+    for (const int blocks : {kStagedBlocks, kFewestStagedBlocks}) {
+      if (!plan && may_write()) plan = contiguous(Kernel::kStaged, blocks);
     }
     if (!plan) plan = contiguous(Kernel::kStreamed, 1);
     return plan ? plan : strided();
   }
 
  private:
-  std::optional<Plan> plan_for(Kernel kernel, int blocks) const {
-    if (kernel == Kernel::kTiled) return tiled();
-    return kernel == Kernel::kStrided ? strided() : contiguous(kernel, blocks);
-  }
-
+  bool may_write() const { return problem_.pass != Pass::kLoss; }
   int64_t logit_bytes() const { return size_of(problem_.logits.dtype); }
   int64_t row_bytes() const { return problem_.classes * bytes_per_class(problem_); }
   int largest_cluster() const { return device_.has_clusters ? kMaxCluster : 1; }
   const Axis& inner() const { return problem_.layout.axes[0]; }
 
-  bool has_short_rows() const { return problem_.classes * logit_bytes() <= kShortRowBytes; }
+  // A thread reads its own row of a tile. Rows of a multiple of 64 bytes would share few banks.
+  bool has_short_rows() const {
+    const int64_t bytes = problem_.classes * logit_bytes();
+    return bytes <= kShortRowBytes && bytes % 64 != 0;
+  }
 
   bool has_inner_class_axis() const {
     return inner().strides.logits < problem_.logits.class_stride &&
-           inner().size * logit_bytes() >= kShortestColumnRunBytes;
+           inner().size * logit_bytes() >= kShortestInnerAxisBytes;
+  }
+
+  bool fit_together(const Plan& plan, int blocks) const {
+    return footprint(plan) * blocks <= device_.shared_bytes_per_multiprocessor;
   }
 
   // Threads for each row, over all its blocks.
-  int64_t team_size() const {
-    const int64_t to_fill_device =
-        device_.multiprocessors * kResidentThreads / std::max<int64_t>(problem_.rows, 1) / 2;
-    return std::max(ceil_div(row_bytes(), kBytesPerThread),
+  int64_t team_size(int64_t bytes_per_thread) const {
+    const int64_t to_fill_device = device_.multiprocessors * kBusyThreadsPerMultiprocessor /
+                                   std::max<int64_t>(problem_.rows, 1);
+    return std::max(ceil_div(row_bytes(), bytes_per_thread),
                     std::min(to_fill_device, ceil_div(row_bytes(), kBytesPerIdleThread)));
   }
 
-  // A row is split over blocks only to put idle multiprocessors to work.
-  int cluster_for_few_rows(int64_t teams, int64_t threads_per_block) const {
+  // Splitting a row over blocks puts idle multiprocessors to work.
+  int cluster_for_few(int64_t teams, int64_t threads_per_block) const {
     const int64_t idle = teams > 0 ? device_.multiprocessors / teams : 0;
-    return fit(std::min(idle / 2 + 1, team_size() / threads_per_block), 1, largest_cluster());
+    const int64_t useful = team_size(kBytesPerThread) / threads_per_block;
+    return fit(std::min(idle / 2 + 1, useful), 1, largest_cluster());
   }
 
   // A problem that one block can hold gets one, which then needs no second launch for its sum.
@@ -98,21 +114,25 @@ class Planner {
     return std::max(lanes, overrides_.threads.value_or(threads));
   }
 
-  std::optional<Plan> contiguous(Kernel kernel, int blocks_per_multiprocessor) const {
-    const int64_t room = device_.shared_bytes_per_multiprocessor / blocks_per_multiprocessor;
-    int cluster = cluster_for_few_rows(problem_.rows, kWidestTeam);
-    for (; cluster <= largest_cluster(); cluster *= 2) {
+  int contiguous_lanes(Kernel kernel, int cluster) const {
+    // A row that is read twice needs a wide team, so that few are in the cache at a time.
+    const bool rereads = kernel == Kernel::kStreamed && may_write();
+    const int64_t team = team_size(may_write() ? kBytesPerThread : kBytesPerSummingThread);
+    const int64_t coalescing = std::min(kLanesPerLine, row_bytes() / (4 * int64_t{kPackBytes}));
+    return fit(std::max(ceil_div<int64_t>(team, cluster), coalescing), cluster > 1 ? kWarpSize : 1,
+               rereads ? kMaxThreads : kWidestTeam);
+  }
+
+  std::optional<Plan> contiguous(Kernel kernel, int blocks) const {
+    for (int cluster = cluster_for_few(problem_.rows, kBlockThreads); cluster <= largest_cluster();
+         cluster *= 2) {
       Plan plan;
       plan.kernel = kernel;
       plan.cluster = overrides_.cluster.value_or(cluster);
-      // A row that is read twice needs a wide team, so that few are in the cache at a time.
-      const bool rereads = kernel == Kernel::kStreamed && problem_.pass != Pass::kLoss;
-      plan.lanes = overrides_.lanes.value_or(fit(ceil_div<int64_t>(team_size(), plan.cluster), 1,
-                                                 rereads ? kMaxThreads : kWidestTeam));
+      plan.lanes = overrides_.lanes.value_or(contiguous_lanes(kernel, plan.cluster));
       const bool within_warp = plan.lanes <= kWarpSize && plan.cluster == 1;
-      if (!within_warp) plan.lanes = std::max(plan.lanes, kWarpSize);
       plan.threads = within_warp ? threads_for(plan.lanes) : plan.lanes;
-      if (lay_out(plan, problem_, device_) && footprint(plan) <= room) return plan;
+      if (lay_out(plan, problem_, device_) && fit_together(plan, blocks)) return plan;
     }
     return std::nullopt;
   }
@@ -121,22 +141,23 @@ class Planner {
     Plan plan;
     plan.kernel = Kernel::kTiled;
     plan.columns = problem_.logits.class_stride != 1;
-    const int fewest_rows = plan.columns ? kWarpSize : 1;
-    const int64_t rows_that_fit = kTileBytes / std::max<int64_t>(row_bytes(), 1);
-    const int64_t rows_to_fill_device =
-        std::max<int64_t>(problem_.rows / device_.multiprocessors / 4, kBlockThreads);
-    plan.tile_rows = overrides_.tile_rows.value_or(
-        fit(std::min({rows_that_fit * 3 / 4, rows_to_fill_device, inner().size}), fewest_rows,
-            8 * kBlockThreads));
-    const int lanes = fit(std::min<int64_t>(team_size(), kBlockThreads), 1, kBlockThreads);
-    plan.lanes = overrides_.lanes.value_or(plan.columns ? std::min(lanes, 16) : 1);
-    plan.threads =
-        overrides_.threads.value_or(fit(int64_t{plan.tile_rows} * plan.lanes, kWarpSize,
-                                        std::max(kBlockThreads, plan.lanes * fewest_rows)));
-    const bool fits =
-        lay_out(plan, problem_, device_) &&
-        footprint(plan) * kFewestStagedBlocks <= device_.shared_bytes_per_multiprocessor;
-    return fits ? std::optional(plan) : std::nullopt;
+    const int fewest_rows =
+        plan.columns ? fit(std::min(kShortestRunBytes / logit_bytes(), inner().size), 1, 64) : 1;
+    const int64_t that_fit = kTileBytes / std::max<int64_t>(row_bytes(), 1) / 2 + 1;
+    const int64_t to_fill_device =
+        problem_.rows <= kMaxThreads
+            ? problem_.rows
+            : std::max<int64_t>(problem_.rows / device_.multiprocessors / 8, kBlockThreads);
+    plan.tile_rows =
+        overrides_.tile_rows.value_or(fit(std::min({that_fit, to_fill_device, inner().size}),
+                                          fewest_rows, kMostRowsPerThread * kBlockThreads));
+    const int most_lanes = kWidestTeam / std::min(plan.tile_rows, kBlockThreads);
+    plan.lanes = overrides_.lanes.value_or(fit(team_size(kBytesPerThread), 1, most_lanes));
+    const int most_threads = plan.lanes > 1 ? kWidestTeam : threads_for(1);
+    plan.threads = overrides_.threads.value_or(
+        fit(int64_t{plan.tile_rows} * plan.lanes, kWarpSize, most_threads));
+    if (lay_out(plan, problem_, device_) && fit_together(plan, kFewestStagedBlocks)) return plan;
+    return std::nullopt;
   }
 
   std::optional<Plan> strided() const {
@@ -146,17 +167,17 @@ class Planner {
     const int neighbours = plan.columns ? fit(inner().size, 1, kWarpSize) : 1;
     const int widest = plan.columns ? kMaxThreads / neighbours : kWidestTeam;
     plan.cluster = overrides_.cluster.value_or(
-        cluster_for_few_rows(ceil_div<int64_t>(problem_.rows, neighbours), widest));
+        cluster_for_few(ceil_div<int64_t>(problem_.rows, neighbours), widest));
     // Lanes along the classes are what coalesces a row that is not a column.
-    const int64_t lanes = std::max<int64_t>(team_size() / plan.cluster,
-                                            plan.columns ? 1 : std::min(problem_.classes / 4, 32));
-    // Wide teams of columns may need more shared memory for their records than there is.
+    const int64_t lanes =
+        std::max<int64_t>(team_size(kBytesPerThread) / plan.cluster,
+                          plan.columns ? 1 : std::min(problem_.classes / 4, kWarpSize));
+    // Wide teams of columns may need more shared memory for their records than is worth having.
     for (int most = widest; most > 0; most /= 2) {
       plan.lanes = overrides_.lanes.value_or(fit(lanes, 1, most));
       plan.threads =
           std::max(threads_for(plan.lanes), std::min(plan.lanes * neighbours, kMaxThreads));
-      if (lay_out(plan, problem_, device_) && (plan.shared_bytes <= kTileBytes || most == 1))
-        return plan;
+      if (lay_out(plan, problem_, device_) && fit_together(plan, kFewestStagedBlocks)) return plan;
     }
     return std::nullopt;
   }
@@ -177,11 +198,10 @@ int counting_blocks(const Problem& problem, const Device& device) {
 
 Plan make_plan(const Problem& problem, Device device, const Overrides& overrides) {
   if (overrides.before_hopper) device.has_clusters = device.overlaps_launches = false;
-  std::optional<Plan> forced = Planner(problem, device, overrides).best();
-  Plan plan = forced ? *forced
-                     : Planner(problem, device, {})
-                           .best()
-                           .value();  // NOLINT(bugprone-unchecked-optional-access)
+  std::optional<Plan> best = Planner(problem, device, overrides).best();
+  if (!best) best = Planner(problem, device, {}).best();
+  if (!best) throw std::logic_error("softmax_xent found no kernel for this input");
+  Plan plan = *best;
 
   const int most = std::clamp(overrides.max_clusters.value_or(kMaxPartials), 1, kMaxPartials);
   plan.clusters = static_cast<int>(std::clamp<int64_t>(plan.steps, 1, most));
