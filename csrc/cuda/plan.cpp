@@ -166,14 +166,14 @@ class Planner {
     plan.columns = has_inner_class_axis();
     const int neighbours = plan.columns ? fit(inner().size, 1, kWarpSize) : 1;
     const int widest = plan.columns ? kMaxThreads / neighbours : kWidestTeam;
-    plan.cluster = overrides_.cluster.value_or(
-        cluster_for_few(ceil_div<int64_t>(problem_.rows, neighbours), widest));
+    const int cluster = cluster_for_few(ceil_div<int64_t>(problem_.rows, neighbours), widest);
     // Lanes along the classes are what coalesces a row that is not a column.
     const int64_t lanes =
-        std::max<int64_t>(team_size(kBytesPerThread) / plan.cluster,
+        std::max<int64_t>(team_size(kBytesPerThread) / cluster,
                           plan.columns ? 1 : std::min(problem_.classes / 4, kWarpSize));
     // Wide teams of columns may need more shared memory for their records than is worth having.
     for (int most = widest; most > 0; most /= 2) {
+      plan.cluster = overrides_.cluster.value_or(std::min(cluster, most));
       plan.lanes = overrides_.lanes.value_or(fit(lanes, 1, most));
       plan.threads =
           std::max(threads_for(plan.lanes), std::min(plan.lanes * neighbours, kMaxThreads));
