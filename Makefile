@@ -1,6 +1,6 @@
 # Each target sets up what it needs in $(VENV), on top of the packages that $(PYTHON) already has.
 PYTHON ?= python3
-VENV ?= .venv
+VENV ?= .venv-make
 # Passed on to pytest, the demo or the benchmark.
 ARGS ?=
 

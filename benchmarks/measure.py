@@ -73,6 +73,8 @@ def measure(suite: Suite, case: Case, names: list[str]) -> Result:
     dense = inputs.logits.detach().clone()
     shape = "×".join(map(str, dense.shape)) + " " + str(case.dtype).removeprefix("torch.")
     result = Result(case.name, shape, clock(dense.clone))
+    if suite.clock == "graph":  # a graph's copy node is slower than a plain copy at some sizes
+        result.copy_ms = min(result.copy_ms, timing.by_events(dense.clone))
     del dense
 
     for name in names:

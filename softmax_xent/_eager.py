@@ -67,15 +67,15 @@ class CrossEntropy(torch.autograd.Function):
                 grad = torch.empty_like(input)
                 guess = _waiting[input.device] = _Guess(grad)
         loss, state = _kernels.forward(which_pass, input, target, weight, normalizer, options, grad)
-        ctx.save_for_backward(input, target, weight)
-        ctx.call = options, state, inplace, normalizer
+        ctx.save_for_backward(input, target, weight, normalizer)
+        ctx.call = options, state, inplace
         ctx.guess = guess
         return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        input, target, weight = ctx.saved_tensors
-        options, state, inplace, normalizer = ctx.call
+        input, target, weight, normalizer = ctx.saved_tensors
+        options, state, inplace = ctx.call
         needs = ctx.needs_input_grad
         # Autograd clones a gradient that anybody else refers to, and a second backward must not
         # write to one that it has handed out.

@@ -107,10 +107,11 @@ class TestEitherWay:
         cross_entropy(input, torch.tensor(Y), reduction="none").sum().backward()
         assert_near(input.grad, G)
 
-    @pytest.mark.parametrize("edited", range(3), ids=["input", "target", "weight"])
+    @pytest.mark.parametrize("edited", range(4), ids=["input", "target", "weight", "normalizer"])
     def test_arguments_edited_before_backward(self, planned_device, edited):
-        arguments = torch.tensor(X, requires_grad=True) * 1, torch.tensor(Y), torch.ones(3)
-        loss = cross_entropy(*arguments)
+        input = torch.tensor(X, requires_grad=True) * 1
+        arguments = input, torch.tensor(Y), torch.ones(3), torch.tensor(2.0)
+        loss = cross_entropy(*arguments[:3], normalizer=arguments[3])
         arguments[edited].zero_()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()

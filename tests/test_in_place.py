@@ -134,6 +134,13 @@ class TestLossAndGrad:
         loss_and_grad(both[:, :3], torch.tensor(Y), out=both[:, 3:], reduction="sum")
         assert_near(both, torch.cat([torch.tensor(X), torch.tensor(G)], 1))
 
+    def test_an_empty_slice_as_out(self, device):
+        whole = torch.ones(4, 1000)
+        labels = torch.zeros(0, dtype=torch.long)
+        loss, _ = loss_and_grad(torch.ones(0, 5), labels, out=whole[:0, :5], reduction="sum")
+        assert loss == 0
+        assert whole.all()
+
     def test_makes_no_graph(self, planned_device):
         results = loss_and_grad(torch.tensor(X, requires_grad=True), torch.tensor(Y))
         assert not any(result.requires_grad for result in results)

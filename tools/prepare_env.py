@@ -23,8 +23,9 @@ def create(folder: Path) -> Path:
     marker = folder / "made-from"
     if marker.exists() and marker.read_text() == sys.executable:
         return python
-    # Only an environment of our own making is cleared.
-    venv.create(folder, clear=marker.exists(), symlinks=True, with_pip=find_spec("pip") is None)
+    if folder.exists() and not marker.exists():
+        sys.exit(f"{folder} exists and was not made by this script. Remove it, or set VENV.")
+    venv.create(folder, clear=True, symlinks=True, with_pip=find_spec("pip") is None)
     # --system-site-packages would skip the packages of an enclosing virtual environment.
     outer = [*site.getsitepackages(), *([site.getusersitepackages()] * bool(site.ENABLE_USER_SITE))]
     lines = [str(Path.cwd()), *(f"import site; site.addsitedir({path!r})" for path in outer)]

@@ -72,7 +72,7 @@ class Describer {
     int64_t extent = 1;
     for (size_t axis = 0; axis < sizes.size(); ++axis) extent += (sizes[axis] - 1) * strides[axis];
     const Operand operand{array(tensor, name, written), classes() > 1 ? strides[class_axis_] : 1,
-                          extent};
+                          tensor.numel() > 0 ? extent : 0};
     require(is_floating(operand.dtype), name);
     return operand;
   }

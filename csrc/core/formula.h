@@ -55,29 +55,33 @@ class Formula {
       }
       return;
     }
+    // The batch is summed apart, since small terms added one by one to a large sum would be lost.
     V terms[kCount];
-    // A long run of equal shares would drift if each were added to the running sum by itself.
     V mass = share(batch[0]);
+    V dot{};
     XENT_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const V shifted = batch[i].logit - record.max;
       terms[i] = Math<V>::exp(shifted);
-      if constexpr (spreads_mass(kProfile)) {
-        if (i > 0) mass += share(batch[i]);
-        record.dot = add_term(record.dot, share(batch[i]), shifted);
-      }
+      if (i > 0) mass += share(batch[i]);
+      dot = add_term(dot, share(batch[i]), shifted);
     }
-    if constexpr (spreads_mass(kProfile)) record.mass += mass;
+    if constexpr (spreads_mass(kProfile)) {
+      record.mass += mass;
+      record.dot += dot;
+    }
     if constexpr (may_have_labels(kProfile)) hide_label(terms);
+    V rest = -V{};  // unlike +0, adding to this costs no instruction
     XENT_UNROLL
     for (const V& term : terms) {
       if constexpr (RowRecord::kCountsPeaks) {
         record.peaks = term == 1 ? record.peaks + 1 : record.peaks;
-        record.rest = term == 1 ? record.rest : record.rest + term;
+        rest = term == 1 ? rest : rest + term;
       } else {
-        record.rest += term;
+        rest += term;
       }
     }
+    record.rest += rest;
   }
 
   template <int kCount, class HideLabel>

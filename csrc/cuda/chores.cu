@@ -10,14 +10,19 @@ namespace {
 // Static, since the first call may come under graph capture, where nothing can be allocated.
 __device__ GuessSlot guesses[kGuessSlots];
 
-__device__ Totals sum_partials(const Problem& problem, int count, bool losses, bool weights) {
-  Totals totals;
-#pragma unroll 8
-  for (int i = threadIdx.x; i < count; i += blockDim.x) {
-    if (losses) totals.loss += problem.partial_losses()[i];
-    if (weights) totals.weight += problem.partial_weights()[i];
+// All of a thread's loads are in flight at once: by now they may have to come from DRAM.
+__device__ __forceinline__ double sum_share(const double* partials, int count) {
+  double values[kMaxPartials / kMaxThreads];
+  int index = threadIdx.x;
+  XENT_UNROLL
+  for (double& value : values) {
+    value = index < count ? partials[index] : 0;
+    index += kMaxThreads;
   }
-  return sum_over_block(totals);
+  double sum = 0;
+  XENT_UNROLL
+  for (const double value : values) sum += value;
+  return sum;
 }
 
 template <class Acc>
@@ -50,7 +55,8 @@ __global__ void __launch_bounds__(kMaxThreads) count_labels(const __grid_constan
 
 __global__ void __launch_bounds__(kMaxThreads) begin(const __grid_constant__ Job job) {
   join_launch_chain();
-  const Totals totals = sum_partials(job.problem, job.plan.counting_blocks, false, true);
+  const Totals totals =
+      sum_over_block({0, sum_share(job.problem.partial_weights(), job.plan.counting_blocks)});
   if (threadIdx.x != 0) return;
   begin_forward(job.problem, totals.weight, guesses[guess_slot_of(job.problem)]);
 }
@@ -63,7 +69,10 @@ __global__ void check(const __grid_constant__ Job job) {
 __global__ void __launch_bounds__(kMaxThreads) end(const __grid_constant__ Job job) {
   const Problem& problem = job.problem;
   join_launch_chain();
-  const Totals totals = sum_partials(problem, job.plan.clusters, true, problem.pass == Pass::kLoss);
+  Totals totals{sum_share(problem.partial_losses(), job.plan.clusters)};
+  if (problem.pass == Pass::kLoss)
+    totals.weight = sum_share(problem.partial_weights(), job.plan.clusters);
+  totals = sum_over_block(totals);
   if (threadIdx.x == 0) end_forward(problem, totals.loss, totals.weight);
 }
 

@@ -17,7 +17,7 @@ struct Job {
 template <class T>
 const void* walking_kernel(const Problem& problem, const Plan& plan);
 
-// The small kernels around the walk. Each runs with kMaxThreads threads or fewer.
+// The small kernels around the walk.
 enum class Chore : uint8_t {
   kCountLabels,  // with one block it also begins the forward pass
   kBeginForward,

@@ -1,4 +1,4 @@
-// Every tuning number of the GPU code is here.
+// The tuning numbers of the GPU code. The figures beside them are an H100's, as ratios to a copy.
 #include "cuda/plan.h"
 
 #include <algorithm>
@@ -23,23 +23,32 @@ constexpr int64_t kBusyThreadsPerMultiprocessor = 512;
 constexpr int kStagedBlocks = 3;
 constexpr int kFewestStagedBlocks = 2;
 
-constexpr int kBlockThreads = 128;
+// For teams within a warp; on rows of 1000 bfloat16, 1.13 against 1.14 with half as many.
+constexpr int kBlockThreads = 256;
 constexpr int kWidestTeam = 512;
 
-// Eight threads' packs make a cache line.
-constexpr int64_t kLanesPerLine = 8;
+// A narrow team's accesses straddle cache lines: on those rows, 16 lanes take 1.13 and 8 take 1.25.
+constexpr int64_t kCoalescingLanes = 16;
+constexpr int64_t kFewestBytesPerLane = 64;
 
 // Rows up to this long waste too much of a team on their loose ends, and go in tiles.
 constexpr int64_t kShortRowBytes = 256;
 
-// Eight blocks of kBlockThreads fill a multiprocessor's registers, and their tiles must fit too.
+// A tile of short rows is one run, and does best small: 2% faster than at twice the size. Columns
+// want long runs: 150 classes take 1.18 at the larger size, and 1.21 at the smaller.
 constexpr int64_t kTileBytes = 24 << 10;
+constexpr int kTileThreads = 128;
+constexpr int kColumnTileFactor = 2;
 constexpr int kMostRowsPerThread = 8;
 
 // A tile's runs cover at least a cache line; an inner axis shorter than a sector has no use for
 // one.
 constexpr int64_t kShortestRunBytes = 128;
 constexpr int64_t kShortestInnerAxisBytes = 32;
+
+// After a right guess, each wave of backward's blocks costs a microsecond to return. After none, a
+// single wave of looping blocks is 7% slower than many. This keeps the first cost near 0.3%.
+constexpr int64_t kBytesPerWave = int64_t{400} << 20;
 
 // Counting is bound by latency up to here, so one block is as quick as many and saves a launch.
 constexpr int64_t kLabelsForOneBlock = int64_t{2} * kLabelsPerThread * kMaxThreads;
@@ -118,14 +127,14 @@ class Planner {
     // A row that is read twice needs a wide team, so that few are in the cache at a time.
     const bool rereads = kernel == Kernel::kStreamed && may_write();
     const int64_t team = team_size(may_write() ? kBytesPerThread : kBytesPerSummingThread);
-    const int64_t coalescing = std::min(kLanesPerLine, row_bytes() / (4 * int64_t{kPackBytes}));
+    const int64_t coalescing = std::min(kCoalescingLanes, row_bytes() / kFewestBytesPerLane);
     return fit(std::max(ceil_div<int64_t>(team, cluster), coalescing), cluster > 1 ? kWarpSize : 1,
                rereads ? kMaxThreads : kWidestTeam);
   }
 
   std::optional<Plan> contiguous(Kernel kernel, int blocks) const {
-    for (int cluster = cluster_for_few(problem_.rows, kBlockThreads); cluster <= largest_cluster();
-         cluster *= 2) {
+    for (int cluster = cluster_for_few(problem_.rows, kBlockThreads / 2);
+         cluster <= largest_cluster(); cluster *= 2) {
       Plan plan;
       plan.kernel = kernel;
       plan.cluster = overrides_.cluster.value_or(cluster);
@@ -143,19 +152,19 @@ class Planner {
     plan.columns = problem_.logits.class_stride != 1;
     const int fewest_rows =
         plan.columns ? fit(std::min(kShortestRunBytes / logit_bytes(), inner().size), 1, 64) : 1;
-    const int64_t that_fit = kTileBytes / std::max<int64_t>(row_bytes(), 1) / 2 + 1;
-    const int64_t to_fill_device =
-        problem_.rows <= kMaxThreads
-            ? problem_.rows
-            : std::max<int64_t>(problem_.rows / device_.multiprocessors / 8, kBlockThreads);
+    const int factor = plan.columns ? kColumnTileFactor : 1;
+    const int threads = problem_.rows <= kMaxThreads ? kMaxThreads : factor * kTileThreads;
+    const int64_t that_fit = factor * kTileBytes / std::max<int64_t>(row_bytes(), 1) / 2 + 1;
+    const int64_t to_fill_device = std::max<int64_t>(
+        problem_.rows * threads / (device_.multiprocessors * int64_t{kMaxThreads}), threads);
     plan.tile_rows =
         overrides_.tile_rows.value_or(fit(std::min({that_fit, to_fill_device, inner().size}),
-                                          fewest_rows, kMostRowsPerThread * kBlockThreads));
-    const int most_lanes = kWidestTeam / std::min(plan.tile_rows, kBlockThreads);
+                                          fewest_rows, kMostRowsPerThread * kTileThreads));
+    // Rows share threads only in a tile too small to give each thread its own.
+    const int most_lanes = plan.tile_rows < kTileThreads ? kWidestTeam / plan.tile_rows : 1;
     plan.lanes = overrides_.lanes.value_or(fit(team_size(kBytesPerThread), 1, most_lanes));
-    const int most_threads = plan.lanes > 1 ? kWidestTeam : threads_for(1);
-    plan.threads = overrides_.threads.value_or(
-        fit(int64_t{plan.tile_rows} * plan.lanes, kWarpSize, most_threads));
+    plan.threads = overrides_.threads.value_or(fit(int64_t{plan.tile_rows} * plan.lanes, kWarpSize,
+                                                   plan.lanes > 1 ? kWidestTeam : threads));
     if (lay_out(plan, problem_, device_) && fit_together(plan, kFewestStagedBlocks)) return plan;
     return std::nullopt;
   }
@@ -205,8 +214,10 @@ Plan make_plan(const Problem& problem, Device device, const Overrides& overrides
 
   const int most = std::clamp(overrides.max_clusters.value_or(kMaxPartials), 1, kMaxPartials);
   plan.clusters = static_cast<int>(std::clamp<int64_t>(plan.steps, 1, most));
-  // After a right guess every block returns at once, and each wave of them costs a microsecond.
-  plan.resident_grid = problem.pass == Pass::kGradientUnlessGuessed;
+  if (problem.pass == Pass::kGradientUnlessGuessed) {
+    const int64_t bytes = problem.rows * problem.classes * bytes_per_class(problem);
+    plan.most_waves = static_cast<int>(std::clamp<int64_t>(bytes / kBytesPerWave, 1, kMaxPartials));
+  }
   plan.counting_blocks = counting_blocks(problem, device);
   plan.overlaps_launches = device.overlaps_launches;
   return plan;

@@ -75,9 +75,10 @@ struct Plan {
   Stage target;
   int shared_bytes = 0;
 
-  int64_t steps = 0;           // how many times `tile_rows` rows are taken, over all blocks
-  int clusters = 0;            // the grid; each loops over its share of the steps
-  bool resident_grid = false;  // launch no more clusters than run at once
+  int64_t steps = 0;  // how many times `tile_rows` rows are taken, over all blocks
+  int clusters = 0;   // the grid; each loops over its share of the steps
+  int most_waves =
+      0;  // if not 0, the grid is at most this many times the clusters that run at once
   int counting_blocks = 1;
   bool overlaps_launches = false;
 };

@@ -75,13 +75,17 @@ class Launcher {
     launch(chore_kernel(chore, job_.problem));
   }
 
+  void sum(Chore which, int partials) {
+    chore(which, 1, std::clamp(round_up(partials, kWarpSize), kWarpSize, kMaxThreads));
+  }
+
   void walk() {
     Plan& plan = job_.plan;
     const void* kernel = walking_kernel_for(job_.problem, plan);
     allow_all_shared_memory(kernel, device_);
     configure(plan.clusters, plan.threads, plan.cluster, plan.shared_bytes);
-    if (plan.resident_grid) {
-      plan.clusters = std::clamp(resident_clusters(kernel), 1, plan.clusters);
+    if (plan.most_waves > 0) {
+      plan.clusters = std::clamp(plan.most_waves * resident_clusters(kernel), 1, plan.clusters);
       config_.gridDim = plan.clusters * plan.cluster;
     }
     launch(kernel);
@@ -143,12 +147,12 @@ Plan run(const Problem& problem, int device, void* stream, const Overrides& over
     if (plan.counting_blocks > 0) {
       launcher.chore(Chore::kCountLabels, plan.counting_blocks, kMaxThreads);
     }
-    if (plan.counting_blocks != 1) launcher.chore(Chore::kBeginForward, 1, kMaxThreads / 4);
+    if (plan.counting_blocks != 1) launcher.sum(Chore::kBeginForward, plan.counting_blocks);
   } else if (problem.pass == Pass::kGradientUnlessGuessed) {
     launcher.chore(Chore::kCheckGuess, 1, 1);
   }
   launcher.walk();
-  if (problem.sums_loss() && plan.clusters > 1) launcher.chore(Chore::kEndForward, 1, kMaxThreads);
+  if (problem.sums_loss() && plan.clusters > 1) launcher.sum(Chore::kEndForward, plan.clusters);
   return plan;
 }
 
