@@ -61,3 +61,27 @@ def chart(results: list[Result], title: str, path: Path) -> None:
     axes.set(title=title, ylabel="time ÷ one copy of the logits")
     figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
     figure.savefig(path, dpi=110)
+
+
+def sweep_chart(results: dict[str, dict[str, dict[int, Result]]], title: str, path: Path) -> None:
+    """A line of panels for each dtype, and a panel for each sweep."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(13, 0.8 + 2.4 * len(results)), layout="constrained")
+    panels = max(map(len, results.values()))
+    grid = figure.subplots(
+        len(results), panels, squeeze=False, width_ratios=[2] + [1] * (panels - 1)
+    )
+    for line, (dtype, sweeps) in zip(grid, results.items(), strict=True):
+        line[0].set_ylabel(f"{dtype}, ms")
+        for axes, (axis, points) in zip(line, sweeps.items(), strict=True):
+            for name in _names(list(points.values())):
+                timed = {value: r.ms[name] for value, r in points.items() if name in r.ms}
+                axes.loglog(list(timed), list(timed.values()), ".-", ms=3, lw=1, label=name)
+            copies = [r.copy_ms for r in points.values()]
+            axes.loglog(list(points), copies, "k--", lw=0.6, label="copy")
+            axes.set_xlabel(axis)
+    handles, labels = grid[0][0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+    figure.suptitle(title)
+    figure.savefig(path, dpi=90)

@@ -9,11 +9,17 @@ import torch
 from benchmarks.contenders import Step
 
 WARM_UP_STEPS = 4
+SECONDS_OF_EVENTS = 0.15  # slow steps are repeated less often
 
 
 def by_events(step: Step, repeats: int = 20) -> float:
-    for _ in range(WARM_UP_STEPS):
+    for _ in range(WARM_UP_STEPS - 1):
         step()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    step()
+    torch.cuda.synchronize()
+    repeats = min(repeats, max(5, int(SECONDS_OF_EVENTS / (time.perf_counter() - start))))
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     # The host gets ahead of the GPU, as it does in training, so that no launch is waited for.
     torch.cuda._sleep(4_000_000)

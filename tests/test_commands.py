@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import softmax_xent
-from benchmarks import cases, measure
+from benchmarks import cases, measure, report, sweep
 from softmax_xent import _C, _kernels, _self_check
 
 
@@ -58,6 +58,29 @@ def test_benchmark_refuses_to_time_a_wrong_result():
     suite = cases.SUITES["cpu"]
     with pytest.raises(AssertionError, match="not timed"):
         measure.measure(suite, suite.cases[-1], ["softmax_xent"])
+
+
+@pytest.mark.cuda
+def test_sweep_measures_every_shape(monkeypatch, tmp_path):
+    monkeypatch.setattr(sweep, "ELEMENTS", 2**12)
+    monkeypatch.setattr(sweep, "MOST_CLASSES", 2**4)
+    monkeypatch.setattr(sweep, "CLASSES_OF_ROW_SWEEPS", (1000,))
+    arguments = ["--dtypes", "float32", "--peers", "torch", "--out", str(tmp_path)]
+    monkeypatch.setattr(sys, "argv", ["sweep", *arguments])
+    sweep.main()
+    results = json.loads((tmp_path / "sweep.json").read_text())["float32"]
+    assert results["classes"].keys() >= {"2", "3", "4", "7", "8", "13", "16"}
+    assert results["rows of 1000 classes"].keys() == {"1", "4", "16"}
+    assert results["classes"]["7"]["ms"].keys() == {"softmax_xent", "torch"}
+
+
+def test_sweep_chart_takes_a_peer_that_failed(tmp_path):
+    points = {
+        2: measure.Result("2", "8×2", 1.0, {"softmax_xent": 1.1, "torch": 4.0}),
+        4: measure.Result("4", "4×4", 1.0, {"softmax_xent": 1.2}, failures={"torch": "Error"}),
+    }
+    report.sweep_chart({"float32": {"classes": points, "rows": points}}, "", tmp_path / "sweep.png")
+    assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_build_without_cuda_says_how_to_rebuild(monkeypatch):
