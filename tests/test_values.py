@@ -71,6 +71,24 @@ def test_more_rows_than_partial_sums(device):
     check(input, target, **options)
 
 
+LABEL_LAYOUTS = {
+    "dense": lambda labels: labels,
+    "int16": lambda labels: labels.short(),
+    "every_other": lambda labels: labels.repeat_interleave(2, 1)[:, ::2],
+    "padded": lambda labels: labels.repeat(1, 2)[:, : labels.shape[1]],
+    "transposed": lambda labels: labels.T.contiguous().T,
+    "expanded": lambda labels: labels[:1].expand_as(labels),
+}
+
+
+@pytest.mark.parametrize("layout", LABEL_LAYOUTS)
+@pytest.mark.parametrize("length", [2001, 400_003], ids=["one_block", "several_rounds"])
+def test_mean_counts_labels_in_any_layout(planned_device, always_guess, layout, length):
+    input = peaked((3, 4, length))
+    target, options = target_of("weighted", input)
+    check(input, LABEL_LAYOUTS[layout](target), **options)
+
+
 @pytest.mark.parametrize("dim", [0, 1, 2, 3, -1, -4])
 def test_class_axis(device, dim):
     input = peaked((5, 18, 3, 70))

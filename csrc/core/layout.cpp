@@ -43,4 +43,9 @@ RowLayout make_row_layout(Axis* axes, int count) {
   return layout;
 }
 
+RowLayout layout_of_target(RowLayout layout) {
+  for (Axis& axis : layout.axes) axis.strides = {0, axis.strides.target};
+  return make_row_layout(layout.axes, layout.rank);
+}
+
 }  // namespace xent

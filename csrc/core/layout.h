@@ -53,4 +53,7 @@ struct RowLayout {
 // Throws std::invalid_argument when more than kMaxRank remain.
 RowLayout make_row_layout(Axis* axes, int count);
 
+// The same rows in the target's own order, with the axes joined that only other arrays keep apart.
+RowLayout layout_of_target(RowLayout layout);
+
 }  // namespace xent

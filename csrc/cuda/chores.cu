@@ -12,37 +12,53 @@ __device__ GuessSlot guesses[kGuessSlots];
 
 // All of a thread's loads are in flight at once: by now they may have to come from DRAM.
 __device__ __forceinline__ double sum_share(const double* partials, int count) {
-  double values[kMaxPartials / kMaxThreads];
-  int index = threadIdx.x;
+  constexpr int kShare = kMaxPartials / kMaxThreads;
+  double values[kShare];
   XENT_UNROLL
-  for (double& value : values) {
-    value = index < count ? partials[index] : 0;
-    index += kMaxThreads;
+  for (int i = 0; i < kShare; ++i) {
+    const int index = threadIdx.x + i * kMaxThreads;
+    values[i] = index < count ? partials[index] : 0;
   }
   double sum = 0;
   XENT_UNROLL
-  for (const double value : values) sum += value;
+  for (int i = 0; i < kShare; ++i) sum += values[i];
   return sum;
 }
 
-template <class Acc>
-__global__ void __launch_bounds__(kMaxThreads) count_labels(const __grid_constant__ Job job) {
-  const Problem& problem = job.problem;
-  join_launch_chain();
-  const int64_t threads = int64_t{gridDim.x} * blockDim.x;
-  Totals totals;
-  for (int64_t first = blockIdx.x * blockDim.x + threadIdx.x; first < problem.rows;
-       first += kLabelsPerThread * threads) {
-    int64_t labels[kLabelsPerThread];
+// From the last row to the first, so that the walk finds its first labels in L2.
+template <class Acc, int kInFlight, class Fetch>
+__device__ __forceinline__ double weigh_share(const Problem& problem, const Fetch& fetch) {
+  const int threads = gridDim.x * kMaxThreads;
+  double weight = 0;
+  XENT_NO_UNROLL
+  for (int64_t last = problem.rows - 1 - (blockIdx.x * kMaxThreads + threadIdx.x); last >= 0;
+       last -= kInFlight * threads) {
+    int64_t labels[kInFlight];
     XENT_UNROLL
-    for (int i = 0; i < kLabelsPerThread; ++i) {
-      const int64_t row = first + i * threads;
-      labels[i] = row < problem.rows
-                      ? read_integer(problem.target, problem.layout.locate(row).target)
-                      : problem.ignore_index;
+    for (int i = 0; i < kInFlight; ++i) {
+      const int64_t row = last - i * threads;
+      labels[i] = row >= 0 ? fetch(row) : problem.ignore_index;
     }
     XENT_UNROLL
-    for (const int64_t label : labels) totals.weight += interpret_label<Acc>(problem, label).weight;
+    for (const int64_t label : labels) weight += interpret_label<Acc>(problem, label).weight;
+  }
+  return weight;
+}
+
+template <class Acc>
+__global__ void __launch_bounds__(kMaxThreads, 1) count_labels(const __grid_constant__ Job job) {
+  const Problem& problem = job.problem;
+  const RowLayout& layout = problem.layout;
+  join_launch_chain();
+  Totals totals;
+  if (layout.rank == 1 && problem.target.dtype == DType::kInt64) {
+    totals.weight = weigh_share<Acc, kLabelsPerThread>(problem, [&](int64_t row) {
+      return problem.target.as<int64_t>()[row * layout.axes[0].strides.target];
+    });
+  } else {
+    totals.weight = weigh_share<Acc, kLabelsPerThread / 2>(problem, [&](int64_t row) {
+      return read_integer(problem.target, layout.locate(row).target);
+    });
   }
   totals = sum_over_block(totals);
   if (threadIdx.x != 0) return;
@@ -66,7 +82,7 @@ __global__ void check(const __grid_constant__ Job job) {
   check_guess(job.problem, guesses[guess_slot_of(job.problem)]);
 }
 
-__global__ void __launch_bounds__(kMaxThreads) end(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kMaxThreads, 1) end(const __grid_constant__ Job job) {
   const Problem& problem = job.problem;
   join_launch_chain();
   Totals totals{sum_share(problem.partial_losses(), job.plan.clusters)};

@@ -51,7 +51,7 @@ constexpr int64_t kShortestInnerAxisBytes = 32;
 constexpr int64_t kBytesPerWave = int64_t{400} << 20;
 
 // Counting is bound by latency up to here, so one block is as quick as many and saves a launch.
-constexpr int64_t kLabelsForOneBlock = int64_t{2} * kLabelsPerThread * kMaxThreads;
+constexpr int64_t kLabelsForOneBlock = int64_t{kLabelsPerThread} * kMaxThreads;
 
 // The first power of two from `least` on that reaches `wanted`, or else `most`.
 int fit(int64_t wanted, int least, int most) {
@@ -199,8 +199,8 @@ class Planner {
 int counting_blocks(const Problem& problem, const Device& device) {
   if (!problem.mean_needs_labels()) return 0;
   if (problem.rows <= kLabelsForOneBlock) return 1;
-  return static_cast<int>(std::min<int64_t>(ceil_div<int64_t>(problem.rows, kMaxThreads),
-                                            int64_t{2} * device.multiprocessors));
+  return static_cast<int>(
+      std::min<int64_t>(ceil_div<int64_t>(problem.rows, kMaxThreads), device.multiprocessors));
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ constexpr int kMaxCluster = 8;
 constexpr int kStaticSharedBytes = 2 * sizeof(double) * kMaxThreads / kWarpSize;  // of totals.cuh
 
 // Labels that one thread of the counting kernel has in flight.
-constexpr int kLabelsPerThread = 4;
+constexpr int kLabelsPerThread = 8;
 
 enum class Kernel : uint8_t {
   kStaged,    // contiguous rows, held in shared memory between the sum and the gradient

@@ -75,6 +75,14 @@ class Launcher {
     launch(chore_kernel(chore, job_.problem));
   }
 
+  // Labels nearly always form one line, however the logits lie, and then no row needs a division.
+  void count_labels() {
+    const RowLayout rows = job_.problem.layout;
+    job_.problem.layout = layout_of_target(rows);
+    chore(Chore::kCountLabels, job_.plan.counting_blocks, kMaxThreads);
+    job_.problem.layout = rows;
+  }
+
   void sum(Chore which, int partials) {
     chore(which, 1, std::clamp(round_up(partials, kWarpSize), kWarpSize, kMaxThreads));
   }
@@ -144,9 +152,7 @@ Plan run(const Problem& problem, int device, void* stream, const Overrides& over
                     static_cast<cudaStream_t>(stream));
 
   if (problem.pass == Pass::kLossAndGradient || problem.pass == Pass::kLossAndGuess) {
-    if (plan.counting_blocks > 0) {
-      launcher.chore(Chore::kCountLabels, plan.counting_blocks, kMaxThreads);
-    }
+    if (plan.counting_blocks > 0) launcher.count_labels();
     if (plan.counting_blocks != 1) launcher.sum(Chore::kBeginForward, plan.counting_blocks);
   } else if (problem.pass == Pass::kGradientUnlessGuessed) {
     launcher.chore(Chore::kCheckGuess, 1, 1);
