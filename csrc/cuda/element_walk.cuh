@@ -29,10 +29,12 @@ struct ElementWalk {
   int lane;
   int lanes;
 
+  template <bool kLabelIsBlank = false>
   __device__ __forceinline__ void absorb(Row<V>& row) const {
     if (!row.kept()) return;
-    for_each_batch<kBatch>(lane,
-                           [&](const auto& batch, int first) { row.absorb(batch, first, lanes); });
+    for_each_batch<kBatch>(lane, [&](const auto& batch, int first) {
+      row.template absorb<kLabelIsBlank>(batch, first, lanes);
+    });
   }
 
   __device__ __forceinline__ void write_output(const Row<V>& row, bool accumulate) const {

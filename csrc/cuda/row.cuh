@@ -61,6 +61,15 @@ class Row {
     if (scales_each_row(problem()) && kept()) scale_ = scale_of_row<Acc>(problem(), offsets());
   }
 
+  // After `prepare`, on a copy that no other thread reads: −inf in the label's place hides its term
+  // once, where otherwise every element would be compared with it.
+  __device__ __forceinline__ void blank_label(typename V::Logit* copy, int class_stride) {
+    static_assert(!spreads_mass(V::kProfile), "the label's logit would be missed in the dot");
+    if (label_.index < 0) return;
+    record_.max = Math<Acc>::max(widen(label_logit_), record_.max);
+    write(copy, label_.index * class_stride, static_cast<Acc>(-INFINITY));
+  }
+
   __device__ __forceinline__ void make_room_for(Acc logit) { record_.make_room_for(logit); }
 
   // The batch is the classes `first`, `first + step` and so on. `add` needs room made for them.
@@ -72,10 +81,11 @@ class Row {
     });
   }
 
-  template <int kCount>
+  template <bool kLabelIsBlank = false, int kCount>
   __device__ __forceinline__ void absorb(const Element<Acc> (&batch)[kCount], int first, int step) {
-    formula_.absorb(record_, batch,
-                    [&](Acc(&terms)[kCount]) { hide(terms, label_.index - first, step); });
+    formula_.absorb(record_, batch, [&](Acc(&terms)[kCount]) {
+      if (!kLabelIsBlank) hide(terms, label_.index - first, step);
+    });
   }
 
   template <Span kSpan>

@@ -136,7 +136,9 @@ __global__ void __launch_bounds__(kMaxThreads) tiled_rows(const __grid_constant_
       const auto walk =
           element_walk<V>(problem, own, targets.row(index), own, team.lane(), team.lanes());
       row.prepare(own.array + own.start, own.stride);
-      walk.absorb(row);
+      constexpr bool kBlanksLabel = kSpan == Span::kThread && V::kProfile == Profile::kLabel;
+      if constexpr (kBlanksLabel) row.blank_label(own.array + own.start, own.stride);
+      walk.template absorb<kBlanksLabel>(row);
       row.finish(team, totals);
       walk.write_output(row, false);
     }
