@@ -1,12 +1,26 @@
 """What only a GPU can show: plans, streams, graphs, memory and very large tensors."""
 
+import math
 import subprocess
 import sys
 
 import pytest
 import torch
 from conftest import PLANS
-from oracle import G, X, Y, assert_matches, assert_near, exact, labels_for, peaked, through_autograd
+from oracle import (
+    FLOATS,
+    G,
+    X,
+    Y,
+    assert_matches,
+    assert_near,
+    check,
+    exact,
+    labels_for,
+    peaked,
+    probabilities_for,
+    through_autograd,
+)
 
 from softmax_xent import _C, cross_entropy, loss_and_grad
 
@@ -29,6 +43,23 @@ def test_forced_plans_are_really_used(name):
     through_autograd(input, labels_for(input))
     wanted = {f"{key}={value}" for key, value in plan.items() if key != "max_clusters"}
     assert wanted <= set(_C.last_plan().split())
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("inner", [(), (96,)], ids=["rows", "columns"])
+@pytest.mark.parametrize("classes", [2, 16, 48, 129, 300, 511, 1000, 2000, 4096, 40_001])
+def test_plans_for_problems_beyond_the_cache(classes, inner, dtype):
+    batch = _C.CUDA_GUESS_FROM_BYTES // (dtype.itemsize * classes * math.prod(inner)) + 1
+    input = peaked((batch, classes, *inner), dtype)
+    check(input, labels_for(input))
+    check(input, probabilities_for(input))
+
+
+@pytest.mark.parametrize("classes", [220_001, 450_001, 2**20 + 1])
+def test_rows_that_fill_a_cluster_or_outgrow_it(classes):
+    input = peaked((21, classes), torch.float32)
+    check(input, labels_for(input))
+    check(input, probabilities_for(input))
 
 
 @pytest.mark.usefixtures("either_way")

@@ -12,16 +12,21 @@ namespace {
 
 // A thread spends hundreds of instructions on a row before its first element, so it should have
 // much of the row to itself. Shared memory limits how much; a row that is only summed has no limit.
+// Teams up to a block's size do 1 to 3% better with half as much.
 constexpr int64_t kBytesPerThread = 256;
 constexpr int64_t kBytesPerSummingThread = 2048;
 
 // When rows are few the GPU is idle anyway, and only the time to the last thread counts.
-constexpr int64_t kBytesPerIdleThread = 128;
-constexpr int64_t kBusyThreadsPerMultiprocessor = 512;
+constexpr int64_t kBytesPerIdleThread = 64;
+constexpr int64_t kBusyThreadsPerMultiprocessor = 224;
 
-// Several blocks must fit a multiprocessor, so that some load while others store.
+// A problem of this many threads gets one block, which needs no second launch for its sum.
+constexpr int kThreadsInLoneBlock = 512;
+
+// Several blocks should fit a multiprocessor, so that some load while others store. Even one beats
+// reading twice: 1.20 against 1.53 on rows of 1 MiB.
 constexpr int kStagedBlocks = 3;
-constexpr int kFewestStagedBlocks = 2;
+constexpr int kFewestOtherBlocks = 2;
 
 // For teams within a warp; on rows of 1000 bfloat16, 1.13 against 1.14 with half as many.
 constexpr int kBlockThreads = 256;
@@ -29,25 +34,26 @@ constexpr int kWidestTeam = 512;
 
 // A narrow team's accesses straddle cache lines: on those rows, 16 lanes take 1.13 and 8 take 1.25.
 constexpr int64_t kCoalescingLanes = 16;
-constexpr int64_t kFewestBytesPerLane = 64;
+constexpr int64_t kSectorBytes = 32;
 
-// Rows up to this long waste too much of a team on their loose ends, and go in tiles.
-constexpr int64_t kShortRowBytes = 256;
+// Rows up to this long are still in L1 for a second read, which then costs less than staging: 1.70
+// against 1.79 on 32 bfloat16.
+constexpr int64_t kRereadRowBytes = 512;
 
-// A tile of short rows is one run, and does best small: 2% faster than at twice the size. Columns
-// want long runs: 150 classes take 1.18 at the larger size, and 1.21 at the smaller.
+// Rows up to this long waste too much of a team on their loose ends, and go in tiles: 1.21 against
+// 1.77 on 300 bfloat16. In a problem that L2 holds, a tile's barriers cost more than that.
+constexpr int64_t kShortRowBytes = 1024;
+constexpr int64_t kShortRowBytesInCache = 128;
+
+// A tile does best small: 2% faster than at twice the size. Columns take that size to give each
+// thread a row, and so get long runs: 150 classes take 1.18, against 1.21.
 constexpr int64_t kTileBytes = 24 << 10;
 constexpr int kTileThreads = 128;
-constexpr int kColumnTileFactor = 2;
-constexpr int kMostRowsPerThread = 8;
+constexpr int64_t kBytesPerTileThread = kTileBytes / kTileThreads;
+constexpr int kMostRowsPerThread = 16;
 
-// A tile's runs cover at least a cache line; an inner axis shorter than a sector has no use for
-// one.
-constexpr int64_t kShortestRunBytes = 128;
-constexpr int64_t kShortestInnerAxisBytes = 32;
-
-// After a right guess, each wave of backward's blocks costs a microsecond to return. After none, a
-// single wave of looping blocks is 7% slower than many. This keeps the first cost near 0.3%.
+// After a right guess, each wave of backward's blocks costs a microsecond to return. After none,
+// few waves of looping blocks are slower than many: 1.62 with one, 1.59 with this, 1.50 with all.
 constexpr int64_t kBytesPerWave = int64_t{400} << 20;
 
 // Counting is bound by latency up to here, so one block is as quick as many and saves a launch.
@@ -72,8 +78,9 @@ class Planner {
 
     std::optional<Plan> plan;
     if (has_inner_class_axis() || has_short_rows()) plan = tiled();
-    for (const int blocks : {kStagedBlocks, kFewestStagedBlocks}) {
-      if (!plan && may_write()) plan = contiguous(Kernel::kStaged, blocks);
+    const bool stages = may_write() && !fits_cache() && row_bytes() > kRereadRowBytes;
+    for (int blocks = kStagedBlocks; blocks > 0 && stages && !plan; --blocks) {
+      plan = contiguous(Kernel::kStaged, blocks);
     }
     if (!plan) plan = contiguous(Kernel::kStreamed, 1);
     return plan ? plan : strided();
@@ -83,18 +90,21 @@ class Planner {
   bool may_write() const { return problem_.pass != Pass::kLoss; }
   int64_t logit_bytes() const { return size_of(problem_.logits.dtype); }
   int64_t row_bytes() const { return problem_.classes * bytes_per_class(problem_); }
+  bool fits_cache() const { return problem_.rows * row_bytes() < kGuessFromBytes; }
   int largest_cluster() const { return device_.has_clusters ? kMaxCluster : 1; }
   const Axis& inner() const { return problem_.layout.axes[0]; }
 
-  // A thread reads its own row of a tile. Rows of a multiple of 64 bytes would share few banks.
+  // A thread reads its own row of a tile, and rows of whole sectors would share few banks: 2.8
+  // against 2.0 on 16 bfloat16. float64 is bound by arithmetic, of which tiles do least.
   bool has_short_rows() const {
-    const int64_t bytes = problem_.classes * logit_bytes();
-    return bytes <= kShortRowBytes && bytes % 64 != 0;
+    if (row_bytes() > (fits_cache() ? kShortRowBytesInCache : kShortRowBytes)) return false;
+    return problem_.classes * logit_bytes() % kSectorBytes != 0 ||
+           problem_.logits.dtype == DType::kFloat64;
   }
 
   bool has_inner_class_axis() const {
     return inner().strides.logits < problem_.logits.class_stride &&
-           inner().size * logit_bytes() >= kShortestInnerAxisBytes;
+           inner().size * logit_bytes() >= kSectorBytes;
   }
 
   bool fit_together(const Plan& plan, int blocks) const {
@@ -116,25 +126,45 @@ class Planner {
     return fit(std::min(idle / 2 + 1, useful), 1, largest_cluster());
   }
 
-  // A problem that one block can hold gets one, which then needs no second launch for its sum.
-  int threads_for(int lanes) const {
+  int block_threads(int lanes, int usual) const {
     const int64_t all = problem_.rows * lanes;
-    const int threads = all <= kMaxThreads ? fit(all, kWarpSize, kMaxThreads) : kBlockThreads;
-    return std::max(lanes, overrides_.threads.value_or(threads));
+    return all <= kThreadsInLoneBlock ? fit(all, kWarpSize, kThreadsInLoneBlock) : usual;
+  }
+
+  int threads_for(int lanes) const {
+    return std::max(lanes, overrides_.threads.value_or(block_threads(lanes, kBlockThreads)));
+  }
+
+  // Wider teams cost more for each row, and narrower ones for each access. They balance here.
+  int coalescing_lanes() const {
+    int lanes = 1;
+    while (lanes < kCoalescingLanes && kSectorBytes * lanes * lanes < row_bytes()) lanes *= 2;
+    return lanes;
+  }
+
+  // A long row that is read twice needs the widest team, so that few are in L2 at a time.
+  bool rereads_long_rows(Kernel kernel) const {
+    return kernel == Kernel::kStreamed && may_write() && !fits_cache() &&
+           row_bytes() >= kMaxThreads * kBytesPerThread / 2;
   }
 
   int contiguous_lanes(Kernel kernel, int cluster) const {
-    // A row that is read twice needs a wide team, so that few are in the cache at a time.
-    const bool rereads = kernel == Kernel::kStreamed && may_write();
-    const int64_t team = team_size(may_write() ? kBytesPerThread : kBytesPerSummingThread);
-    const int64_t coalescing = std::min(kCoalescingLanes, row_bytes() / kFewestBytesPerLane);
-    return fit(std::max(ceil_div<int64_t>(team, cluster), coalescing), cluster > 1 ? kWarpSize : 1,
-               rereads ? kMaxThreads : kWidestTeam);
+    if (rereads_long_rows(kernel)) return kMaxThreads;
+    const auto lanes_at = [&](int64_t bytes) {
+      return ceil_div<int64_t>(team_size(bytes), cluster);
+    };
+    const int64_t wanted =
+        may_write() ? std::max(lanes_at(kBytesPerThread),
+                               std::min<int64_t>(lanes_at(kBytesPerThread / 2), kBlockThreads))
+                    : lanes_at(kBytesPerSummingThread);
+    return fit(wanted, cluster > 1 ? kWarpSize : coalescing_lanes(), kWidestTeam);
   }
 
   std::optional<Plan> contiguous(Kernel kernel, int blocks) const {
-    for (int cluster = cluster_for_few(problem_.rows, kBlockThreads / 2);
-         cluster <= largest_cluster(); cluster *= 2) {
+    const int smallest = rereads_long_rows(kernel)
+                             ? largest_cluster()
+                             : cluster_for_few(problem_.rows, kBlockThreads / 2);
+    for (int cluster = smallest; cluster <= largest_cluster(); cluster *= 2) {
       Plan plan;
       plan.kernel = kernel;
       plan.cluster = overrides_.cluster.value_or(cluster);
@@ -146,26 +176,39 @@ class Planner {
     return std::nullopt;
   }
 
+  int64_t tile_rows_wanted(bool columns) const {
+    const auto that_fit = [&](int64_t bytes) {
+      return bytes / std::max<int64_t>(row_bytes(), 1) / 2 + 1;
+    };
+    const int64_t for_columns = std::min<int64_t>(that_fit(2 * kTileBytes), kTileThreads);
+    const int64_t to_fill_device =
+        std::max<int64_t>(problem_.rows * kTileThreads / device_.multiprocessors / kMaxThreads,
+                          block_threads(1, kTileThreads));
+    return std::min(
+        {std::max(that_fit(kTileBytes), columns ? for_columns : 1), to_fill_device, inner().size});
+  }
+
+  // A column's runs are two sectors long, or else one: 1.6 against 2.4 strided, on 1000 classes.
   std::optional<Plan> tiled() const {
+    const std::optional<Plan> plan = tiled(2 * kSectorBytes);
+    return plan ? plan : tiled(kSectorBytes);
+  }
+
+  std::optional<Plan> tiled(int64_t run_bytes) const {
     Plan plan;
     plan.kernel = Kernel::kTiled;
     plan.columns = problem_.logits.class_stride != 1;
     const int fewest_rows =
-        plan.columns ? fit(std::min(kShortestRunBytes / logit_bytes(), inner().size), 1, 64) : 1;
-    const int factor = plan.columns ? kColumnTileFactor : 1;
-    const int threads = problem_.rows <= kMaxThreads ? kMaxThreads : factor * kTileThreads;
-    const int64_t that_fit = factor * kTileBytes / std::max<int64_t>(row_bytes(), 1) / 2 + 1;
-    const int64_t to_fill_device = std::max<int64_t>(
-        problem_.rows * threads / (device_.multiprocessors * int64_t{kMaxThreads}), threads);
-    plan.tile_rows =
-        overrides_.tile_rows.value_or(fit(std::min({that_fit, to_fill_device, inner().size}),
-                                          fewest_rows, kMostRowsPerThread * kTileThreads));
+        plan.columns ? fit(std::min(run_bytes / logit_bytes(), inner().size), 1, kWarpSize) : 1;
+    plan.tile_rows = overrides_.tile_rows.value_or(
+        fit(tile_rows_wanted(plan.columns), fewest_rows, kMostRowsPerThread * kTileThreads));
     // Rows share threads only in a tile too small to give each thread its own.
     const int most_lanes = plan.tile_rows < kTileThreads ? kWidestTeam / plan.tile_rows : 1;
-    plan.lanes = overrides_.lanes.value_or(fit(team_size(kBytesPerThread), 1, most_lanes));
-    plan.threads = overrides_.threads.value_or(fit(int64_t{plan.tile_rows} * plan.lanes, kWarpSize,
-                                                   plan.lanes > 1 ? kWidestTeam : threads));
-    if (lay_out(plan, problem_, device_) && fit_together(plan, kFewestStagedBlocks)) return plan;
+    plan.lanes = overrides_.lanes.value_or(fit(team_size(kBytesPerTileThread), 1, most_lanes));
+    const int most_threads = plan.lanes > 1 ? kWidestTeam : block_threads(1, kTileThreads);
+    plan.threads = overrides_.threads.value_or(
+        fit(int64_t{plan.tile_rows} * plan.lanes, kWarpSize, most_threads));
+    if (lay_out(plan, problem_, device_) && fit_together(plan, kFewestOtherBlocks)) return plan;
     return std::nullopt;
   }
 
@@ -186,7 +229,7 @@ class Planner {
       plan.lanes = overrides_.lanes.value_or(fit(lanes, 1, most));
       plan.threads =
           std::max(threads_for(plan.lanes), std::min(plan.lanes * neighbours, kMaxThreads));
-      if (lay_out(plan, problem_, device_) && fit_together(plan, kFewestStagedBlocks)) return plan;
+      if (lay_out(plan, problem_, device_) && fit_together(plan, kFewestOtherBlocks)) return plan;
     }
     return std::nullopt;
   }

@@ -30,6 +30,10 @@ void test_choices() {
   expect(plan_for(kH100, 8192, 128256, 1, Pass::kLoss).kernel == Kernel::kStreamed,
          "the loss alone holds nothing");
   expect(plan_for(kH100, 131072, 1000).lanes <= cuda::kWarpSize, "short rows stay within a warp");
+  expect(plan_for(kH100, 1 << 20, 300).kernel == Kernel::kTiled, "loose ends call for tiles");
+  expect(plan_for(kH100, 1 << 20, 16).kernel == Kernel::kStreamed,
+         "which whole sectors don't suit");
+  expect(plan_for(kH100, 256, 1 << 19).kernel == Kernel::kStaged, "a block may fill shared memory");
   expect(plan_for(kH100, 16, 150, 65536).columns, "an inner class axis is walked by columns");
   expect(plan_for(kH100, 100, 10).clusters == 1, "a tiny problem takes one launch");
 }
