@@ -10,6 +10,10 @@
 namespace xent::cuda {
 namespace {
 
+constexpr int64_t kSectorBytes = 32;
+constexpr int64_t kBankBytes = 4;
+constexpr int64_t kAllBanksBytes = kWarpSize * kBankBytes;
+
 // A thread spends hundreds of instructions on a row before its first element, so it should have
 // much of the row to itself. Shared memory limits how much; a row that is only summed has no limit.
 // Teams up to a block's size do 1 to 3% better with half as much.
@@ -34,14 +38,13 @@ constexpr int kWidestTeam = 512;
 
 // A narrow team's accesses straddle cache lines: on those rows, 16 lanes take 1.13 and 8 take 1.25.
 constexpr int64_t kCoalescingLanes = 16;
-constexpr int64_t kSectorBytes = 32;
 
 // Rows up to this long are still in L1 for a second read, which then costs less than staging: 1.70
-// against 1.79 on 32 bfloat16.
+// against 1.79 on 32 bfloat16. With smoothing or probability targets it costs more.
 constexpr int64_t kRereadRowBytes = 512;
 
-// Rows up to this long waste too much of a team on their loose ends, and go in tiles: 1.21 against
-// 1.77 on 300 bfloat16. In a problem that L2 holds, a tile's barriers cost more than that.
+// Rows up to this long waste too much of a team on their loose ends, and go in tiles: 1.20 against
+// 1.36 on 300 bfloat16. In a problem that L2 holds, a tile's barriers cost more than that.
 constexpr int64_t kShortRowBytes = 1024;
 constexpr int64_t kShortRowBytesInCache = 128;
 
@@ -50,10 +53,11 @@ constexpr int64_t kShortRowBytesInCache = 128;
 constexpr int64_t kTileBytes = 24 << 10;
 constexpr int kTileThreads = 128;
 constexpr int64_t kBytesPerTileThread = kTileBytes / kTileThreads;
+constexpr int64_t kRowBytesOfTwoTileThreads = 2 * kBytesPerTileThread;
 constexpr int kMostRowsPerThread = 16;
 
 // After a right guess, each wave of backward's blocks costs a microsecond to return. After none,
-// few waves of looping blocks are slower than many: 1.62 with one, 1.59 with this, 1.50 with all.
+// few waves of looping blocks are slower than many: 1.62 with one, and 1.59 with this.
 constexpr int64_t kBytesPerWave = int64_t{400} << 20;
 
 // Counting is bound by latency up to here, so one block is as quick as many and saves a launch.
@@ -78,7 +82,9 @@ class Planner {
 
     std::optional<Plan> plan;
     if (has_inner_class_axis() || has_short_rows()) plan = tiled();
-    const bool stages = may_write() && !fits_cache() && row_bytes() > kRereadRowBytes;
+    const bool rereads_from_l1 =
+        row_bytes() <= kRereadRowBytes && profile_of(problem_) == Profile::kLabel;
+    const bool stages = may_write() && !fits_cache() && !rereads_from_l1;
     for (int blocks = kStagedBlocks; blocks > 0 && stages && !plan; --blocks) {
       plan = contiguous(Kernel::kStaged, blocks);
     }
@@ -94,12 +100,20 @@ class Planner {
   int largest_cluster() const { return device_.has_clusters ? kMaxCluster : 1; }
   const Axis& inner() const { return problem_.layout.axes[0]; }
 
-  // A thread reads its own row of a tile, and rows of whole sectors would share few banks: 2.8
-  // against 2.0 on 16 bfloat16. float64 is bound by arithmetic, of which tiles do least.
+  // Neighbouring rows of a tile meet in the same banks when they are whole sectors: 2.8 against 2.0
+  // on 16 bfloat16. So do wide teams of halves on nearly whole rounds of banks: 1.6 against 1.3.
+  bool rows_would_share_banks() const {
+    const int64_t bytes = problem_.classes * logit_bytes();
+    const bool wide_on_halves = bytes > kRowBytesOfTwoTileThreads && logit_bytes() < kBankBytes;
+    const bool nearly_whole = (bytes + kBankBytes) % kAllBanksBytes <= 2 * kBankBytes;
+    return bytes % kSectorBytes == 0 || (wide_on_halves && nearly_whole);
+  }
+
+  // float64 is bound by arithmetic, of which tiles do least, whatever the banks.
   bool has_short_rows() const {
-    if (row_bytes() > (fits_cache() ? kShortRowBytesInCache : kShortRowBytes)) return false;
-    return problem_.classes * logit_bytes() % kSectorBytes != 0 ||
-           problem_.logits.dtype == DType::kFloat64;
+    const int64_t longest = problem_.has_labels() ? kShortRowBytes : kRowBytesOfTwoTileThreads;
+    if (row_bytes() > (fits_cache() ? kShortRowBytesInCache : longest)) return false;
+    return problem_.logits.dtype == DType::kFloat64 || !rows_would_share_banks();
   }
 
   bool has_inner_class_axis() const {
@@ -137,8 +151,11 @@ class Planner {
 
   // Wider teams cost more for each row, and narrower ones for each access. They balance here.
   int coalescing_lanes() const {
+    const int64_t unit = may_write() ? kSectorBytes : 2 * kSectorBytes;
     int lanes = 1;
-    while (lanes < kCoalescingLanes && kSectorBytes * lanes * lanes < row_bytes()) lanes *= 2;
+    while (lanes < kCoalescingLanes && unit * lanes * lanes < problem_.classes * logit_bytes()) {
+      lanes *= 2;
+    }
     return lanes;
   }
 

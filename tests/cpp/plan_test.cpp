@@ -33,6 +33,7 @@ void test_choices() {
   expect(plan_for(kH100, 1 << 20, 300).kernel == Kernel::kTiled, "loose ends call for tiles");
   expect(plan_for(kH100, 1 << 20, 16).kernel == Kernel::kStreamed,
          "which whole sectors don't suit");
+  expect(plan_for(kH100, 1 << 20, 257).kernel == Kernel::kStaged, "nor a round of banks");
   expect(plan_for(kH100, 256, 1 << 19).kernel == Kernel::kStaged, "a block may fill shared memory");
   expect(plan_for(kH100, 16, 150, 65536).columns, "an inner class axis is walked by columns");
   expect(plan_for(kH100, 100, 10).clusters == 1, "a tiny problem takes one launch");
