@@ -46,6 +46,7 @@ def add_cuda(extension: Extension, toolkit: Path, nvcc_flags: list[str]) -> None
     extension.library_dirs += [str(toolkit / "lib64"), str(toolkit / "lib")]
     extension.libraries += ["cudart_static", "dl", "rt", "pthread"]
     extension.extra_link_args.append("-Wl,--exclude-libs,ALL")
+    vars(cpp_extension)["_check_cuda_version"] = lambda *_: None  # it demands torch's own
     # Beside a CPU-only torch, ninja is not told which headers a .cu file reads. It does rebuild
     # when a flag changes.
     headers = b"".join(Path(name).read_bytes() for name in files("core/*.h", "cuda/*.*h"))
