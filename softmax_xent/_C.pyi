@@ -1,10 +1,10 @@
 CUDA_BUILD: str | None
 MAX_CLASSES: int
-MAX_PARTIALS: int
+ROWS_OF_LARGEST_STATE: int
 MAX_STRIDED_RANK: int
 STATE_DOUBLES: int
-CPU_GUESS_FROM_BYTES: int
-CUDA_GUESS_FROM_BYTES: int
+GUESS_FROM_BYTES: int
+GUESS_UP_TO_ROWS: int
 
 def has_bad_label() -> bool: ...
 def raise_bad_label(synchronize: bool) -> None: ...
@@ -19,5 +19,7 @@ def force_plan(
     tile_rows: int | None = None,
     max_clusters: int | None = None,
     before_hopper: bool = False,
+    begins_apart: bool = False,
+    ends_apart: bool = False,
 ) -> None: ...
 def last_plan() -> str: ...

@@ -1,40 +1,19 @@
 """The autograd.Function of eager calls: the guessed gradient, and the gradient in place."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from softmax_xent import _C, _kernels, _memory, _reference
+from softmax_xent import _guess, _kernels, _memory, _reference
 from softmax_xent._options import NONE, Options
-
-# Whether `input` is on CUDA → the bytes of logits from which forward guesses.
-GUESS_FROM_BYTES = {False: _C.CPU_GUESS_FROM_BYTES, True: _C.CUDA_GUESS_FROM_BYTES}
-
-
-class _Guess:
-    """Holds a guessed gradient from forward until backward takes it, or the graph is dropped."""
-
-    __slots__ = ("__weakref__", "grad")
-
-    def __init__(self, grad: Tensor) -> None:
-        self.grad = grad
-
-
-# One for each device, so that several heads or micro-batches never hold a buffer each.
-_waiting: weakref.WeakValueDictionary[torch.device, _Guess] = weakref.WeakValueDictionary()
-
-
-def _under_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def _may_overwrite(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
     """Whether autograd's version check would catch anybody who still needs the logits."""
     producer = (input if input._base is None else input._base).grad_fn
-    if producer is None or _under_saved_tensor_hooks() or _memory.may_overlap_itself(input):
+    if producer is None or _guess.under_saved_tensor_hooks() or _memory.may_overlap_itself(input):
         return False
     # What was saved through hooks is not checked, and they may have ended before this call.
     result = getattr(producer, "_raw_saved_result", None)
@@ -58,14 +37,11 @@ class CrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         which_pass, grad, guess = _kernels.LOSS, None, None
         inplace = inplace_backward and _may_overwrite(input, target, weight)
-        # The pass depends on the problem alone, so the loss's bits never depend on the guess.
-        large = input.nbytes >= GUESS_FROM_BYTES[input.is_cuda]
-        if large and options.reduction != NONE and ctx.needs_input_grad[0]:
+        reduced = options.reduction != NONE
+        if reduced and ctx.needs_input_grad[0] and _guess.pays(input, target, options):
             which_pass = _kernels.LOSS_AND_GUESS
-            # Checkpointing and offloading are there to free what a guess would hold.
-            if not (inplace or input.device in _waiting or _under_saved_tensor_hooks()):
-                grad = torch.empty_like(input)
-                guess = _waiting[input.device] = _Guess(grad)
+            if not inplace and (guess := _guess.reserve(input)):
+                grad = guess.grad
         loss, state = _kernels.forward(which_pass, input, target, weight, normalizer, options, grad)
         ctx.save_for_backward(input, target, weight, normalizer)
         ctx.call = options, state, inplace

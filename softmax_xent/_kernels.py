@@ -1,4 +1,6 @@
-"""Allocates what the compiled operator fills, and calls it."""
+"""Allocates what the compiled operators fill, and calls them."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -10,11 +12,14 @@ from softmax_xent._options import NONE, Options, accumulator
 LOSS, LOSS_AND_GRADIENT, LOSS_AND_GUESS, GRADIENT, GRADIENT_UNLESS_GUESSED = range(5)
 OF_LOGITS, OF_TARGET, OF_WEIGHT = range(3)
 
-_run = torch.ops.softmax_xent.run.default._op  # without the Python frame around it
+# Without the Python frames around them.
+_forward = torch.ops.softmax_xent.forward.default._op
+_backward = torch.ops.softmax_xent.backward.default._op
 
 # Autograd is the callers' business, and its fallback would cost each call a microsecond.
 _library = torch.library.Library("softmax_xent", "FRAGMENT")
-_library.impl("run", torch.library.fallthrough_kernel, "Autograd")
+_library.impl("forward", torch.library.fallthrough_kernel, "Autograd")
+_library.impl("backward", torch.library.fallthrough_kernel, "Autograd")
 
 
 def before_cuda_call() -> None:
@@ -31,10 +36,17 @@ def before_cuda_call() -> None:
 
 def new_loss(input: Tensor, options: Options) -> Tensor:
     if options.reduction != NONE:
-        return input.new_empty((), dtype=options.loss_dtype)
+        return input.new_empty_strided((), (), dtype=options.loss_dtype)  # parsed the fastest
     shape = tuple(input.shape)
     dim = options.dim
     return input.new_empty(shape[:dim] + shape[dim + 1 :], dtype=options.loss_dtype)
+
+
+def count_rows(input: Tensor, target: Tensor, options: Options) -> int:
+    if not target.is_floating_point():
+        return target.numel()
+    sizes = tuple(input.shape)
+    return math.prod(sizes[: options.dim] + sizes[options.dim + 1 :])
 
 
 def forward(
@@ -50,16 +62,15 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """Returns the loss, and the state that `backward` needs."""
     dim, ignore_index, smoothing, reduction, from_logits, _ = options
-    if weight is not None:
-        weight = _as_kernel_weight(weight, input)
+    mode = which_pass | accumulate << 8 | from_logits << 12 | reduction << 16 | dim << 20
     loss = new_loss(input, options)
-    classes = input.shape[dim]
-    rows = input.numel() // classes if classes else _C.MAX_PARTIALS
-    state = input.new_empty(_C.STATE_DOUBLES + 2 * min(rows, _C.MAX_PARTIALS), dtype=torch.float64)
-    _run(
-        input, target, weight, normalizer, grad_scale, loss, grad, state,
-        which_pass, dim, ignore_index, smoothing, reduction, from_logits, OF_LOGITS, accumulate,
-    )  # fmt: skip
+    rows = min(count_rows(input, target, options), _C.ROWS_OF_LARGEST_STATE)
+    state = input.new_empty(_C.STATE_DOUBLES + 2 * rows, dtype=torch.float64)
+    if weight is None and normalizer is None and grad_scale is None:  # None takes time to parse
+        _forward(input, target, state, loss, grad, mode, ignore_index, smoothing)
+    else:
+        extras = _as_kernel_weight(weight, input), normalizer, grad_scale
+        _forward(input, target, state, loss, grad, mode, ignore_index, smoothing, *extras)
     return loss, state
 
 
@@ -76,14 +87,11 @@ def backward(
 ) -> Tensor:
     """Fills `output`, which has the input's shape, and returns it."""
     dim, ignore_index, smoothing, reduction, from_logits, _ = options
-    if weight is not None:
-        weight = _as_kernel_weight(weight, input)
+    mode = which_pass | derivative << 4 | from_logits << 12 | reduction << 16 | dim << 20
     if reduction == NONE and upstream.dim() >= _C.MAX_STRIDED_RANK:
         upstream = upstream.contiguous()
-    _run(
-        input, target, weight, None, upstream, None, output, state,
-        which_pass, dim, ignore_index, smoothing, reduction, from_logits, derivative,
-    )  # fmt: skip
+    extras = () if weight is None else (_as_kernel_weight(weight, input),)
+    _backward(input, target, state, upstream, output, mode, ignore_index, smoothing, *extras)
     return output
 
 
@@ -107,6 +115,8 @@ def gradient(
     return (terms.sum(row_axes) if row_axes else terms).to(weight.dtype)
 
 
-def _as_kernel_weight(weight: Tensor, input: Tensor) -> Tensor:
+def _as_kernel_weight(weight: Tensor | None, input: Tensor) -> Tensor | None:
+    if weight is None:
+        return None
     dtype = accumulator(input.dtype)
     return (weight if weight.dtype is dtype else weight.to(dtype)).contiguous()

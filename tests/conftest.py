@@ -6,16 +6,17 @@ import pytest
 import torch
 
 import softmax_xent
-from softmax_xent import _C, _eager
+from softmax_xent import _C, _guess
 
 # A plan that a problem does not allow falls back to the planner's own.
 PLANS = {
     "planned": {},
     "before_hopper": {"before_hopper": True},
+    "as_if_large": {"begins_apart": True, "ends_apart": True},
     "staged_part_of_warp": {"kernel": "staged", "lanes": 4, "threads": 32, "cluster": 1},
     "staged_warp": {"kernel": "staged", "lanes": 32, "threads": 64, "cluster": 1},
     "staged_block": {"kernel": "staged", "lanes": 512, "cluster": 1, "max_clusters": 3},
-    "staged_pair": {"kernel": "staged", "lanes": 64, "cluster": 2},
+    "staged_pair": {"kernel": "staged", "lanes": 64, "cluster": 2, "begins_apart": True},
     "staged_cluster": {"kernel": "staged", "lanes": 256, "cluster": 8, "max_clusters": 2},
     "streamed_part_of_warp": {"kernel": "streamed", "lanes": 16, "cluster": 1, "max_clusters": 2},
     "streamed_block": {"kernel": "streamed", "lanes": 1024, "cluster": 1},
@@ -66,13 +67,12 @@ def planned_device(request):
 
 @pytest.fixture
 def always_guess(monkeypatch):
-    monkeypatch.setattr(_eager, "GUESS_FROM_BYTES", {False: 0, True: 0})
+    monkeypatch.setattr(_guess, "pays", lambda *_: True)
 
 
 @pytest.fixture(params=["two_passes", "guessing"])
-def either_way(request):
-    if request.param == "guessing":
-        request.getfixturevalue("always_guess")
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(_guess, "pays", lambda *_: request.param == "guessing")
 
 
 @pytest.fixture(autouse=True)
@@ -83,6 +83,6 @@ def _clean_slate():
     yield
     _C.force_plan()
     _C.force_instruction_set()
-    _eager._waiting.clear()
+    _guess._latest.clear()
     with contextlib.suppress(IndexError):
         softmax_xent.check_labels()

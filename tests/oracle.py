@@ -1,13 +1,12 @@
 """The formula in float64 on the same rounded inputs, and a check of every way to compute it."""
 
-import math
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 
 import softmax_xent
-from softmax_xent import _eager
+from softmax_xent import _guess
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
@@ -113,8 +112,12 @@ def through_autograd(input, target, upstream=None, **options):
     return loss.detach(), grad
 
 
-def guessing(from_bytes=0):
-    return mock.patch.object(_eager, "GUESS_FROM_BYTES", {False: from_bytes, True: from_bytes})
+def guessing(pays=True):
+    return mock.patch.object(_guess, "pays", lambda *_: pays)
+
+
+def a_guess_waits():
+    return any(latest() is not None for latest in _guess._latest.values())
 
 
 def check(input, target, **options):
@@ -126,7 +129,7 @@ def check(input, target, **options):
     loss, grad = exact(input, target, upstream=upstream, **options)
     assert_matches(alone, loss, input.dtype)
 
-    with guessing(math.inf):
+    with guessing(False):
         results = [through_autograd(input, target, upstream, **options)]
     if options.get("reduction") != "none":
         with guessing():  # the second guess is right, whatever the first was

@@ -9,6 +9,7 @@ from oracle import (
     G,
     X,
     Y,
+    a_guess_waits,
     assert_near,
     guessing,
     labels_for,
@@ -18,7 +19,7 @@ from oracle import (
 )
 from torch.utils.checkpoint import checkpoint
 
-from softmax_xent import _eager, cross_entropy
+from softmax_xent import cross_entropy
 
 
 def gradcheck_case(kind, dim, reduction):
@@ -120,7 +121,7 @@ class TestEitherWay:
     def test_checkpointing(self, device, reentrant):
         input = torch.tensor(X, requires_grad=True)
         loss = checkpoint(cross_entropy, input, torch.tensor(Y), use_reentrant=reentrant)
-        assert not _eager._waiting
+        assert not a_guess_waits()
         loss.backward()
         assert_near(2 * input.grad, G)
 
@@ -190,11 +191,11 @@ class TestGuess:
         (losses[0] + 2 * losses[1] + 3 * losses[2]).backward()
         for factor, input in enumerate(inputs, 1):
             assert_near(input.grad / factor, G)
-        assert not _eager._waiting
+        assert not a_guess_waits()
 
     def test_a_dropped_graph_frees_it(self, planned_device):
         cross_entropy(torch.tensor(X, requires_grad=True), torch.tensor(Y))
-        assert not _eager._waiting
+        assert not a_guess_waits()
 
 
 def test_the_cpu_bits_do_not_depend_on_the_threads():

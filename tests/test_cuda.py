@@ -41,7 +41,7 @@ def test_forced_plans_are_really_used(name):
     _C.force_plan(**plan)
     input = peaked((131, 19))
     through_autograd(input, labels_for(input))
-    wanted = {f"{key}={value}" for key, value in plan.items() if key != "max_clusters"}
+    wanted = {f"{key}={value}" for key, value in plan.items() if key not in ("max_clusters", "begins_apart")}
     assert wanted <= set(_C.last_plan().split())
 
 
@@ -49,7 +49,7 @@ def test_forced_plans_are_really_used(name):
 @pytest.mark.parametrize("inner", [(), (96,)], ids=["rows", "columns"])
 @pytest.mark.parametrize("classes", [2, 16, 48, 129, 300, 511, 1000, 2000, 4096, 40_001])
 def test_plans_for_problems_beyond_the_cache(classes, inner, dtype):
-    batch = _C.CUDA_GUESS_FROM_BYTES // (dtype.itemsize * classes * math.prod(inner)) + 1
+    batch = _C.GUESS_FROM_BYTES // (dtype.itemsize * classes * math.prod(inner)) + 1
     input = peaked((batch, classes, *inner), dtype)
     check(input, labels_for(input))
     check(input, probabilities_for(input))

@@ -167,8 +167,6 @@ def test_torchs_parameters_come_first():
 
 
 def test_the_operator_refuses_what_would_run_out_of_bounds():
-    state, loss = torch.empty(8, dtype=torch.float64), torch.empty(())
+    state, loss = torch.empty(_C.STATE_DOUBLES + 4, dtype=torch.float64), torch.empty(())
     with pytest.raises(ValueError, match="target"):
-        torch.ops.softmax_xent.run(
-            torch.tensor(X), zeros(1), None, None, None, loss, None, state, 0, 1, -100, 0.0, 1, True
-        )
+        torch.ops.softmax_xent.forward(torch.tensor(X), zeros(1), state, loss, None, 1 << 20, 0, 0.0)

@@ -12,7 +12,7 @@ using torch::headeronly::ScalarType;
 
 void require(bool condition, const char* argument) {
   if (condition) return;
-  throw std::invalid_argument(std::string("softmax_xent::run: ") + argument +
+  throw std::invalid_argument(std::string("softmax_xent: an operator's ") + argument +
                               " has the wrong shape, dtype or device");
 }
 
@@ -136,7 +136,7 @@ void describe(const Tensors& tensors, int64_t class_axis, Problem& problem) {
     require(weight.dtype == accumulator_of(problem.logits.dtype), "weight");
     problem.weight = weight.data;
   }
-  problem.has_normalizer = tensors.normalizer.has_value();
+  problem.has_normalizer = tensors.normalizer != nullptr;
   if (tensors.normalizer) problem.normalizer = describer.number(*tensors.normalizer, "normalizer");
   if (tensors.upstream && problem.pass == Pass::kGradient && tensors.upstream->dim() > 0) {
     problem.upstream.array = describer.per_row(*tensors.upstream, "upstream", &Offsets::upstream);
@@ -145,13 +145,14 @@ void describe(const Tensors& tensors, int64_t class_axis, Problem& problem) {
     problem.upstream = describer.number(*tensors.upstream, "upstream");
   }
 
-  if (problem.computes_loss()) {
+  require(problem.computes_loss() == (tensors.loss != nullptr), "loss");
+  if (tensors.loss) {
     const int64_t length = problem.sums_loss() ? 1 : problem.rows;
-    problem.loss = describer.flat(tensors.loss.value(), "loss", length, true);
+    problem.loss = describer.flat(*tensors.loss, "loss", length, true);
     require(is_floating(problem.loss.dtype), "loss");
   }
-  if (tensors.output || !problem.computes_loss()) {
-    problem.output = describer.per_class(tensors.output.value(), "output", &Offsets::output, true);
+  if (tensors.output) {
+    problem.output = describer.per_class(*tensors.output, "output", &Offsets::output, true);
     require(
         problem.derivative != Derivative::kLogits || problem.output.dtype == problem.logits.dtype,
         "output");

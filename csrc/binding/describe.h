@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 
 #include "binding/stable_torch.h"
 #include "core/problem.h"
@@ -11,15 +10,16 @@ namespace xent::binding {
 
 using torch::stable::Tensor;
 
+// A pointer is null where the call has no such tensor.
 struct Tensors {
   const Tensor& input;
   const Tensor& target;
-  const std::optional<Tensor>& weight;
-  const std::optional<Tensor>& normalizer;
-  const std::optional<Tensor>& upstream;
-  const std::optional<Tensor>& loss;
-  const std::optional<Tensor>& output;
   const Tensor& state;
+  const Tensor* weight;
+  const Tensor* normalizer;
+  const Tensor* upstream;
+  const Tensor* loss;
+  const Tensor* output;
 };
 
 // Fills in the arrays of a problem whose options are set. The Python layer words the errors that

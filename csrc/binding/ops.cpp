@@ -1,4 +1,4 @@
-// The one operator. Python allocates every tensor, since an out-of-memory error raised inside the
+// The operators. Python allocates every tensor, since an out-of-memory error raised inside the
 // stable ABI loses its type.
 #include <dlfcn.h>
 
@@ -49,47 +49,84 @@ void run_on_gpu(const Problem& /*problem*/, int32_t /*device*/) {
 }
 #endif
 
-template <class Enum>
-Enum to_enum(int64_t value, Enum last) {
-  if (value < 0 || value > static_cast<int64_t>(last)) {
-    throw std::invalid_argument("softmax_xent::run: an option is out of range");
-  }
-  return static_cast<Enum>(value);
-}
+// An argument that is not a tensor costs torch a fifth of a microsecond to parse, so the small ones
+// travel as the hexadecimal digits of one, in the order of _kernels.py.
+class Digits {
+ public:
+  explicit Digits(int64_t digits) : rest_(digits) {}
 
-void run(const Tensor& input, const Tensor& target, const std::optional<Tensor>& weight,
-         const std::optional<Tensor>& normalizer, const std::optional<Tensor>& upstream,
-         const std::optional<Tensor>& loss, const std::optional<Tensor>& output,
-         const Tensor& state, int64_t pass, int64_t dim, int64_t ignore_index, double smoothing,
-         int64_t reduction, bool from_logits, int64_t derivative, bool accumulate) {
+  template <class Enum>
+  Enum take(Enum last) {
+    const int64_t digit = rest_ & 0xf;
+    if (digit > static_cast<int64_t>(last)) {
+      throw std::invalid_argument("softmax_xent: an operator's mode is out of range");
+    }
+    rest_ >>= 4;
+    return static_cast<Enum>(digit);
+  }
+
+  int64_t rest() const { return rest_; }
+
+ private:
+  int64_t rest_;
+};
+
+void run(const Tensors& tensors, int64_t mode, int64_t ignore_index, double smoothing) {
+  Digits digits(mode);
   Problem problem;
-  problem.pass = to_enum(pass, Pass::kGradientUnlessGuessed);
+  problem.pass = digits.take(Pass::kGradientUnlessGuessed);
+  problem.derivative = digits.take(Derivative::kWeightPerRow);
+  problem.accumulate = digits.take(true);
+  problem.from_logits = digits.take(true);
+  problem.reduction = digits.take(Reduction::kSum);
   problem.ignore_index = ignore_index;
   problem.smoothing = smoothing;
-  problem.reduction = to_enum(reduction, Reduction::kSum);
-  problem.from_logits = from_logits;
-  problem.derivative = to_enum(derivative, Derivative::kWeightPerRow);
-  problem.accumulate = accumulate;
-  describe({input, target, weight, normalizer, upstream, loss, output, state}, dim, problem);
-  if (input.is_cpu()) {
+  describe(tensors, digits.rest(), problem);
+  if (tensors.input.is_cpu()) {
     run_on_cpu(problem);
   } else {
-    run_on_gpu(problem, input.get_device_index());
+    run_on_gpu(problem, tensors.input.get_device_index());
   }
+}
+
+using MaybeTensor = std::optional<Tensor>;
+
+const Tensor* given(const MaybeTensor& tensor) { return tensor ? &*tensor : nullptr; }
+
+void forward(const Tensor& input, const Tensor& target, const Tensor& state, const Tensor& loss,
+             const MaybeTensor& output, int64_t mode, int64_t ignore_index, double smoothing,
+             const MaybeTensor& weight, const MaybeTensor& normalizer, const MaybeTensor& scale) {
+  run({input, target, state, given(weight), given(normalizer), given(scale), &loss, given(output)},
+      mode, ignore_index, smoothing);
+}
+
+void backward(const Tensor& input, const Tensor& target, const Tensor& state,
+              const Tensor& upstream, const Tensor& output, int64_t mode, int64_t ignore_index,
+              double smoothing, const MaybeTensor& weight) {
+  run({input, target, state, given(weight), nullptr, &upstream, nullptr, &output}, mode,
+      ignore_index, smoothing);
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY(softmax_xent, library) {
   library.def(
-      "run(Tensor input, Tensor target, Tensor? weight, Tensor? normalizer, Tensor? upstream, "
-      "Tensor(a!)? loss, Tensor(b!)? output, Tensor(c!) state, int which_pass, int dim, "
-      "int ignore_index, float smoothing, int reduction, bool from_logits, int derivative=0, "
-      "bool accumulate=False) -> ()");
+      "forward(Tensor input, Tensor target, Tensor(a!) state, Tensor(b!) loss, Tensor(c!)? output, "
+      "int mode, int ignore_index, float smoothing, Tensor? weight=None, Tensor? normalizer=None, "
+      "Tensor? scale=None) -> ()");
+  library.def(
+      "backward(Tensor input, Tensor target, Tensor(a!) state, Tensor upstream, Tensor(b!) output, "
+      "int mode, int ignore_index, float smoothing, Tensor? weight=None) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(softmax_xent, CPU, library) { library.impl("run", TORCH_BOX(&run)); }
+STABLE_TORCH_LIBRARY_IMPL(softmax_xent, CPU, library) {
+  library.impl("forward", TORCH_BOX(&forward));
+  library.impl("backward", TORCH_BOX(&backward));
+}
 
-STABLE_TORCH_LIBRARY_IMPL(softmax_xent, CUDA, library) { library.impl("run", TORCH_BOX(&run)); }
+STABLE_TORCH_LIBRARY_IMPL(softmax_xent, CUDA, library) {
+  library.impl("forward", TORCH_BOX(&forward));
+  library.impl("backward", TORCH_BOX(&backward));
+}
 
 }  // namespace xent::binding

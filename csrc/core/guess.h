@@ -2,11 +2,19 @@
 // value seen. A guess decides only whether backward has work left, never what it computes.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "core/problem.h"
 
 namespace xent {
+
+constexpr double kNoGuess = NAN;
+
+// The bits tell 0 from −0, and the values keep a NaN from matching kNoGuess.
+XENT_INLINE bool is_right_guess(double guess, double upstream) {
+  return guess == upstream && bit_cast<uint64_t>(guess) == bit_cast<uint64_t>(upstream);
+}
 
 // Calls on other streams and threads share a slot. Whatever a torn read gives is just a guess.
 struct GuessSlot {
@@ -17,7 +25,7 @@ struct GuessSlot {
   XENT_INLINE bool steady() const { return changes_in_a_row < 2; }
 
   XENT_INLINE void observe(double upstream) {
-    if (bit_cast<uint64_t>(upstream) == bit_cast<uint64_t>(last_seen)) {
+    if (is_right_guess(last_seen, upstream)) {
       changes_in_a_row = 0;
     } else if (steady()) {
       ++changes_in_a_row;

@@ -14,6 +14,9 @@ constexpr int64_t kMaxClasses = int64_t{1} << 30;
 // The most partial sums that a call keeps. One block adds them up in a few microseconds.
 constexpr int kMaxPartials = 16384;
 
+// Beyond one for each row, since a few long rows are shared out in parts.
+constexpr int kSparePartials = 256;
+
 // The values are torch's.
 enum class Reduction : uint8_t { kNone, kMean, kSum };
 
@@ -49,16 +52,18 @@ struct Number {
 // What one launch leaves for the next, and the forward pass for the backward.
 struct State {
   double factor;  // the reduction's: 1 over the mean's denominator
-  double guess;   // the upstream value that the output was written for
+  double guess;   // the upstream value that the output was written for; NaN if none
   double scale;   // upstream × factor, for the launch that follows
-  int32_t writes_output;
-  int32_t holds_guess;
+  bool writes_output;
 };
+
+XENT_INLINE constexpr int64_t room_for_partials(int64_t rows) {
+  return rows + kSparePartials < kMaxPartials ? rows + kSparePartials : kMaxPartials;
+}
 
 // The room at `Problem::state`: the State, then partial sums of the losses and of the weights.
 constexpr int64_t state_doubles(int64_t rows) {
-  return static_cast<int64_t>(sizeof(State) / sizeof(double)) +
-         2 * (rows < kMaxPartials ? rows : kMaxPartials);
+  return static_cast<int64_t>(sizeof(State) / sizeof(double)) + 2 * room_for_partials(rows);
 }
 
 struct Problem {
@@ -94,9 +99,7 @@ struct Problem {
   }
 
   XENT_INLINE double* partial_losses() const { return reinterpret_cast<double*>(state + 1); }
-  XENT_INLINE double* partial_weights() const {
-    return partial_losses() + (rows < kMaxPartials ? rows : kMaxPartials);
-  }
+  XENT_INLINE double* partial_weights() const { return partial_losses() + room_for_partials(rows); }
 };
 
 }  // namespace xent

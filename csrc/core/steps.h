@@ -27,24 +27,18 @@ XENT_INLINE double reduction_factor(const Problem& problem, double kept_weight) 
 }
 
 // Before the walk of a pass that computes the loss and may write the gradient.
-XENT_INLINE void begin_forward(const Problem& problem, double kept_weight, GuessSlot slot) {
+XENT_INLINE State begin_forward(const Problem& problem, double kept_weight, GuessSlot slot) {
   const bool guesses = problem.pass == Pass::kLossAndGuess;
   const bool writes = problem.output.data != nullptr && (!guesses || slot.steady());
   const double factor = reduction_factor(problem, kept_weight);
   const double upstream = guesses ? slot.last_seen : problem.upstream.at(0);
-  *problem.state = {factor, upstream, upstream * factor, writes, guesses && writes};
+  return {factor, guesses && writes ? upstream : kNoGuess, upstream * factor, writes};
 }
 
 // Before the walk of kGradientUnlessGuessed. The guess is spent: a graph may replay this step
 // after the output has been overwritten.
-XENT_INLINE void check_guess(const Problem& problem, GuessSlot& slot) {
-  State& state = *problem.state;
-  const double upstream = problem.upstream.at(0);
-  const bool same = bit_cast<uint64_t>(upstream) == bit_cast<uint64_t>(state.guess);
-  state.writes_output = !(state.holds_guess && same);
-  state.scale = upstream * state.factor;
-  state.holds_guess = 0;
-  slot.observe(upstream);
+XENT_INLINE State check_guess(double factor, double guess, double upstream) {
+  return {factor, kNoGuess, upstream * factor, !is_right_guess(guess, upstream)};
 }
 
 // What a walk does about the output.
@@ -54,11 +48,13 @@ struct Output {
   // What a row's gradient is multiplied by before it is rounded, unless each row has its own.
   Acc scale = 0;
 
+  static XENT_INLINE Output of(const State& state) {
+    return {state.writes_output, static_cast<Acc>(state.scale)};
+  }
+
   static XENT_INLINE Output of(const Problem& problem) {
     if (problem.pass == Pass::kLoss) return {};
-    if (problem.pass != Pass::kGradient) {
-      return {problem.state->writes_output != 0, static_cast<Acc>(problem.state->scale)};
-    }
+    if (problem.pass != Pass::kGradient) return of(*problem.state);
     if (problem.reduction == Reduction::kNone) return {true};
     const double factor = problem.reduction == Reduction::kMean ? problem.state->factor : 1;
     return {true, static_cast<Acc>(problem.upstream.at(0) * factor)};
@@ -79,10 +75,14 @@ XENT_INLINE Acc scale_of_row(const Problem& problem, const Offsets& row) {
   return static_cast<Acc>(problem.upstream.at(row.upstream));
 }
 
-// After the walk of a pass that sums the loss. Only kLoss has not seen `kept_weight` before.
-XENT_INLINE void end_forward(const Problem& problem, double loss, double kept_weight) {
-  if (problem.pass == Pass::kLoss) problem.state->factor = reduction_factor(problem, kept_weight);
-  write(problem.loss, 0, has_zero_normalizer(problem) ? NAN : loss * problem.state->factor);
+// After the walk of kLoss, the only pass that has not seen `kept_weight` before.
+XENT_INLINE double settle_factor(const Problem& problem, double kept_weight) {
+  return problem.state->factor = reduction_factor(problem, kept_weight);
+}
+
+// After the walk of a pass that sums the loss.
+XENT_INLINE void end_forward(const Problem& problem, double loss, double factor) {
+  write(problem.loss, 0, has_zero_normalizer(problem) ? NAN : loss * factor);
 }
 
 }  // namespace xent

@@ -152,10 +152,12 @@ std::optional<BadLabel> run(const Problem& problem, ParallelFor parallel_for, In
   if (problem.pass != Pass::kLoss && problem.pass != Pass::kGradient) {
     const std::scoped_lock lock(guesses_mutex);
     GuessSlot& slot = guesses[guess_slot_of(problem)];
+    State& state = *problem.state;
     if (problem.computes_loss()) {
-      begin_forward(problem, kept_weight, slot);
+      state = begin_forward(problem, kept_weight, slot);
     } else {
-      check_guess(problem, slot);
+      state = check_guess(state.factor, state.guess, problem.upstream.at(0));
+      slot.observe(problem.upstream.at(0));
     }
   }
   const auto output = Output<double>::of(problem);
@@ -167,7 +169,9 @@ std::optional<BadLabel> run(const Problem& problem, ParallelFor parallel_for, In
       Tasks(problem.rows, rows_per_task(problem), parallel_for)
           .sum(problem.sums_loss() ? problem.partial_losses() : nullptr,
                [&](int64_t first, int64_t end) { return walk(problem, first, end); });
-  if (problem.sums_loss()) end_forward(problem, loss, kept_weight);
+  if (!problem.sums_loss()) return std::nullopt;
+  if (problem.pass == Pass::kLoss) settle_factor(problem, kept_weight);
+  end_forward(problem, loss, problem.state->factor);
   return std::nullopt;
 }
 

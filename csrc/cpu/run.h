@@ -21,9 +21,6 @@ const std::vector<InstructionSet>& instruction_sets();
 
 const char* name_of(InstructionSet set);
 
-// Bytes of logits from which a guess saves more than it costs the Python layer.
-constexpr int64_t kGuessFromBytes = int64_t{64} << 10;
-
 // Does nothing if a label is out of range, and returns the first such. The result's bits do not
 // depend on the number of threads.
 std::optional<BadLabel> run(const Problem& problem, ParallelFor parallel_for, InstructionSet set);

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kMaxThreads) contiguous_rows(const __grid_cons
 
   join_launch_chain();
   int64_t label = label_of(first_row + team.index());
-  const auto output = Output<Acc>::of(problem);
+  const auto output = output_of_walk<Acc>(job, team);
   if (output.leaves_nothing_to_do(problem)) return;
   team.open();
   Totals totals;
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kMaxThreads) contiguous_rows(const __grid_cons
     if (kStaged && more) team.sync();
   }
   team.close();
-  publish(problem, plan, team, totals);
+  publish(job, team, totals);
 }
 
 }  // namespace xent::cuda

@@ -1,6 +1,7 @@
 // The kernels, as the launching code knows them.
 #pragma once
 
+#include "core/guess.h"
 #include "core/problem.h"
 #include "cuda/label_alarm.h"
 #include "cuda/plan.h"
@@ -10,6 +11,8 @@ namespace xent::cuda {
 // Every kernel's one argument.
 struct Job {
   LabelAlarm alarm;
+  GuessSlot* guess;
+  unsigned* arrivals;  // if not null, the last cluster to arrive ends the forward pass
   Plan plan;
   Problem problem;
 };

@@ -49,7 +49,7 @@ constexpr int64_t kShortRowBytes = 1024;
 constexpr int64_t kShortRowBytesInCache = 128;
 
 // A tile does best small: 2% faster than at twice the size. Columns take that size to give each
-// thread a row, and so get long runs: 150 classes take 1.18, against 1.21.
+// thread a row, and so get long runs: 150 classes take 1.15, against 1.21.
 constexpr int64_t kTileBytes = 24 << 10;
 constexpr int kTileThreads = 128;
 constexpr int64_t kBytesPerTileThread = kTileBytes / kTileThreads;
@@ -62,6 +62,13 @@ constexpr int64_t kBytesPerWave = int64_t{400} << 20;
 
 // Counting is bound by latency up to here, so one block is as quick as many and saves a launch.
 constexpr int64_t kLabelsForOneBlock = int64_t{kLabelsPerThread} * kMaxThreads;
+
+// The walk's last block adds up this many sooner than another launch would.
+constexpr int kPartialsForOneWarp = 512;
+
+bool fits_cache(const Problem& problem) {
+  return problem.rows * problem.classes * bytes_per_class(problem) < kGuessFromBytes;
+}
 
 // The first power of two from `least` on that reaches `wanted`, or else `most`.
 int fit(int64_t wanted, int least, int most) {
@@ -96,7 +103,7 @@ class Planner {
   bool may_write() const { return problem_.pass != Pass::kLoss; }
   int64_t logit_bytes() const { return size_of(problem_.logits.dtype); }
   int64_t row_bytes() const { return problem_.classes * bytes_per_class(problem_); }
-  bool fits_cache() const { return problem_.rows * row_bytes() < kGuessFromBytes; }
+  bool fits_cache() const { return cuda::fits_cache(problem_); }
   int largest_cluster() const { return device_.has_clusters ? kMaxCluster : 1; }
   const Axis& inner() const { return problem_.layout.axes[0]; }
 
@@ -274,8 +281,14 @@ Plan make_plan(const Problem& problem, Device device, const Overrides& overrides
 
   const int most = std::clamp(overrides.max_clusters.value_or(kMaxPartials), 1, kMaxPartials);
   plan.clusters = static_cast<int>(std::clamp<int64_t>(plan.steps, 1, most));
-  if (problem.pass == Pass::kGradientUnlessGuessed) {
-    const int64_t bytes = problem.rows * problem.classes * bytes_per_class(problem);
+  const int64_t bytes = problem.rows * problem.classes * bytes_per_class(problem);
+  const bool has_first_step = problem.pass != Pass::kLoss && problem.pass != Pass::kGradient;
+  const bool few_rows = problem.rows > 0 && problem.rows <= kGuessUpToRows;
+  plan.begins_itself = has_first_step && few_rows && fits_cache(problem) &&
+                       plan.clusters * plan.cluster <= room_for_partials(problem.rows) &&
+                       !overrides.begins_apart;
+  plan.ends_itself = plan.clusters <= kPartialsForOneWarp && !overrides.ends_apart;
+  if (problem.pass == Pass::kGradientUnlessGuessed && !plan.begins_itself) {
     plan.most_waves = static_cast<int>(std::clamp<int64_t>(bytes / kBytesPerWave, 1, kMaxPartials));
   }
   plan.counting_blocks = counting_blocks(problem, device);

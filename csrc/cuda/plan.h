@@ -14,7 +14,7 @@ constexpr int kWarpSize = 32;
 constexpr int kPackBytes = 16;
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxCluster = 8;
-constexpr int kStaticSharedBytes = 2 * sizeof(double) * kMaxThreads / kWarpSize;  // of totals.cuh
+constexpr int kStaticSharedBytes = 640;  // of totals.cuh and opening.cuh, rounded up to lines
 
 // Labels that one thread of the counting kernel has in flight.
 constexpr int kLabelsPerThread = 8;
@@ -77,8 +77,12 @@ struct Plan {
 
   int64_t steps = 0;  // how many times `tile_rows` rows are taken, over all blocks
   int clusters = 0;   // the grid; each loops over its share of the steps
-  int most_waves =
-      0;  // if not 0, the grid is at most this many times the clusters that run at once
+  // If not 0, the grid is at most this many times the clusters that run at once.
+  int most_waves = 0;
+
+  // What a small problem does within the walk, and a large one in launches before and after it.
+  bool begins_itself = false;
+  bool ends_itself = false;
   int counting_blocks = 1;
   bool overlaps_launches = false;
 };
@@ -92,11 +96,16 @@ struct Overrides {
   std::optional<int> tile_rows;
   std::optional<int> max_clusters;
   bool before_hopper = false;  // plan as for a GPU without clusters
+  bool begins_apart = false;   // launch the first step by itself, as for a large problem
+  bool ends_apart = false;     // and the last
 };
 
 // Bytes of logits from which a guess saves more than its extra launches cost. Below, the second
 // read comes from L2.
 constexpr int64_t kGuessFromBytes = int64_t{16} << 20;
+
+// Up to this many rows each block can count the labels for itself, so a guess costs no launch.
+constexpr int64_t kGuessUpToRows = 4096;
 
 Plan make_plan(const Problem& problem, Device device, const Overrides& overrides = {});
 

@@ -36,6 +36,17 @@ __device__ __forceinline__ void join_launch_chain() {
 #endif
 }
 
+// Counts one of `expected` arrivals, and returns whether it was the last. That one sees what the
+// others wrote before they arrived, and leaves the counter at 0.
+__device__ __forceinline__ bool arrives_last(unsigned* counter, unsigned expected) {
+  unsigned earlier;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(earlier)
+               : "l"(counter), "r"(expected - 1)
+               : "memory");
+  return earlier == expected - 1;
+}
+
 // The rest is for clusters, which the planner asks for only where the code was compiled with them.
 __device__ __forceinline__ void cluster_arrive() {
 #if __CUDA_ARCH__ >= 900
@@ -46,6 +57,13 @@ __device__ __forceinline__ void cluster_arrive() {
 __device__ __forceinline__ void cluster_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// Unlike the two above, it orders memory accesses.
+__device__ __forceinline__ void cluster_sync() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 #endif
 }
 

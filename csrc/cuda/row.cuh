@@ -5,6 +5,7 @@
 #include "core/label.h"
 #include "core/steps.h"
 #include "cuda/kernels.h"
+#include "cuda/opening.cuh"
 #include "cuda/team.cuh"
 #include "cuda/totals.cuh"
 

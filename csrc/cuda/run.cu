@@ -7,6 +7,7 @@
 
 #include "cuda/kernels.h"
 #include "cuda/runtime.cuh"
+#include "cuda/statics.cuh"
 
 namespace xent::cuda {
 namespace {
@@ -83,6 +84,17 @@ class Launcher {
     job_.problem.layout = rows;
   }
 
+  void begin() {
+    const Pass pass = job_.problem.pass;
+    const int counting_blocks = job_.plan.counting_blocks;
+    if (pass == Pass::kLossAndGradient || pass == Pass::kLossAndGuess) {
+      if (counting_blocks > 0) count_labels();
+      if (counting_blocks != 1) sum(Chore::kBeginForward, counting_blocks);
+    } else if (pass == Pass::kGradientUnlessGuessed) {
+      chore(Chore::kCheckGuess, 1, 1);
+    }
+  }
+
   void sum(Chore which, int partials) {
     chore(which, 1, std::clamp(round_up(partials, kWarpSize), kWarpSize, kMaxThreads));
   }
@@ -148,17 +160,18 @@ class Launcher {
 
 Plan run(const Problem& problem, int device, void* stream, const Overrides& overrides) {
   const Plan plan = make_plan(problem, device_at(device), overrides);
-  Launcher launcher({label_alarm(device), plan, problem}, device,
-                    static_cast<cudaStream_t>(stream));
+  const auto queue = static_cast<cudaStream_t>(stream);
+  const bool has_partials = problem.sums_loss() && plan.clusters > 1;
+  unsigned* arrivals = has_partials && plan.ends_itself ? arrival_counter(device, queue) : nullptr;
+  Launcher launcher({label_alarm(device), guess_slot(problem, device), arrivals, plan, problem},
+                    device, queue);
 
-  if (problem.pass == Pass::kLossAndGradient || problem.pass == Pass::kLossAndGuess) {
-    if (plan.counting_blocks > 0) launcher.count_labels();
-    if (plan.counting_blocks != 1) launcher.sum(Chore::kBeginForward, plan.counting_blocks);
-  } else if (problem.pass == Pass::kGradientUnlessGuessed) {
-    launcher.chore(Chore::kCheckGuess, 1, 1);
-  }
+  if (!plan.begins_itself) launcher.begin();
   launcher.walk();
-  if (problem.sums_loss() && plan.clusters > 1) launcher.sum(Chore::kEndForward, plan.clusters);
+  // One warp adds in the order that the walk would have, had a counter been left.
+  if (has_partials && arrivals == nullptr) {
+    launcher.sum(Chore::kEndForward, plan.ends_itself ? 1 : plan.clusters);
+  }
   return plan;
 }
 

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kMaxThreads) strided_rows(const __grid_constan
   const Formula<V::kProfile, typename V::Acc> formula(problem);
 
   join_launch_chain();
-  const auto output = Output<typename V::Acc>::of(problem);
+  const auto output = output_of_walk<typename V::Acc>(job, team);
   if (output.leaves_nothing_to_do(problem)) return;
   team.open();
   Totals totals;
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kMaxThreads) strided_rows(const __grid_constan
     walk.write_output(row, problem.accumulate);
   }
   team.close();
-  publish(problem, plan, team, totals);
+  publish(job, team, totals);
 }
 
 }  // namespace xent::cuda

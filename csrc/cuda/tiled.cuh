@@ -104,8 +104,10 @@ __global__ void __launch_bounds__(kMaxThreads) tiled_rows(const __grid_constant_
   Totals totals;
 
   join_launch_chain();
-  // Otherwise it is read once the first copies are under way.
-  if (problem.pass == Pass::kGradientUnlessGuessed && !output.of(problem).wanted) return;
+  // Other passes open it once the first copies are under way.
+  const bool guessed = problem.pass == Pass::kGradientUnlessGuessed;
+  if (guessed) output = reopen_output<typename V::Acc>(job, team);
+  if (guessed && !output.wanted) return;
 
   // A tile stays within one line of the innermost axis, where rows lie evenly.
   for (int64_t step = team.cluster(); step < plan.steps; step += plan.clusters) {
@@ -123,7 +125,7 @@ __global__ void __launch_bounds__(kMaxThreads) tiled_rows(const __grid_constant_
       return fetch_label<V>(problem, origin.target + index * inner.strides.target, index < rows);
     };
     int64_t label = label_of(team.index());
-    output = output.of(problem);
+    if (!guessed && step == team.cluster()) output = open_output<typename V::Acc>(job);
     wait_for_copies();
     __syncthreads();
 
@@ -149,7 +151,7 @@ __global__ void __launch_bounds__(kMaxThreads) tiled_rows(const __grid_constant_
     // The next tile's copies must not land on what another thread has yet to store.
     if (step + plan.clusters < plan.steps) __syncthreads();
   }
-  publish(problem, plan, team, totals);
+  publish(job, team, totals);
 }
 
 }  // namespace xent::cuda

@@ -50,9 +50,9 @@ void test_is_launchable(const Problem& problem, const Device& device) {
   expect(plan.cluster == 1 || device.has_clusters, name + "clusters");
   expect(plan.steps * plan.tile_rows >= problem.rows, name + "every row is taken");
   expect(int64_t{plan.slice} * plan.cluster >= problem.classes, name + "every class is taken");
-  const int64_t partials = (state_doubles(problem.rows) - state_doubles(0)) / 2;
-  expect(plan.clusters <= std::max<int64_t>(partials, 1) &&
-             plan.counting_blocks <= std::max<int64_t>(partials, 1),
+  const int64_t partials = room_for_partials(problem.rows);
+  expect(plan.clusters <= partials &&
+             plan.counting_blocks <= partials,
          name + "partial sums");
   if (problem.pass == Pass::kLoss) return;
 
