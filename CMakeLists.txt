@@ -3,6 +3,7 @@ cmake_minimum_required(VERSION 3.24)
 project(softmax_xent LANGUAGES CXX)
 
 option(XENT_CUDA "Build the CUDA kernels, if there is a CUDA compiler" ON)
+option(XENT_SANITIZE "Run the host code under AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -13,6 +14,11 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-trapping-math>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra>")
+if(XENT_SANITIZE)
+  set(sanitizers -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1>")
+  add_link_options("$<HOST_LINK:${sanitizers}>")
+endif()
 
 # The GPU planner is plain C++, so it is built and tested everywhere.
 file(GLOB host_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*.cpp csrc/cuda/*.cpp)
@@ -40,5 +46,7 @@ if(XENT_CUDA AND CMAKE_CUDA_COMPILER)
   file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
   target_sources(xent PRIVATE ${cuda_sources})
   add_xent_test(cuda_test cuda_test.cu)
-  set_tests_properties(cuda_test PROPERTIES SKIP_RETURN_CODE 77)
+  # The CUDA driver maps memory where AddressSanitizer keeps a gap.
+  set_tests_properties(cuda_test PROPERTIES
+    SKIP_RETURN_CODE 77 ENVIRONMENT ASAN_OPTIONS=protect_shadow_gap=0)
 endif()

@@ -9,7 +9,7 @@ PREPARE := $(PYTHON) tools/prepare_env.py $(VENV)
 BUILD := $(RUN) python setup.py --quiet build_ext --inplace
 CXX_FILES = $(shell find csrc tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo test benchmark cpp-test lint clean
+.PHONY: demo test benchmark install-test cpp-test lint clean
 
 demo:
 	$(PREPARE) demo
@@ -25,6 +25,24 @@ benchmark:
 	$(PREPARE) benchmark
 	$(BUILD)
 	$(RUN) python -m benchmarks $(ARGS)
+
+SANITIZERS := memcheck racecheck initcheck synccheck
+.PHONY: sanitize sanitizer-build $(SANITIZERS)
+
+sanitize: $(SANITIZERS)
+
+sanitizer-build:
+	$(PREPARE) test
+	$(BUILD)
+
+# With its cache, torch would hide a stray access inside one large allocation.
+$(SANITIZERS): sanitizer-build
+	$(RUN) PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+		compute-sanitizer --tool $@ --error-exitcode 1 python tests/sanitized_calls.py
+
+install-test:
+	$(PREPARE) test
+	$(RUN) python -m pytest -q -m install $(ARGS)
 
 cpp-test:
 	$(PREPARE) cpp

@@ -31,6 +31,7 @@ class Case:
     gradient: bool = True
     upstreams: tuple[float, ...] = ()  # factors on the loss, taken in turn
     autocast: bool = False
+    compiled: bool = False  # ours too
 
     def make_inputs(self, device: str) -> Inputs:
         torch.manual_seed(0)
@@ -88,6 +89,7 @@ SUITES = {
         Case("cityscapes", (8, 19, 512, 1024), FP32, weighted=True),
         Case("cityscapes-nhwc", (8, 19, 512, 1024), BF16, view=_channels_last),
         Case("ade20k", (16, 150, 256, 256), BF16),
+        Case("narrow-inner", (65536, 128, 4), FP32),
         *_TINY,
     ]),
     "options": Suite("Options and views", "cuda", "events", [
@@ -98,6 +100,7 @@ SUITES = {
         replace(_LLAMA3, name="llama3-inplace", inplace=True),
         replace(_LLAMA3, name="llama3-changing-upstream", upstreams=(0.5, 0.25, 0.125)),
         replace(_LLAMA3, name="llama3-fp16-scaled", dtype=FP16, upstreams=(65536,), autocast=True),
+        replace(_LLAMA3, name="llama3-compiled", compiled=True),
         Case("llama3-shifted", (4, 2049, 128256), BF16, view=lambda x: x[:, :-1].transpose(1, 2)),
         Case("gpt2-shifted", (16, 1025, 50257), BF16, view=lambda x: x[:, :-1].transpose(1, 2)),
         Case("gpt2-padded", (16384, 50304), BF16, view=lambda x: x[:, :50257]),

@@ -61,12 +61,18 @@ def _needs_plain_rows(case: Case, inputs: Inputs) -> None:
 def _ours(case: Case, inputs: Inputs) -> list[Loss]:
     if case.inplace:
         return [partial(softmax_xent.cross_entropy, inplace_backward=True)]
-    return [softmax_xent.cross_entropy]
+    return [_compile(softmax_xent.cross_entropy) if case.compiled else softmax_xent.cross_entropy]
 
 
 def _compiled(case: Case, inputs: Inputs) -> list[Loss]:
-    torch.compiler.reset()
-    return [torch.compile(partial(functional.cross_entropy), dynamic=False)]
+    return [_compile(functional.cross_entropy)]
+
+
+def _compile(loss: Loss) -> Loss:
+    # Every shape gets its own graph, and keeps it for the rest of the process.
+    limits = torch._dynamo.config
+    limits.recompile_limit = limits.accumulated_recompile_limit = 10_000
+    return torch.compile(partial(loss), dynamic=False, fullgraph=True)
 
 
 def _liger(case: Case, inputs: Inputs) -> list[Loss]:

@@ -77,6 +77,7 @@ def measure(suite: Suite, case: Case, names: list[str]) -> Result:
         result.copy_ms = min(result.copy_ms, timing.by_events(dense.clone))
     del dense
 
+    rivals = {}
     for name in names:
         inputs = case.make_inputs(suite.device)  # some overwrite their logits
         try:
@@ -85,6 +86,8 @@ def measure(suite: Suite, case: Case, names: list[str]) -> Result:
             losses = contenders.installed()[name](case, inputs)
             steps = [contenders.training_step(loss, case, inputs) for loss in losses]
             result.ms[name], best = min(((clock(step), step) for step in steps), key=lambda t: t[0])
+            if suite.clock == "host":
+                rivals[name] = best
             if suite.device == "cuda":
                 result.extra_bytes[name] = timing.extra_memory(best)
         except contenders.Unsupported:
@@ -94,4 +97,5 @@ def measure(suite: Suite, case: Case, names: list[str]) -> Result:
                 raise
             result.failures[name] = f"{type(error).__name__}: {str(error)[:200]}"
             print(f"{name} failed on {case.name}: {result.failures[name]}", file=sys.stderr)
+    result.ms.update(zip(rivals, timing.by_host_in_turns(list(rivals.values())), strict=True))
     return result

@@ -6,8 +6,10 @@ import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
-from itertools import pairwise
+from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
+from threading import Barrier, Lock
 
 import torch
 
@@ -60,11 +62,30 @@ def sweeps(dtype: torch.dtype) -> dict[str, dict[int, Case]]:
     }
 
 
-def _fill_compile_cache(case: Case) -> None:
-    inputs = case.make_inputs("cuda")
-    (compiled,) = contenders.installed()["torch.compile"](case, inputs)
-    contenders.training_step(compiled, case, inputs)()
-    torch.cuda.empty_cache()
+def _measure_share(cases: list[Case], names: list[str], warm: Barrier, turn: Lock) -> list[Result]:
+    """Compiles beside the other processes, and then has the GPU to itself."""
+    try:
+        for case in cases if "torch.compile" in names else []:
+            inputs = case.make_inputs("cuda")
+            (compiled,) = contenders.installed()["torch.compile"](case, inputs)
+            contenders.training_step(compiled, case, inputs)()
+            del inputs
+            torch.cuda.empty_cache()
+    finally:
+        warm.wait()
+    with turn:
+        results = [measure(Suite("", "cuda", "graph", []), case, names) for case in cases]
+        torch.cuda.empty_cache()
+    print(f"{len(results)} more shapes are timed", file=sys.stderr, flush=True)
+    return results
+
+
+def _measure_all(cases: list[Case], names: list[str], jobs: int) -> dict[Case, Result]:
+    spawn = multiprocessing.get_context("spawn")
+    shares = [cases[job::jobs] for job in range(jobs)]
+    with spawn.Manager() as manager, ProcessPoolExecutor(jobs, spawn) as pool:
+        work = partial(_measure_share, names=names, warm=manager.Barrier(jobs), turn=manager.Lock())
+        return dict(zip(chain(*shares), chain(*pool.map(work, shares)), strict=True))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -72,7 +93,7 @@ def parse_arguments() -> argparse.Namespace:
     peers = ["torch", "torch.compile"]
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
-    parser.add_argument("--jobs", type=int, default=4, help="processes that compile ahead")
+    parser.add_argument("--jobs", type=int, default=4, help="processes that compile at once")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="a folder")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
@@ -86,24 +107,20 @@ def main() -> None:
     arguments = parse_arguments()
     arguments.out.mkdir(parents=True, exist_ok=True)
     cases = {name: sweeps(getattr(torch, name)) for name in arguments.dtypes}
-    if "torch.compile" in arguments.peers:
-        every = [case for axes in cases.values() for row in axes.values() for case in row.values()]
-        with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(_fill_compile_cache, every))
-
+    every = [case for axes in cases.values() for row in axes.values() for case in row.values()]
+    measured = _measure_all(every, [contenders.OURS, *arguments.peers], arguments.jobs)
+    results = {
+        name: {
+            axis: {value: measured[case] for value, case in row.items()}
+            for axis, row in axes.items()
+        }
+        for name, axes in cases.items()
+    }
+    (arguments.out / "sweep.json").write_text(json.dumps(results, default=asdict))
     title = f"CUDA graph replays: {hardware('cuda')}, torch {torch.__version__}"
-    suite, names = Suite(title, "cuda", "graph", []), [contenders.OURS, *arguments.peers]
-    results: dict[str, dict[str, dict[int, Result]]] = {}
-    for name, axes in cases.items():
-        for axis, points in axes.items():
-            print(f"{name}: {axis}", file=sys.stderr, flush=True)
-            measured = {value: measure(suite, case, names) for value, case in points.items()}
-            results.setdefault(name, {})[axis] = measured
-            (arguments.out / "sweep.json").write_text(json.dumps(results, default=asdict))
     report.sweep_chart(results, title, arguments.out / "sweep.png")
-    every_result = [r for axes in results.values() for row in axes.values() for r in row.values()]
-    lost = [r for r in every_result if min(r.ms.values()) < r.ms[contenders.OURS]]
-    print(f"A peer was faster on {len(lost)} of {len(every_result)} shapes.")
+    lost = [r for r in measured.values() if min(r.ms.values()) < r.ms[contenders.OURS]]
+    print(f"A peer was faster on {len(lost)} of {len(measured)} shapes.")
     if lost:
         print(report.table(lost))
 

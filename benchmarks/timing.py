@@ -46,16 +46,24 @@ def by_graph(step: Step, repeats: int = 50) -> float:
         return by_events(graph.replay, repeats)
 
 
-def by_host(step: Step, seconds: float = 1.0) -> float:
-    for _ in range(WARM_UP_STEPS):
+def by_host(step: Step) -> float:
+    return by_host_in_turns([step], turns=3)[0]
+
+
+def by_host_in_turns(steps: list[Step], turns: int = 10, seconds: float = 0.1) -> list[float]:
+    """A host's speed drifts, so steps that are to be compared take turns."""
+    times: list[list[float]] = [[] for _ in steps]
+    for step in steps * WARM_UP_STEPS:
         step()
-    times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while len(times) < 9 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
+    for step, own in list(zip(steps, times, strict=True)) * turns:
+        step()  # takes the caches back
+        now = time.perf_counter()
+        deadline = now + seconds
+        while now < deadline:
+            step()
+            start, now = now, time.perf_counter()
+            own.append(now - start)
+    return [1e3 * statistics.median(own) for own in times]
 
 
 def extra_memory(step: Step) -> int:

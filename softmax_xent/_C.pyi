@@ -3,8 +3,7 @@ MAX_CLASSES: int
 ROWS_OF_LARGEST_STATE: int
 MAX_STRIDED_RANK: int
 STATE_DOUBLES: int
-GUESS_FROM_BYTES: int
-GUESS_UP_TO_ROWS: int
+CACHED_BYTES: int
 
 def has_bad_label() -> bool: ...
 def raise_bad_label(synchronize: bool) -> None: ...
@@ -19,7 +18,6 @@ def force_plan(
     tile_rows: int | None = None,
     max_clusters: int | None = None,
     before_hopper: bool = False,
-    begins_apart: bool = False,
-    ends_apart: bool = False,
+    as_if_large: bool = False,
 ) -> None: ...
 def last_plan() -> str: ...

@@ -4,7 +4,7 @@ import operator
 from numbers import Real
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 from torch.nn import _reduction
 
 from softmax_xent import _C, _memory
@@ -82,7 +82,9 @@ def check_normalizer(normalizer: float | Tensor, input: Tensor, options: Options
 def check_number(name: str, number: float | Tensor, input: Tensor) -> Tensor:
     """Returns a 0-d floating point tensor, on the input's device or on the CPU."""
     if not isinstance(number, Tensor):
-        return torch.scalar_tensor(_as_float(name, number), dtype=torch.float64, device="cpu")
+        # A CPU tensor would keep a compiled graph from being captured.
+        device = input.device if input.is_cuda and torch.compiler.is_compiling() else "cpu"
+        return torch.scalar_tensor(_as_float(name, number), dtype=torch.float64, device=device)
     if number.requires_grad:
         raise TypeError(f"{name} gets no gradient, so it must not require one; detach it")
     if number.dim() != 0:
@@ -126,7 +128,7 @@ def check_out_is_apart(
 def _check_tensor(name: str, tensor: Tensor, input: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a Tensor, not {type(tensor).__name__}")
-    if tensor.layout is not torch.strided or tensor.is_nested:
+    if tensor.layout is not strided or tensor.is_nested:
         raise NotImplementedError(f"{name} must be a dense tensor, not a sparse or nested one")
     if tensor is not input and tensor.device != input.device:
         raise RuntimeError(f"{name} is on {tensor.device}, but input is on {input.device}")
@@ -163,9 +165,7 @@ def _check_labels(target: Tensor, shape: torch.Size, dim: int) -> Tensor:
     expected = sizes[:dim] + sizes[dim + 1 :]
     if target.shape != expected:
         if expected or target.shape != (1,):
-            batch = target.shape[0] if target.dim() else 0
-            wrong_batch = batch != expected[0] if expected else target.dim() == 1
-            raise (ValueError if wrong_batch else RuntimeError)(
+            raise _type_of_shape_error(target, expected)(
                 f"target has shape {list(target.shape)}, but input of shape {list(shape)} with "
                 f"classes on axis {dim} needs labels of shape {list(expected)}, or probabilities "
                 "of its own shape"
@@ -177,6 +177,15 @@ def _check_labels(target: Tensor, shape: torch.Size, dim: int) -> Tensor:
             f"{target.dtype}"
         )
     return target
+
+
+def _type_of_shape_error(target: Tensor, expected: tuple[int, ...]) -> type[Exception]:
+    if not expected:
+        return ValueError if target.dim() == 1 and not target.is_floating_point() else RuntimeError
+    if (target.shape[0] if target.dim() else 0) != expected[0]:
+        return ValueError
+    lacks_batch = target.dim() == 0 and len(expected) == 1 and not target.is_floating_point()
+    return IndexError if lacks_batch else RuntimeError
 
 
 def _check_weight(weight: Tensor, input: Tensor, classes: int, probabilities: bool) -> None:

@@ -4,7 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _are_functorch_transforms_active
+from torch._C._functorch import is_legacy_batchedtensor
+from torch.autograd import forward_ad
 
 from softmax_xent import _guess, _kernels, _memory, _reference
 from softmax_xent._options import NONE, Options
@@ -37,15 +40,14 @@ class CrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         which_pass, grad, guess = _kernels.LOSS, None, None
         inplace = inplace_backward and _may_overwrite(input, target, weight)
-        reduced = options.reduction != NONE
-        if reduced and ctx.needs_input_grad[0] and _guess.pays(input, target, options):
+        # The pass depends on the problem alone, so the loss's bits never depend on the guess.
+        if options.reduction != NONE and ctx.needs_input_grad[0]:
             which_pass = _kernels.LOSS_AND_GUESS
             if not inplace and (guess := _guess.reserve(input)):
                 grad = guess.grad
         loss, state = _kernels.forward(which_pass, input, target, weight, normalizer, options, grad)
         ctx.save_for_backward(input, target, weight, normalizer)
-        ctx.call = options, state, inplace
-        ctx.guess = guess
+        ctx.call, ctx.guess = (options, state, inplace), guess
         return loss
 
     @staticmethod
@@ -56,8 +58,10 @@ class CrossEntropy(torch.autograd.Function):
         # Autograd clones a gradient that anybody else refers to, and a second backward must not
         # write to one that it has handed out.
         guess, ctx.guess = ctx.guess, None
-        if torch.is_grad_enabled() or _is_transformed(upstream):
-            grads = _by_reference(input, target, weight, normalizer, options, upstream, needs[:3])
+        if is_grad_enabled() or _is_transformed(upstream):
+            grads = _reference.gradients(
+                input, target, weight, normalizer, options, upstream, needs[:3]
+            )
             return (*grads, None, None, None)
 
         call = input, target, weight, upstream, state, options
@@ -87,27 +91,7 @@ def _is_last_use(input: Tensor, upstream: Tensor) -> bool:
 def _is_transformed(upstream: Tensor) -> bool:
     return (
         type(upstream) is not Tensor
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._functorch.is_legacy_batchedtensor(upstream)
-        or torch.autograd.forward_ad._current_level >= 0
+        or _are_functorch_transforms_active()
+        or is_legacy_batchedtensor(upstream)
+        or forward_ad._current_level >= 0
     )
-
-
-def _by_reference(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    normalizer: Tensor | None,
-    options: Options,
-    upstream: Tensor,
-    needs: tuple[bool, ...],
-) -> list[Tensor | None]:
-    """The gradients in torch operations, which autograd and its transforms can see into."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # A view for each role, or a target computed from the input would be counted twice.
-        roles: list[Any] = [t if t is None else t.view_as(t) for t in (input, target, weight)]
-        loss = _reference.cross_entropy(roles[0], roles[1], roles[2], normalizer, options)
-    wanted = [t for t, needed in zip(roles, needs, strict=True) if needed]
-    grads = iter(torch.autograd.grad(loss, wanted, upstream, create_graph=create_graph))
-    return [next(grads) if needed else None for needed in needs]

@@ -1,12 +1,14 @@
 """The functions that users call, and the choice of the way in."""
 
 import torch
-from torch import Tensor
-from torch._compile import _disable_dynamo
+from torch import Tensor, is_grad_enabled
+from torch._C import _are_functorch_transforms_active
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.nn import _reduction
 
-from softmax_xent import _C, _checks, _eager, _kernels, _reference, _traced
-from softmax_xent._options import Options, accumulator
+from softmax_xent import _C, _checks, _eager, _kernels, _one_pass, _reference, _traced
+from softmax_xent._options import Options
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 
@@ -54,18 +56,20 @@ def cross_entropy(
     if type(inplace_backward) is not bool:
         raise TypeError(f"inplace_backward must be a bool, not {type(inplace_backward).__name__}")
 
-    tracing = torch.compiler.is_compiling()
+    tracing = is_compiling()
     if not _suits_kernels(input, target, weight, normalizer, tracing):
+        target = _vetted(input, target, options, tracing)
         return _reference.cross_entropy(input, target, weight, normalizer, options)
     if input.dim() > _C.MAX_STRIDED_RANK:
         input, target = input.contiguous(), target.contiguous()
     loss: Tensor
     if tracing:
-        loss, _ = _traced.loss(input, target, weight, normalizer, *options)
+        for_backward = input.requires_grad and is_grad_enabled()
+        loss, _ = _traced.loss(input, target, weight, normalizer, *options, for_backward)
         return loss
     if input.is_cuda:
         _kernels.before_cuda_call()
-    if torch.is_grad_enabled():
+    if is_grad_enabled():
         loss = _eager.apply(input, target, weight, normalizer, options, inplace_backward)
     else:
         loss, _ = _kernels.forward(_kernels.LOSS, input, target, weight, normalizer, options)
@@ -115,10 +119,13 @@ def loss_and_grad(
             grad_scale = grad_scale.detach()
         scale = _checks.check_number("grad_scale", grad_scale, input)
         _checks.check_out(out, accumulate, input)
-        if _suits_kernels(input, target, weight, normalizer, False) and type(out) in _PLAIN_TYPES:
-            run = _loss_and_grad_by_kernels
+        tracing = is_compiling()
+        if not (
+            _suits_kernels(input, target, weight, normalizer, tracing) and _is_plain(out, tracing)
+        ):
+            run, target = _one_pass.by_reference, _vetted(input, target, options, tracing)
         else:
-            run = _loss_and_grad_by_reference
+            run = _traced.one_pass if tracing else _one_pass.by_kernels
         return run(input, target, weight, normalizer, options, out, scale, accumulate)
 
 
@@ -127,85 +134,27 @@ def check_labels() -> None:
     _C.raise_bad_label(True)
 
 
+def _is_plain(tensor: Tensor | None, tracing: bool) -> bool:
+    # torch.export passes tensors of its own types.
+    return type(tensor) in _PLAIN_TYPES or (tracing and not hasattr(tensor, "__tensor_flatten__"))
+
+
 def _suits_kernels(
     input: Tensor, target: Tensor, weight: Tensor | None, normalizer: Tensor | None, tracing: bool
 ) -> bool:
-    if not (input.is_cuda or input.is_cpu) or torch._C._are_functorch_transforms_active():
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
-    tensors = input, target, weight, normalizer
-    if tracing:  # torch.export passes tensors of its own types
-        return not any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors)
-    for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES:
+    for tensor in input, target, weight, normalizer:
+        if type(tensor) not in _PLAIN_TYPES and not _is_plain(tensor, tracing):
             return False
-    return torch.autograd.forward_ad._current_level < 0
+    return input.is_cuda or input.is_cpu
 
 
-# It compares addresses, which a compiled graph does not have. Unlike torch.compiler.disable, this
-# does not import the compiler until it is in use.
-@_disable_dynamo
-def _loss_and_grad_by_kernels(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    normalizer: Tensor | None,
-    options: Options,
-    out: Tensor | None,
-    scale: Tensor,
-    accumulate: bool,
-) -> tuple[Tensor, Tensor]:
-    if input.is_cuda:
-        _kernels.before_cuda_call()
-    if out is None:
-        out = torch.empty_like(input)
-    else:
-        _checks.check_out_is_apart(
-            out,
-            accumulate,
-            input,
-            target=target,
-            weight=weight,
-            normalizer=normalizer,
-            grad_scale=scale,
-        )
-    grad = out
-    if input.dim() > _C.MAX_STRIDED_RANK:
-        input, target, grad = input.contiguous(), target.contiguous(), out.contiguous()
-    loss, _ = _kernels.forward(
-        _kernels.LOSS_AND_GRADIENT,
-        input,
-        target,
-        weight,
-        normalizer,
-        options,
-        grad,
-        scale,
-        accumulate,
-    )
-    if grad is not out:
-        out.copy_(grad)
-    torch.autograd.graph.increment_version(out)
-    return loss, out
-
-
-def _loss_and_grad_by_reference(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    normalizer: Tensor | None,
-    options: Options,
-    out: Tensor | None,
-    scale: Tensor,
-    accumulate: bool,
-) -> tuple[Tensor, Tensor]:
-    dtype = accumulator(input.dtype)
-    wide = options._replace(loss_dtype=dtype)
-
-    def scaled_loss(values: Tensor) -> tuple[Tensor, Tensor]:
-        loss = _reference.cross_entropy(values, target, weight, normalizer, wide)
-        return loss.sum() * scale.to(dtype), loss
-
-    grad, loss = torch.func.grad(scaled_loss, has_aux=True)(input.to(dtype))
-    if out is None:
-        return loss.to(options.loss_dtype), grad.to(input.dtype)
-    return loss.to(options.loss_dtype), out.add_(grad) if accumulate else out.copy_(grad)
+def _vetted(input: Tensor, target: Tensor, options: Options, tracing: bool) -> Tensor:
+    """Has the kernels look at labels that are bound for the reference, wherever they can."""
+    has_kernels = input.is_cpu or (input.is_cuda and _C.CUDA_BUILD is not None)
+    if target.is_floating_point() or not has_kernels:
+        return target
+    if _is_plain(target, tracing) or type(target).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        target = _traced.vetted_labels(target, input.shape[options.dim], options.ignore_index)
+    return target

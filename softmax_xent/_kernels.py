@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, float64
 
 from softmax_xent import _C
 from softmax_xent._options import NONE, Options, accumulator
@@ -12,14 +12,17 @@ from softmax_xent._options import NONE, Options, accumulator
 LOSS, LOSS_AND_GRADIENT, LOSS_AND_GUESS, GRADIENT, GRADIENT_UNLESS_GUESSED = range(5)
 OF_LOGITS, OF_TARGET, OF_WEIGHT = range(3)
 
+_MOST_ROWS = _C.ROWS_OF_LARGEST_STATE
+
 # Without the Python frames around them.
 _forward = torch.ops.softmax_xent.forward.default._op
 _backward = torch.ops.softmax_xent.backward.default._op
 
 # Autograd is the callers' business, and its fallback would cost each call a microsecond.
 _library = torch.library.Library("softmax_xent", "FRAGMENT")
-_library.impl("forward", torch.library.fallthrough_kernel, "Autograd")
-_library.impl("backward", torch.library.fallthrough_kernel, "Autograd")
+for _name in ("forward", "backward"):
+    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"softmax_xent::{_name}", lambda *_: None, lib=_library)
 
 
 def before_cuda_call() -> None:
@@ -42,11 +45,12 @@ def new_loss(input: Tensor, options: Options) -> Tensor:
     return input.new_empty(shape[:dim] + shape[dim + 1 :], dtype=options.loss_dtype)
 
 
-def count_rows(input: Tensor, target: Tensor, options: Options) -> int:
-    if not target.is_floating_point():
-        return target.numel()
-    sizes = tuple(input.shape)
-    return math.prod(sizes[: options.dim] + sizes[options.dim + 1 :])
+def _new_state(input: Tensor, target: Tensor, dim: int) -> Tensor:
+    rows = target.numel()
+    if target.is_floating_point():
+        rows = math.prod(size for axis, size in enumerate(input.shape) if axis != dim)
+    doubles = _C.STATE_DOUBLES + 2 * (rows if rows < _MOST_ROWS else _MOST_ROWS)
+    return input.new_empty_strided((doubles,), (1,), dtype=float64)
 
 
 def forward(
@@ -62,15 +66,13 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """Returns the loss, and the state that `backward` needs."""
     dim, ignore_index, smoothing, reduction, from_logits, _ = options
-    mode = which_pass | accumulate << 8 | from_logits << 12 | reduction << 16 | dim << 20
-    loss = new_loss(input, options)
-    rows = min(count_rows(input, target, options), _C.ROWS_OF_LARGEST_STATE)
-    state = input.new_empty(_C.STATE_DOUBLES + 2 * rows, dtype=torch.float64)
+    choices = which_pass | accumulate << 8 | from_logits << 12 | reduction << 16 | dim << 20
+    loss, state = new_loss(input, options), _new_state(input, target, dim)
     if weight is None and normalizer is None and grad_scale is None:  # None takes time to parse
-        _forward(input, target, state, loss, grad, mode, ignore_index, smoothing)
+        _forward(input, target, state, loss, grad, choices, ignore_index, smoothing)
     else:
         extras = _as_kernel_weight(weight, input), normalizer, grad_scale
-        _forward(input, target, state, loss, grad, mode, ignore_index, smoothing, *extras)
+        _forward(input, target, state, loss, grad, choices, ignore_index, smoothing, *extras)
     return loss, state
 
 
@@ -87,11 +89,11 @@ def backward(
 ) -> Tensor:
     """Fills `output`, which has the input's shape, and returns it."""
     dim, ignore_index, smoothing, reduction, from_logits, _ = options
-    mode = which_pass | derivative << 4 | from_logits << 12 | reduction << 16 | dim << 20
+    choices = which_pass | derivative << 4 | from_logits << 12 | reduction << 16 | dim << 20
     if reduction == NONE and upstream.dim() >= _C.MAX_STRIDED_RANK:
         upstream = upstream.contiguous()
     extras = () if weight is None else (_as_kernel_weight(weight, input),)
-    _backward(input, target, state, upstream, output, mode, ignore_index, smoothing, *extras)
+    _backward(input, target, state, upstream, output, choices, ignore_index, smoothing, *extras)
     return output
 
 

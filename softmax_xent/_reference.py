@@ -1,6 +1,8 @@
 """The loss in plain torch operations: for other devices, tensor subclasses, and any derivative
 beyond the first."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -48,16 +50,49 @@ def cross_entropy(
     return torch.where(empty, torch.nan, mean).to(loss_dtype)
 
 
+def gradients(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    normalizer: Tensor | None,
+    options: Options,
+    upstream: Tensor,
+    needs: tuple[bool, ...],
+) -> list[Tensor | None]:
+    """The gradients in torch operations, which autograd and its transforms can see into."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # A view for each role, or a target computed from the input would be counted twice.
+        roles: list[Any] = [t if t is None else t.view_as(t) for t in (input, target, weight)]
+        loss = cross_entropy(roles[0], roles[1], roles[2], normalizer, options)
+    wanted = [t for t, needed in zip(roles, needs, strict=True) if needed]
+    grads = iter(torch.autograd.grad(loss, wanted, upstream, create_graph=create_graph))
+    return [next(grads) if needed else None for needed in needs]
+
+
 def _smooth(shares: Tensor, smoothing: float) -> Tensor:
     if not smoothing:
         return shares
     return shares * (1 - smoothing) + smoothing / max(shares.shape[-1], 1)
 
 
+def _log_softmax(values: Tensor) -> Tensor:
+    """The largest term stays out of the sum, so that a confident row keeps its precision."""
+    classes = values.shape[-1]
+    if classes == 0:
+        return values
+    at_peak = values.argmax(-1, keepdim=True) == torch.arange(classes, device=values.device)
+    peak = values.where(at_peak, 0).sum(-1, keepdim=True)
+    zero_if_finite = peak.detach() * 0
+    shifted = torch.where(at_peak, zero_if_finite, values - peak)
+    rest = torch.where(at_peak, zero_if_finite, shifted.exp()).sum(-1, keepdim=True)
+    return shifted - rest.log1p()
+
+
 def _row_losses(values: Tensor, mass: Tensor, from_logits: bool) -> Tensor:
     # A class without mass contributes nothing, even at a probability of 0.
     if from_logits:
-        logs = values.log_softmax(-1)
+        logs = _log_softmax(values)
         logs = logs.masked_fill((mass == 0) & (logs == -torch.inf), 0)
     else:
         logs = values.masked_fill((mass == 0) & ~(values > 0), 1).log()

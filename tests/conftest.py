@@ -12,11 +12,11 @@ from softmax_xent import _C, _guess
 PLANS = {
     "planned": {},
     "before_hopper": {"before_hopper": True},
-    "as_if_large": {"begins_apart": True, "ends_apart": True},
+    "as_if_large": {"as_if_large": True},
     "staged_part_of_warp": {"kernel": "staged", "lanes": 4, "threads": 32, "cluster": 1},
     "staged_warp": {"kernel": "staged", "lanes": 32, "threads": 64, "cluster": 1},
     "staged_block": {"kernel": "staged", "lanes": 512, "cluster": 1, "max_clusters": 3},
-    "staged_pair": {"kernel": "staged", "lanes": 64, "cluster": 2, "begins_apart": True},
+    "staged_pair": {"kernel": "staged", "lanes": 64, "cluster": 2, "as_if_large": True},
     "staged_cluster": {"kernel": "staged", "lanes": 256, "cluster": 8, "max_clusters": 2},
     "streamed_part_of_warp": {"kernel": "streamed", "lanes": 16, "cluster": 1, "max_clusters": 2},
     "streamed_block": {"kernel": "streamed", "lanes": 1024, "cluster": 1},
@@ -29,6 +29,10 @@ PLANS = {
         "tile_rows": 16,
         "max_clusters": 3,
     },
+    "held_part_of_warp": {"kernel": "held", "lanes": 8, "threads": 64, "cluster": 1},
+    "held_warps": {"kernel": "held", "lanes": 128, "threads": 256, "cluster": 1},
+    "held_packs": {"kernel": "held", "lanes": 32, "threads": 64, "cluster": 2},
+    "held_cluster": {"kernel": "held", "lanes": 512, "threads": 512, "cluster": 4},
     "strided_lanes": {"kernel": "strided", "lanes": 16, "cluster": 1, "max_clusters": 2},
     "strided_cluster": {"kernel": "strided", "lanes": 32, "threads": 128, "cluster": 4},
 }
@@ -65,14 +69,10 @@ def planned_device(request):
         yield request.param
 
 
-@pytest.fixture
-def always_guess(monkeypatch):
-    monkeypatch.setattr(_guess, "pays", lambda *_: True)
-
-
 @pytest.fixture(params=["two_passes", "guessing"])
 def either_way(request, monkeypatch):
-    monkeypatch.setattr(_guess, "pays", lambda *_: request.param == "guessing")
+    if request.param == "two_passes":
+        monkeypatch.setattr(_guess, "reserve", lambda input: None)
 
 
 @pytest.fixture(autouse=True)

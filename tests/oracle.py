@@ -61,7 +61,7 @@ def exact(
     if from_logits:
         shifted = z - z.amax(-1, keepdim=True)
         others = shifted.exp().scatter(-1, z.argmax(-1, keepdim=True), 0).sum(-1, keepdim=True)
-        log_p = shifted - others.log1p()
+        log_p = shifted - others.log1p() + 0 * z.amax(-1, keepdim=True)  # NaN beside a +inf
         pull, push = q, log_p.exp() * q.sum(-1, keepdim=True)
     else:
         log_p = z.log()
@@ -112,8 +112,8 @@ def through_autograd(input, target, upstream=None, **options):
     return loss.detach(), grad
 
 
-def guessing(pays=True):
-    return mock.patch.object(_guess, "pays", lambda *_: pays)
+def without_a_guess():
+    return mock.patch.object(_guess, "reserve", lambda input: None)
 
 
 def a_guess_waits():
@@ -129,11 +129,11 @@ def check(input, target, **options):
     loss, grad = exact(input, target, upstream=upstream, **options)
     assert_matches(alone, loss, input.dtype)
 
-    with guessing(False):
+    with without_a_guess():
         results = [through_autograd(input, target, upstream, **options)]
     if options.get("reduction") != "none":
-        with guessing():  # the second guess is right, whatever the first was
-            results += [through_autograd(input, target, upstream, **options) for _ in range(2)]
+        # The second guess is right, whatever the first was.
+        results += [through_autograd(input, target, upstream, **options) for _ in range(2)]
         results.append(softmax_xent.loss_and_grad(input, target, grad_scale=0.75, **options))
     for actual_loss, actual_grad in results:
         assert actual_grad.dtype == input.dtype

@@ -11,7 +11,6 @@ from oracle import (
     Y,
     a_guess_waits,
     assert_near,
-    guessing,
     labels_for,
     peaked,
     probabilities_for,
@@ -43,8 +42,7 @@ KINDS = ["labels", "smoothed", "soft", "given_probabilities", "soft_given_probab
 @pytest.mark.parametrize("dim", [0, 1, 2])
 @pytest.mark.parametrize("kind", KINDS)
 def test_gradcheck(device, kind, dim, reduction):
-    with guessing():
-        assert torch.autograd.gradcheck(*gradcheck_case(kind, dim, reduction))
+    assert torch.autograd.gradcheck(*gradcheck_case(kind, dim, reduction))
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
@@ -133,7 +131,6 @@ class TestEitherWay:
         assert_near(2 * input.grad, G)
 
 
-@pytest.mark.usefixtures("always_guess")
 class TestGuess:
     @pytest.mark.parametrize("dtype", FLOATS, ids=str)
     @pytest.mark.parametrize("shape", [(300, 19), (7, 20_011), (2, 19, 150)], ids=str)

@@ -65,7 +65,7 @@ def test_sweep_measures_every_shape(monkeypatch, tmp_path):
     monkeypatch.setattr(sweep, "ELEMENTS", 2**12)
     monkeypatch.setattr(sweep, "MOST_CLASSES", 2**4)
     monkeypatch.setattr(sweep, "CLASSES_OF_ROW_SWEEPS", (1000,))
-    arguments = ["--dtypes", "float32", "--peers", "torch", "--out", str(tmp_path)]
+    arguments = ["--dtypes", "float32", "--peers", "torch", "--jobs", "2", "--out", str(tmp_path)]
     monkeypatch.setattr(sys, "argv", ["sweep", *arguments])
     sweep.main()
     results = json.loads((tmp_path / "sweep.json").read_text())["float32"]

@@ -39,9 +39,13 @@ def test_forced_plans_are_really_used(name):
     if plan.get("cluster", 1) > 1 and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("needs clusters")
     _C.force_plan(**plan)
-    input = peaked((131, 19))
+    input = peaked((61, 19))
     through_autograd(input, labels_for(input))
-    wanted = {f"{key}={value}" for key, value in plan.items() if key not in ("max_clusters", "begins_apart")}
+    wanted = {
+        f"{key}={value}"
+        for key, value in plan.items()
+        if key not in ("max_clusters", "as_if_large")
+    }
     assert wanted <= set(_C.last_plan().split())
 
 
@@ -49,7 +53,7 @@ def test_forced_plans_are_really_used(name):
 @pytest.mark.parametrize("inner", [(), (96,)], ids=["rows", "columns"])
 @pytest.mark.parametrize("classes", [2, 16, 48, 129, 300, 511, 1000, 2000, 4096, 40_001])
 def test_plans_for_problems_beyond_the_cache(classes, inner, dtype):
-    batch = _C.GUESS_FROM_BYTES // (dtype.itemsize * classes * math.prod(inner)) + 1
+    batch = _C.CACHED_BYTES // (dtype.itemsize * classes * math.prod(inner)) + 1
     input = peaked((batch, classes, *inner), dtype)
     check(input, labels_for(input))
     check(input, probabilities_for(input))
@@ -101,7 +105,9 @@ def test_runs_on_the_tensors_own_device():
 
 
 @pytest.mark.usefixtures("either_way")
-def test_a_graph_replays_on_new_labels_and_upstream_values():
+@pytest.mark.parametrize("plan", ["planned", "as_if_large", "held_cluster"])
+def test_a_graph_replays_on_new_labels_and_upstream_values(plan):
+    _C.force_plan(**PLANS[plan])
     input, labels, upstream = torch.tensor(X), torch.tensor(Y), torch.tensor(1.0)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -114,8 +120,9 @@ def test_a_graph_replays_on_new_labels_and_upstream_values():
         assert_near(grad / value, [G[0], [0, 0, 0]])
 
 
-@pytest.mark.usefixtures("always_guess")
-def test_a_backward_graph_replays_without_its_forward():
+@pytest.mark.parametrize("plan", ["planned", "as_if_large", "held_cluster"])
+def test_a_backward_graph_replays_without_its_forward(plan):
+    _C.force_plan(**PLANS[plan])
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         input, upstream = torch.tensor(X, requires_grad=True), torch.tensor(1.0)

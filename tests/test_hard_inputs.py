@@ -4,7 +4,19 @@ import math
 
 import pytest
 import torch
-from oracle import FLOATS, G, X, Y, assert_near, check, labels_for, peaked, through_autograd
+from oracle import (
+    FLOATS,
+    G,
+    X,
+    Y,
+    assert_matches,
+    assert_near,
+    check,
+    exact,
+    labels_for,
+    peaked,
+    through_autograd,
+)
 
 import softmax_xent
 
@@ -152,3 +164,94 @@ def test_zero_probabilities_as_input(device):
     loss, grad = through_autograd(input, torch.tensor([1, 0]), from_logits=False, reduction="none")
     assert_near(loss, [1.386294, 92.1034], 1e-4)
     assert_near(grad[0], [0, -4, 0])
+
+
+def test_rows_at_an_odd_offset(device):
+    input = torch.zeros(2 * 1027 + 1)[1:].view(2, 1027)
+    assert_near(through_autograd(input, torch.tensor([0, 1026]))[0], 6.934397)
+
+
+def hard_rows(classes, dtype):
+    """Each kind of row above, with its special class first, in the middle and last. Returns the
+    rows and their labels."""
+    rows, labels = [], []
+    huge = min(1e8, torch.finfo(dtype).max / 2)
+    for special in (0, classes // 2, classes - 1):
+        other = (special + 1) % classes
+        for rest, value, label in [
+            (-INF, 0, special),  # all others masked
+            (-INF, 0, other),  # and the label with them
+            (0, -INF, special),
+            (0, -INF, other),
+            (0, INF, special),
+            (0, INF, other),
+            (0, math.nan, special),
+            (0, math.nan, other),
+            (-INF, -INF, special),
+            (huge, huge, special),
+            (-huge, -huge, special),
+            (0, 20, other),  # confidently wrong
+            (math.nan, INF, -100),
+        ]:
+            rows.append(
+                torch.full((classes,), rest, dtype=dtype).index_fill(
+                    0, torch.tensor(special), value
+                )
+            )
+            labels.append(label)
+    return torch.stack(rows), torch.tensor(labels)
+
+
+def by_the_reference(input, target, **options):
+    loss, pull_back = torch.func.vjp(
+        lambda x: softmax_xent.cross_entropy(x, target, **options), input
+    )
+    return loss, *pull_back(torch.ones_like(loss))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("classes", [3, 200, 2056, 9001])
+def test_hard_rows_of_every_kind(device, classes, dtype):
+    rows, labels = hard_rows(classes, dtype)
+    kept = labels >= 0
+    one_hot = torch.nn.functional.one_hot(labels[kept], classes).to(dtype)
+    for input in (rows, rows.T.contiguous().T):
+        # A sum takes other kernels than "none", and still leaves each row's gradient apart.
+        for reduction in ("none", "sum"):
+            check(input, labels, reduction=reduction)
+            check(input, labels, reduction=reduction, label_smoothing=0.25)
+        check(input[kept], one_hot, reduction="none")
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_hard_rows_under_a_transform(planned_device, dtype):
+    rows, labels = hard_rows(5, dtype)
+    for options in ({"reduction": "none"}, {"reduction": "none", "label_smoothing": 0.25}):
+        for actual, expected in zip(
+            by_the_reference(rows, labels, **options), exact(rows, labels, **options), strict=True
+        ):
+            assert_matches(actual, expected, dtype)
+
+
+@pytest.mark.parametrize("classes", [3, 200, 2056, 9001])
+@pytest.mark.parametrize("run", [through_autograd, by_the_reference])
+def test_a_confident_class_may_be_anywhere(device, classes, run):
+    labels = torch.tensor([0, classes // 2, classes - 1] * 6)
+    one_hot = torch.nn.functional.one_hot(labels, classes).float()
+    rest = torch.full((18,), (classes - 1) * math.exp(-30))
+    for input in (30 * one_hot - 7, (30 * one_hot).T.contiguous().T):
+        for target in (labels, one_hot):
+            loss, grad = run(input, target, reduction="sum")
+            torch.testing.assert_close(loss, rest.sum(), rtol=1e-4, atol=0)
+            torch.testing.assert_close(grad[one_hot > 0], -rest, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
+@pytest.mark.parametrize("shape", [(70_000, 10), (4096, 10), (1, 10, 70_000), (2, 70_000)], ids=str)
+def test_half_precision_sums_neither_overflow_nor_stall(planned_device, shape, dtype):
+    input = torch.zeros(shape, dtype=dtype)
+    labels, weight = labels_for(input, ignored=0), torch.full((shape[1],), 30.0, dtype=dtype)
+    for options in ({}, {"weight": weight}, {"label_smoothing": 0.5}):
+        assert through_autograd(input, labels, **options)[0] == torch.tensor(
+            math.log(shape[1]), dtype=dtype
+        )

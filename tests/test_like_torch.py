@@ -91,6 +91,8 @@ SHARED_ERRORS = [
     ("target", ValueError, call(r(2, 3), zeros())),
     ("target", ValueError, call(r(2, 3), zeros(3))),
     ("target", ValueError, call(r(2, 3, 4), zeros(3, 4))),
+    ("target", IndexError, call(r(0, 3), zeros())),
+    ("target", RuntimeError, call(r(3), r(2))),
     ("target", RuntimeError, call(r(3), zeros(1, 1))),
     ("target", RuntimeError, call(r(2, 3), zeros(2, 1))),
     ("target", RuntimeError, call(r(2, 3), zeros(2, 3))),
@@ -169,4 +171,6 @@ def test_torchs_parameters_come_first():
 def test_the_operator_refuses_what_would_run_out_of_bounds():
     state, loss = torch.empty(_C.STATE_DOUBLES + 4, dtype=torch.float64), torch.empty(())
     with pytest.raises(ValueError, match="target"):
-        torch.ops.softmax_xent.forward(torch.tensor(X), zeros(1), state, loss, None, 1 << 20, 0, 0.0)
+        torch.ops.softmax_xent.forward(
+            torch.tensor(X), zeros(1), state, loss, None, 1 << 20, 0, 0.0
+        )

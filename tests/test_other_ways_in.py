@@ -1,6 +1,7 @@
-"""Calls that do not take the eager path: the compiler, transforms, subclasses and meta tensors."""
+"""Calls that do not take the eager path: transforms, subclasses, meta and fake tensors."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -16,8 +17,12 @@ from oracle import (
     probabilities_for,
     through_autograd,
 )
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
 
-from softmax_xent import CrossEntropyLoss, cross_entropy, loss_and_grad
+from softmax_xent import check_labels, cross_entropy, loss_and_grad
 
 
 class Subclass(torch.Tensor):
@@ -56,12 +61,73 @@ def test_per_sample_gradients(planned_device):
     assert_near(grads, G)
 
 
-def test_meta_tensors():
-    with torch.device("meta"):
-        loss = cross_entropy(
-            torch.empty(2, 3, 4).half(), torch.empty(2, 4).long(), reduction="none"
+TRANSFORMS = {
+    "grad": lambda f, x: torch.func.grad(f)(x),
+    "vmap": lambda f, x: torch.func.vmap(f, in_dims=-1)(torch.stack([x, 2 * x], -1)),
+    "jvp": lambda f, x: torch.func.jvp(f, (x,), (x.cos(),)),
+    "hessian": lambda f, x: torch.func.hessian(f)(x),
+    "jacrev": lambda f, x: torch.func.jacrev(f)(x),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_transforms_agree_with_torchs(planned_device, transform):
+    input, weight = peaked((3, 4, 2), torch.float64), torch.rand(4, dtype=torch.float64)
+    for target in (labels_for(input), probabilities_for(input)):
+        ours, theirs = (
+            TRANSFORMS[transform](
+                partial(loss, target=target, weight=weight, label_smoothing=0.1), input
+            )
+            for loss in (cross_entropy, functional.cross_entropy)
         )
-    assert (loss.device.type, loss.shape, loss.dtype) == ("meta", (2, 4), torch.float16)
+        torch.testing.assert_close(ours, theirs)
+
+
+def test_forward_mode_tangent(planned_device):
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.tensor(X), torch.tensor([[1.0, 0, 0], [0, 2, 0]]))
+        loss, tangent = forward_ad.unpack_dual(cross_entropy(dual, torch.tensor(Y)))
+    assert_near(loss, 0.907606)
+    assert_near(tangent, (G[0][0] + 2 * G[1][1]) / 2)
+
+
+@pytest.mark.parametrize("way", ["grad", "vmap", "subclass", "loss_and_grad"])
+def test_a_bad_label_is_reported(planned_device, way):
+    input, labels = torch.tensor(X), torch.tensor([2, 7])
+    call = {
+        "grad": lambda: torch.func.grad(cross_entropy)(input, labels),
+        "vmap": lambda: torch.func.vmap(cross_entropy)(input, labels),
+        "subclass": lambda: cross_entropy(input, labels.as_subclass(Subclass)),
+        "loss_and_grad": lambda: loss_and_grad(input.as_subclass(Subclass), labels),
+    }[way]
+    with pytest.raises(IndexError, match=r"Target 7 .* position 1,.* 3 classes"):
+        call(), check_labels()
+    check_labels()
+
+
+@pytest.mark.parametrize("kind", ["meta", "fake"])
+def test_tensors_without_values(planned_device, kind):
+    with torch.device("meta") if kind == "meta" else FakeTensorMode():
+        input = torch.empty(2, 3, 4, dtype=torch.float16)
+        for target in (torch.empty(2, 4, dtype=torch.long), torch.empty_like(input)):
+            for run in (through_autograd, loss_and_grad):
+                loss, grad = run(input, target, reduction="none")
+                assert (loss.device, loss.shape, loss.dtype) == (input.device, (2, 4), input.dtype)
+                assert (grad.device, grad.shape, grad.dtype) == (
+                    input.device,
+                    input.shape,
+                    input.dtype,
+                )
+
+
+@pytest.mark.parametrize("mode", ["real", "symbolic"])
+def test_a_graph_from_make_fx_takes_new_values(planned_device, mode):
+    graph = make_fx(lambda x, y: through_autograd(x, y), tracing_mode=mode)(
+        torch.zeros(2, 3), torch.tensor([0, 0])
+    )
+    loss, grad = graph(torch.tensor(X), torch.tensor(Y))
+    assert_near(loss, 0.907606)
+    assert_near(2 * grad, G)
 
 
 def test_inference_mode(planned_device):
@@ -69,33 +135,3 @@ def test_inference_mode(planned_device):
         input = torch.tensor(X)
         assert_near(cross_entropy(input, torch.tensor(Y)), 0.907606)
         assert_near(loss_and_grad(input, torch.tensor(Y), out=input, reduction="sum")[1], G)
-
-
-@pytest.mark.parametrize("planned_device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-class TestTraced:
-    def test_compiled_with_an_ignored_row(self, planned_device):
-        input = torch.tensor(X, device=planned_device, requires_grad=True)
-        compiled = torch.compile(CrossEntropyLoss(), fullgraph=True, backend="aot_eager")
-        loss = compiled(input, torch.tensor([2, -100], device=planned_device))
-        loss.backward()
-        assert_near(loss, 0.407606)
-        assert_near(input.grad, [G[0], [0, 0, 0]])
-
-    @pytest.mark.parametrize("reduction", ["none", "mean"])
-    def test_compiled_gradients_of_every_argument(self, planned_device, reduction):
-        shapes = [(4, 5), (4, 5), (5,)]
-        arguments = [torch.rand(s, device=planned_device, requires_grad=True) for s in shapes]
-        results = []
-        for function in (
-            cross_entropy,
-            torch.compile(cross_entropy, fullgraph=True, backend="aot_eager"),
-        ):
-            loss = function(*arguments, reduction=reduction)
-            results.append((loss, *torch.autograd.grad(loss.sum(), arguments)))
-        torch.testing.assert_close(*results, rtol=0, atol=0)
-
-    def test_exported_with_its_gradient(self, planned_device):
-        input, labels = (torch.tensor(values, device=planned_device) for values in (X, Y))
-        exported = torch.export.export(CrossEntropyLoss(), (input, labels)).module()
-        exported(input.requires_grad_(), labels).backward()
-        assert_near(2 * input.grad, G)

@@ -14,6 +14,7 @@ from oracle import (
 )
 
 import softmax_xent
+from softmax_xent import _C
 
 SHAPES = [
     (5, 1),  # nothing to choose from
@@ -21,6 +22,7 @@ SHAPES = [
     (131, 19),  # packs straddle rows
     (70, 64),  # whole packs, where the CPU changes its walk
     (37, 1000),
+    (9, 2000),  # whole packs, several for each thread
     (9, 4099),  # every row aligned differently; several CPU chunks
     (3, 50257),  # needs the large shared-memory limit
     (3, 19, 7, 23),  # an inner class axis whose runs are misaligned
@@ -83,7 +85,8 @@ LABEL_LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LABEL_LAYOUTS)
 @pytest.mark.parametrize("length", [2001, 400_003], ids=["one_block", "several_rounds"])
-def test_mean_counts_labels_in_any_layout(planned_device, always_guess, layout, length):
+def test_mean_counts_labels_in_any_layout(planned_device, layout, length):
+    _C.force_plan(as_if_large=True)
     input = peaked((3, 4, length))
     target, options = target_of("weighted", input)
     check(input, LABEL_LAYOUTS[layout](target), **options)

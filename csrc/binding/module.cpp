@@ -42,9 +42,9 @@ cuda::Kernel kernel_named(const std::string& name) {
 
 void force_plan(const std::optional<std::string>& kernel, std::optional<int> threads,
                 std::optional<int> lanes, std::optional<int> cluster, std::optional<int> tile_rows,
-                std::optional<int> max_clusters, bool before_hopper, bool begins_apart, bool ends_apart) {
+                std::optional<int> max_clusters, bool before_hopper, bool as_if_large) {
   plan_overrides.set({kernel ? std::optional(kernel_named(*kernel)) : std::nullopt, threads, lanes,
-                      cluster, tile_rows, max_clusters, before_hopper, begins_apart, ends_apart});
+                      cluster, tile_rows, max_clusters, before_hopper, as_if_large});
 }
 
 #ifdef XENT_WITH_CUDA
@@ -72,8 +72,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("ROWS_OF_LARGEST_STATE") = kMaxPartials - kSparePartials;
   module.attr("MAX_STRIDED_RANK") = RowLayout::kMaxRank + 1;
   module.attr("STATE_DOUBLES") = state_doubles(0);
-  module.attr("GUESS_FROM_BYTES") = cuda::kGuessFromBytes;
-  module.attr("GUESS_UP_TO_ROWS") = cuda::kGuessUpToRows;
+  module.attr("CACHED_BYTES") = cuda::kCachedBytes;
 
   module.def("has_bad_label", &has_bad_label);
   module.def("raise_bad_label", &raise_bad_label, py::arg("synchronize"));
@@ -83,7 +82,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("force_plan", &force_plan, py::kw_only(), py::arg("kernel") = py::none(),
              py::arg("threads") = py::none(), py::arg("lanes") = py::none(),
              py::arg("cluster") = py::none(), py::arg("tile_rows") = py::none(),
-             py::arg("max_clusters") = py::none(), py::arg("before_hopper") = false, py::arg("begins_apart") = false, py::arg("ends_apart") = false);
+             py::arg("max_clusters") = py::none(), py::arg("before_hopper") = false,
+             py::arg("as_if_large") = false);
   module.def("last_plan", [] { return cuda::to_string(last_plan.get()); });
 }
 

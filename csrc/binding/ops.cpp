@@ -59,7 +59,7 @@ class Digits {
   Enum take(Enum last) {
     const int64_t digit = rest_ & 0xf;
     if (digit > static_cast<int64_t>(last)) {
-      throw std::invalid_argument("softmax_xent: an operator's mode is out of range");
+      throw std::invalid_argument("softmax_xent: an operator's choices are out of range");
     }
     rest_ >>= 4;
     return static_cast<Enum>(digit);
@@ -71,8 +71,8 @@ class Digits {
   int64_t rest_;
 };
 
-void run(const Tensors& tensors, int64_t mode, int64_t ignore_index, double smoothing) {
-  Digits digits(mode);
+void run(const Tensors& tensors, int64_t choices, int64_t ignore_index, double smoothing) {
+  Digits digits(choices);
   Problem problem;
   problem.pass = digits.take(Pass::kGradientUnlessGuessed);
   problem.derivative = digits.take(Derivative::kWeightPerRow);
@@ -94,16 +94,16 @@ using MaybeTensor = std::optional<Tensor>;
 const Tensor* given(const MaybeTensor& tensor) { return tensor ? &*tensor : nullptr; }
 
 void forward(const Tensor& input, const Tensor& target, const Tensor& state, const Tensor& loss,
-             const MaybeTensor& output, int64_t mode, int64_t ignore_index, double smoothing,
+             const MaybeTensor& output, int64_t choices, int64_t ignore_index, double smoothing,
              const MaybeTensor& weight, const MaybeTensor& normalizer, const MaybeTensor& scale) {
   run({input, target, state, given(weight), given(normalizer), given(scale), &loss, given(output)},
-      mode, ignore_index, smoothing);
+      choices, ignore_index, smoothing);
 }
 
 void backward(const Tensor& input, const Tensor& target, const Tensor& state,
-              const Tensor& upstream, const Tensor& output, int64_t mode, int64_t ignore_index,
+              const Tensor& upstream, const Tensor& output, int64_t choices, int64_t ignore_index,
               double smoothing, const MaybeTensor& weight) {
-  run({input, target, state, given(weight), nullptr, &upstream, nullptr, &output}, mode,
+  run({input, target, state, given(weight), nullptr, &upstream, nullptr, &output}, choices,
       ignore_index, smoothing);
 }
 
@@ -112,11 +112,12 @@ void backward(const Tensor& input, const Tensor& target, const Tensor& state,
 STABLE_TORCH_LIBRARY(softmax_xent, library) {
   library.def(
       "forward(Tensor input, Tensor target, Tensor(a!) state, Tensor(b!) loss, Tensor(c!)? output, "
-      "int mode, int ignore_index, float smoothing, Tensor? weight=None, Tensor? normalizer=None, "
+      "int choices, int ignore_index, float smoothing, Tensor? weight=None, Tensor? "
+      "normalizer=None, "
       "Tensor? scale=None) -> ()");
   library.def(
       "backward(Tensor input, Tensor target, Tensor(a!) state, Tensor upstream, Tensor(b!) output, "
-      "int mode, int ignore_index, float smoothing, Tensor? weight=None) -> ()");
+      "int choices, int ignore_index, float smoothing, Tensor? weight=None) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(softmax_xent, CPU, library) {

@@ -4,17 +4,54 @@
 
 #include <cfloat>
 #include <cmath>
+#include <cstdint>
+#include <limits>
 #include <type_traits>
 
 #include "core/portability.h"
 
 namespace xent {
 
+// The parts of exp(x) = 2^n·2^f, for x <= 0, with n whole and |f| <= ½. Without a branch, so that
+// several run at once. V is T or a vector of it.
+template <class T>
+struct Exponential {
+  using Limits = std::numeric_limits<T>;
+  static constexpr T kLog2E = static_cast<T>(1.4426950408889634);
+  static constexpr T kLogOfSmallest = sizeof(T) == 4 ? -87 : -708;
+  // Adding this rounds to a whole number, and leaves that number's biased exponent in the low bits.
+  static constexpr T kRounder = (uint64_t{3} << (Limits::digits - 2)) + Limits::max_exponent - 1;
+
+  // `Bits::to_exponent(v)` moves the low bits of v to the exponent's place.
+  template <class Bits, class V>
+  static XENT_INLINE V of(V x) {
+    const V shifted = x * kLog2E + kRounder;
+    const V result = exp2_near_zero(x * kLog2E - (shifted - kRounder)) * Bits::to_exponent(shifted);
+    return x < kLogOfSmallest ? V{} : result;
+  }
+
+  // Polynomials through (0, 1), with relative errors of 9e-8 and 3e-17.
+  template <class V>
+  static XENT_INLINE V exp2_near_zero(V f) {
+    if constexpr (sizeof(T) == 4) {
+      const V high = (1.32647273e-3F * f + 9.67151299e-3F) * f + 5.55073358e-2F;
+      return ((high * f + 0.240222424F) * f + 0.693147004F) * f + 1;
+    } else {
+      V sum = (4.4549605981865186e-10 * f + 7.072585949269223e-09) * f + 1.0178062445845774e-07;
+      sum = ((sum * f + 1.321544258792169e-06) * f + 1.525273382983612e-05) * f +
+            0.0001540353044173605;
+      sum = ((sum * f + 0.0013333558146416936) * f + 0.009618129107606888) * f + 0.0555041086648216;
+      return ((sum * f + 0.24022650695910097) * f + 0.6931471805599453) * f + 1;
+    }
+  }
+};
+
 template <class V>
 struct Math {
   using Scalar = V;
 
-  static XENT_INLINE V max(V a, V b) { return std::fmax(a, b); }
+  // `b`, if `a` is NaN. A GPU has one instruction for floats only.
+  static XENT_INLINE V max(V a, V b) { return sizeof(V) == 4 ? std::fmax(a, b) : a > b ? a : b; }
   static XENT_INLINE V log(V x) { return std::log(x); }
   static XENT_INLINE V log1p(V x) { return std::log1p(x); }
 
@@ -26,6 +63,10 @@ struct Math {
     return dividend / divisor;
   }
 
+  static XENT_INLINE double to_exponent(double low) {
+    return bit_cast<double>(bit_cast<uint64_t>(low) << 52);
+  }
+
   // For x <= 0. Exactly 1 at 0; results below the normal range may be 0.
   static XENT_INLINE V exp(V x) {
 #ifdef __CUDA_ARCH__
@@ -33,9 +74,12 @@ struct Math {
       float result;
       asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504F));
       return result;
+    } else {
+      return Exponential<V>::template of<Math>(x);
     }
-#endif
+#else
     return std::exp(x);
+#endif
   }
 };
 

@@ -33,12 +33,15 @@ struct Label {
 
 template <class Acc>
 XENT_INLINE Label<Acc> interpret_label(const Problem& problem, int64_t value) {
-  if (value == problem.ignore_index) return {};
+  const bool ignored = value == problem.ignore_index;
   // As unsigned numbers, negative labels are too large.
-  if (static_cast<uint64_t>(value) >= static_cast<uint32_t>(problem.classes))
-    return {RowStatus::kBadLabel};
+  const bool kept =
+      !ignored & (static_cast<uint64_t>(value) < static_cast<uint32_t>(problem.classes));
   const auto* weights = static_cast<const Acc*>(problem.weight);
-  return {RowStatus::kKept, static_cast<int32_t>(value), weights ? weights[value] : Acc{1}};
+  Acc weight = kept ? 1 : 0;
+  if (kept & (weights != nullptr)) weight = weights[value];
+  const RowStatus other = ignored ? RowStatus::kIgnored : RowStatus::kBadLabel;
+  return {kept ? RowStatus::kKept : other, kept ? static_cast<int32_t>(value) : -1, weight};
 }
 
 // Probability targets ignore no row, but a row without classes has nothing to count.

@@ -23,6 +23,8 @@
 #define XENT_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
+#define XENT_SELDOM(condition) __builtin_expect(static_cast<bool>(condition), false)
+
 namespace xent {
 
 template <class To, class From>

@@ -92,6 +92,9 @@ struct Problem {
   RowLayout layout;  // last, since most of it is seldom read
 
   XENT_INLINE bool has_labels() const { return !is_floating(target.dtype); }
+  XENT_INLINE bool has_plain_labels() const {
+    return layout.rank == 1 && target.dtype == DType::kInt64;
+  }
   XENT_INLINE bool computes_loss() const { return pass <= Pass::kLossAndGuess; }
   XENT_INLINE bool sums_loss() const { return computes_loss() && reduction != Reduction::kNone; }
   XENT_INLINE bool mean_needs_labels() const {

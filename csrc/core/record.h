@@ -34,6 +34,11 @@ struct Record {
     }
   }
 
+  template <class Visit>
+  XENT_INLINE void with_fields(const Visit& visit) {
+    with_sums([&](auto&... sums) XENT_INLINE_LAMBDA { visit(max, sums...); });
+  }
+
   XENT_INLINE void rebase(V new_max) {
     const V shift = max - new_max;
     if constexpr (kCountsPeaks) {
@@ -50,6 +55,11 @@ struct Record {
   XENT_INLINE void merge(Record other) {
     make_room_for(other.max);
     other.rebase(max);
+    add_sums(other);
+  }
+
+  // Of a record with the same max.
+  XENT_INLINE void add_sums(const Record& other) {
     rest += other.rest;
     peaks += other.peaks;
     mass += other.mass;
@@ -61,6 +71,44 @@ struct Record {
   XENT_INLINE void merge_across(const Group& group) {
     rebase(group.max(max));
     with_sums([&](auto&... sums) XENT_INLINE_LAMBDA { group.sum(sums...); });
+  }
+};
+
+// A merge in two rounds, for a row that is at hand whole: first the max, then the sums under it.
+// It rebases nothing, so each term is final and the gradient can use it again.
+template <class V>
+struct MaxAlone {
+  V max;
+
+  static XENT_INLINE MaxAlone empty() { return {lowest<V>()}; }
+  XENT_INLINE void merge(const MaxAlone& other) { max = Math<V>::max(other.max, max); }
+
+  template <class Visit>
+  XENT_INLINE void with_fields(const Visit& visit) {
+    visit(max);
+  }
+
+  template <class Group>
+  XENT_INLINE void merge_across(const Group& group) {
+    max = group.max(max);
+  }
+};
+
+template <class RowRecord>
+struct SumsAlone {
+  RowRecord record;
+
+  static XENT_INLINE SumsAlone empty() { return {RowRecord::empty()}; }
+  XENT_INLINE void merge(const SumsAlone& other) { record.add_sums(other.record); }
+
+  template <class Visit>
+  XENT_INLINE void with_fields(const Visit& visit) {
+    record.with_sums(visit);
+  }
+
+  template <class Group>
+  XENT_INLINE void merge_across(const Group& group) {
+    with_fields([&](auto&... sums) XENT_INLINE_LAMBDA { group.sum(sums...); });
   }
 };
 

@@ -10,20 +10,20 @@
 namespace xent {
 
 XENT_INLINE bool has_zero_normalizer(const Problem& problem) {
-  return problem.has_normalizer && problem.normalizer.at(0) == 0;
+  return XENT_SELDOM(problem.has_normalizer) && problem.normalizer.at(0) == 0;
 }
 
 // `kept_weight` is Σ weight[label] over the kept rows; only `mean_needs_labels()` reads it.
 XENT_INLINE double reduction_factor(const Problem& problem, double kept_weight) {
-  if (problem.reduction != Reduction::kMean) return 1;
-  if (problem.has_normalizer) {
-    return has_zero_normalizer(problem) ? 0 : 1 / problem.normalizer.at(0);
-  }
-  if (!problem.has_labels()) {
-    return problem.classes > 0 ? 1 / static_cast<double>(problem.rows) : NAN;
-  }
+  const double rows = problem.classes > 0 ? static_cast<double>(problem.rows) : NAN;
   // torch divides the label's term apart from the smoothing's, and the first is 0/0.
-  return kept_weight == 0 && problem.smoothing > 0 ? NAN : 1 / kept_weight;
+  const double weight = kept_weight == 0 && problem.smoothing > 0 ? NAN : kept_weight;
+  double denominator = problem.has_labels() ? weight : rows;
+  if (XENT_SELDOM(problem.has_normalizer)) {
+    const double normalizer = problem.normalizer.at(0);
+    denominator = normalizer == 0 ? INFINITY : normalizer;
+  }
+  return 1 / (problem.reduction == Reduction::kMean ? denominator : 1);
 }
 
 // Before the walk of a pass that computes the loss and may write the gradient.
@@ -31,7 +31,7 @@ XENT_INLINE State begin_forward(const Problem& problem, double kept_weight, Gues
   const bool guesses = problem.pass == Pass::kLossAndGuess;
   const bool writes = problem.output.data != nullptr && (!guesses || slot.steady());
   const double factor = reduction_factor(problem, kept_weight);
-  const double upstream = guesses ? slot.last_seen : problem.upstream.at(0);
+  const double upstream = XENT_SELDOM(!guesses) ? problem.upstream.at(0) : slot.last_seen;
   return {factor, guesses && writes ? upstream : kNoGuess, upstream * factor, writes};
 }
 
@@ -75,14 +75,14 @@ XENT_INLINE Acc scale_of_row(const Problem& problem, const Offsets& row) {
   return static_cast<Acc>(problem.upstream.at(row.upstream));
 }
 
-// After the walk of kLoss, the only pass that has not seen `kept_weight` before.
-XENT_INLINE double settle_factor(const Problem& problem, double kept_weight) {
-  return problem.state->factor = reduction_factor(problem, kept_weight);
+XENT_INLINE void write_reduced_loss(const Problem& problem, double loss, double factor) {
+  write(problem.loss, 0, has_zero_normalizer(problem) ? NAN : loss * factor);
 }
 
-// After the walk of a pass that sums the loss.
-XENT_INLINE void end_forward(const Problem& problem, double loss, double factor) {
-  write(problem.loss, 0, has_zero_normalizer(problem) ? NAN : loss * factor);
+// After the walk of a pass that sums the loss. Only kLoss has not seen `kept_weight` before.
+XENT_INLINE void end_forward(const Problem& problem, double loss, double kept_weight) {
+  if (problem.pass == Pass::kLoss) problem.state->factor = reduction_factor(problem, kept_weight);
+  write_reduced_loss(problem, loss, problem.state->factor);
 }
 
 }  // namespace xent

@@ -85,16 +85,28 @@ class AcrossRows {
     for (int first = 0; first < problem_.classes; first += kDepth) {
       const int depth = read_classes(first);
       for (int row = 0; row < padded_; row += kWidth) {
-        // Summing each stretch by itself keeps long rows from drifting.
         RowRecord part = RowRecord::empty();
         int index = 0;
         for (; index + kBatch <= depth; index += kBatch) absorb<kBatch>(part, first, index, row);
         if (index + 2 <= depth) absorb<2>(part, first, index, row);
         if (depth % 2 != 0) absorb<1>(part, first, depth - 1, row);
-        if (first > 0) part.merge(records_[row / kWidth]);
-        records_[row / kWidth] = part;
+        carry(part, first, row / kWidth);
       }
     }
+  }
+
+  // Stretches are summed by themselves, and so are groups of them. Each small sum that is added to
+  // a large one is rounded, and in a long row those errors can all point one way.
+  XENT_INLINE void carry(RowRecord part, int first, int vector) {
+    constexpr int kGroup = kDepth * kDepth;
+    if (first % kGroup != 0) part.merge(groups_[vector]);
+    const int end = first + kDepth;
+    if (end % kGroup != 0 && end < problem_.classes) {
+      groups_[vector] = part;
+      return;
+    }
+    if (first >= kGroup) part.merge(records_[vector]);
+    records_[vector] = part;
   }
 
   void read_labels() {
@@ -169,6 +181,7 @@ class AcrossRows {
   const Acc* logits_[kDepth];
   const Acc* targets_[kDepth];
   RowRecord records_[kVectors];
+  RowRecord groups_[kVectors];
   Summary<V> summaries_[kVectors];
   V label_outputs_[kVectors];
   alignas(64) Index<Acc> label_indices_[kPanelRows];

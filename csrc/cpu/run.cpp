@@ -169,9 +169,7 @@ std::optional<BadLabel> run(const Problem& problem, ParallelFor parallel_for, In
       Tasks(problem.rows, rows_per_task(problem), parallel_for)
           .sum(problem.sums_loss() ? problem.partial_losses() : nullptr,
                [&](int64_t first, int64_t end) { return walk(problem, first, end); });
-  if (!problem.sums_loss()) return std::nullopt;
-  if (problem.pass == Pass::kLoss) settle_factor(problem, kept_weight);
-  end_forward(problem, loss, problem.state->factor);
+  if (problem.sums_loss()) end_forward(problem, loss, kept_weight);
   return std::nullopt;
 }
 

@@ -47,14 +47,8 @@ struct VectorMath {
 
   static XENT_INLINE V divide(V dividend, V divisor) { return dividend / divisor; }
 
-  // For x <= 0: 2^n·2^f, with n whole and |f| <= ½.
-  static XENT_INLINE V exp(V x) {
-    const V shifted = x * kLog2E + kRounder;
-    const V f = x * kLog2E - (shifted - kRounder);
-    const V power = from_bits(bits(shifted) << kMantissaBits);
-    const V result = exp2_near_zero(f) * power;
-    return x < kLogOfSmallest ? V{} : result;
-  }
+  static XENT_INLINE V exp(V x) { return Exponential<T>::template of<VectorMath>(x); }
+  static XENT_INLINE V to_exponent(V low) { return from_bits(bits(low) << kMantissaBits); }
 
   // n·ln(2) + 2·atanh((m − 1)/(m + 1)), for x = 2^n·m with m in [√½, √2).
   static XENT_INLINE V log(V x) {
@@ -85,35 +79,12 @@ struct VectorMath {
   static constexpr T kInfinity = Limits::infinity();
   static constexpr T kNaN = Limits::quiet_NaN();
   static constexpr T kUnit = Word{1} << kMantissaBits;  // from here on, floats are 1 apart
-  // Adding this rounds to a whole number, and leaves that number's biased exponent in the low bits.
-  static constexpr T kRounder = kUnit + kUnit / 2 + kBias;
-  static constexpr T kLog2E = static_cast<T>(1.4426950408889634);
   static constexpr double kLn2 = 0.6931471805599453;
-  static constexpr T kLogOfSmallest = kSingle ? -87 : -708;
 
   static XENT_INLINE Words bits(V value) { return reinterpret_cast<Words>(value); }
   static XENT_INLINE V from_bits(Words words) { return reinterpret_cast<V>(words); }
 
-  static XENT_INLINE V exp2_near_zero(V f) {
-    if constexpr (kSingle) {
-      // The polynomial through (0, 1) with the least relative error, which is 9e-8.
-      const V high = (1.32647273e-3F * f + 9.67151299e-3F) * f + 5.55073358e-2F;
-      return ((high * f + 0.240222424F) * f + 0.693147004F) * f + 1;
-    } else {
-      return exp2_series<0>(f, 1);
-    }
-  }
-
-  // Both series stop where the next term is below the type's precision.
-  template <int kPower>
-  static XENT_INLINE V exp2_series(V f, double coefficient) {
-    if constexpr (kPower == 13) {
-      return coefficient - V{};
-    } else {
-      return exp2_series<kPower + 1>(f, coefficient * kLn2 / (kPower + 1)) * f + coefficient;
-    }
-  }
-
+  // It stops where the next term is below the type's precision.
   template <int kOdd>
   static XENT_INLINE V atanh_series(V square) {
     if constexpr (kOdd == (kSingle ? 9 : 21)) {

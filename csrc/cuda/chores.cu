@@ -1,7 +1,7 @@
 // The small kernels that run before and after the walk over the rows.
 #include "core/steps.h"
+#include "cuda/counting.cuh"
 #include "cuda/kernels.h"
-#include "cuda/opening.cuh"
 #include "cuda/totals.cuh"
 
 namespace xent::cuda {
@@ -14,9 +14,19 @@ template <class Acc>
 __global__ void __launch_bounds__(kMaxThreads, 1) count_labels(const __grid_constant__ Job job) {
   const Problem& problem = job.problem;
   join_launch_chain();
-  const Totals totals =
-      sum_over_block({0, weigh_labels<Acc, kLabelsPerThread, kLabelsPerThread / 2>(
-                             problem, blockIdx.x * kMaxThreads + threadIdx.x, gridDim.x * kMaxThreads)});
+  const int64_t thread = blockIdx.x * kMaxThreads + threadIdx.x;
+  const int threads = gridDim.x * kMaxThreads;
+  Totals totals;
+  if (problem.has_plain_labels()) {
+    totals.weight = weigh_share<Acc, kLabelsPerThread>(
+        problem, thread, threads, [&](int64_t row) { return plain_label(problem, row); });
+  } else {
+    totals.weight =
+        weigh_share<Acc, kLabelsPerThread / 2>(problem, thread, threads, [&](int64_t row) {
+          return read_integer(problem.target, problem.layout.locate(row).target);
+        });
+  }
+  totals = sum_over_block(totals);
   if (threadIdx.x != 0) return;
   if (gridDim.x == 1) {
     *problem.state = begin_forward(problem, totals.weight, *job.guess);
@@ -44,10 +54,9 @@ __global__ void check(const __grid_constant__ Job job) {
 __global__ void __launch_bounds__(kMaxThreads, 1) end(const __grid_constant__ Job job) {
   const Problem& problem = job.problem;
   join_launch_chain();
-  const Totals totals = sum_over_block(share_of_partials<kPartialsPerThread>(job, blockDim.x));
-  if (threadIdx.x != 0) return;
-  if (problem.pass == Pass::kLoss) settle_factor(problem, totals.weight);
-  end_forward(problem, totals.loss, problem.state->factor);
+  const Totals totals = sum_over_block(
+      share_of_partials<kPartialsPerThread>(job, blockDim.x, walk_counts_labels(problem)));
+  if (threadIdx.x == 0) end_forward(problem, totals.loss, totals.weight);
 }
 
 }  // namespace

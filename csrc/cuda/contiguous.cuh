@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kMaxThreads) contiguous_rows(const __grid_cons
 
   join_launch_chain();
   int64_t label = label_of(first_row + team.index());
-  const auto output = output_of_walk<Acc>(job, team);
+  const auto output = Output<Acc>::of(problem);
   if (output.leaves_nothing_to_do(problem)) return;
   team.open();
   Totals totals;

@@ -27,11 +27,14 @@ bool every_array(const Problem& problem, const Test& test) {
 bool suits(const Plan& plan, const Problem& problem) {
   if (plan.kernel == Kernel::kStrided) return true;
   if (plan.profile == Profile::kGeneral) return false;
-  if (plan.kernel != Kernel::kTiled) {
-    const bool within_warp = plan.lanes <= kWarpSize && plan.cluster == 1;
-    if (!within_warp && plan.lanes != plan.threads) return false;
-    return every_array(problem, [](int64_t across, int64_t) { return across == 1; });
+  const bool contiguous = every_array(problem, [](int64_t across, int64_t) { return across == 1; });
+  if (plan.kernel == Kernel::kHeld) {
+    return contiguous && problem.has_plain_labels() && plan.profile <= Profile::kSmoothed &&
+           !problem.accumulate && problem.reduction != Reduction::kNone &&
+           (plan.within_warp() || plan.lanes >= kWarpSize);
   }
+  if (plan.kernel != Kernel::kTiled)
+    return contiguous && (plan.within_warp() || plan.lanes == plan.threads);
   // A tile's gradient is rounded before it is stored, so adding it would round twice.
   if (problem.accumulate || plan.cluster > 1 || !is_power_of_two(plan.tile_rows)) return false;
   return every_array(problem, [&](int64_t across, int64_t down) {
@@ -104,6 +107,27 @@ void divide_classes(Plan& plan, const Problem& problem) {
       round_up(ceil_div(problem.classes, plan.cluster), static_cast<int>(plan.alignment / size));
 }
 
+bool has_whole_packs(const Operand& array, int64_t row_stride, int classes) {
+  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(array.data));
+  const int64_t bytes = address | (row_stride | classes) * size_of(array.dtype);
+  return array.data == nullptr || bytes % kPackBytes == 0;
+}
+
+// A block takes its rows once, and notes its guess among the partial sums.
+bool hold_rows(Plan& plan, const Problem& problem) {
+  const Offsets& strides = problem.layout.axes[0].strides;
+  const int needed = ceil_div(std::min(plan.slice, problem.classes), plan.lanes);
+  plan.held = plan.within_warp() ? kHeldWithinWarp : kHeldAcrossWarps;
+  if (needed <= kFewHeld) plan.held = kFewHeld;
+  if (needed > plan.held && !plan.within_warp() &&
+      has_whole_packs(problem.logits, strides.logits, problem.classes) &&
+      has_whole_packs(problem.output, strides.output, problem.classes)) {
+    plan.held = held_in_packs(size_of(problem.logits.dtype));
+  }
+  return needed <= plan.held && plan.threads <= kMostHoldingThreads && problem.rows > 0 &&
+         problem.classes > 0 && plan.steps * plan.cluster <= room_for_partials(problem.rows);
+}
+
 }  // namespace
 
 int64_t bytes_per_class(const Problem& problem) {
@@ -128,6 +152,7 @@ bool lay_out(Plan& plan, const Problem& problem, const Device& device) {
   plan.team = shape_of_team(plan);
   divide_rows(plan, problem);
   divide_classes(plan, problem);
+  if (plan.kernel == Kernel::kHeld && !hold_rows(plan, problem)) return false;
   int64_t bytes = board_bytes(plan, problem);
   if (plan.kernel == Kernel::kStaged || plan.kernel == Kernel::kTiled) {
     bytes = place_stage(plan.logits, bytes, problem.logits, plan, problem);
@@ -145,7 +170,7 @@ std::string to_string(const Plan& plan) {
   text << "kernel=" << kKernelNames[static_cast<int>(plan.kernel)]
        << " profile=" << kProfiles[static_cast<int>(plan.profile)] << " threads=" << plan.threads
        << " lanes=" << plan.lanes << " cluster=" << plan.cluster << " columns=" << plan.columns
-       << " tile_rows=" << plan.tile_rows << " clusters=" << plan.clusters
+       << " held=" << plan.held << " tile_rows=" << plan.tile_rows << " clusters=" << plan.clusters
        << " shared_bytes=" << plan.shared_bytes;
   return text.str();
 }

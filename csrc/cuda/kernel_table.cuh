@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/contiguous.cuh"
+#include "cuda/held.cuh"
 #include "cuda/kernels.h"
 #include "cuda/strided.cuh"
 #include "cuda/tiled.cuh"
@@ -21,12 +22,35 @@ const void* tuned_kernel(const Plan& plan) {
     return plan.lanes == 1 ? reinterpret_cast<const void*>(tiled_rows<V, Span::kThread>)
                            : reinterpret_cast<const void*>(tiled_rows<V, Span::kAny>);
   }
-  return plan.lanes <= kWarpSize && plan.cluster == 1 ? contiguous_kernel<V, Span::kWarp>(plan)
-                                                      : contiguous_kernel<V, Span::kBlock>(plan);
+  return plan.within_warp() ? contiguous_kernel<V, Span::kWarp>(plan)
+                            : contiguous_kernel<V, Span::kBlock>(plan);
+}
+
+template <class V, Span kSpan, class Part>
+const void* held_pass(const Plan& plan) {
+  return plan.pass < Pass::kGradient ? reinterpret_cast<const void*>(held_forward<V, kSpan, Part>)
+                                     : reinterpret_cast<const void*>(held_backward<V, kSpan, Part>);
+}
+
+template <class V, Span kSpan, int kMany>
+const void* held_elements(const Plan& plan) {
+  return plan.held == kMany ? held_pass<V, kSpan, HeldElements<V, kSpan, kMany>>(plan)
+                            : held_pass<V, kSpan, HeldElements<V, kSpan, kFewHeld>>(plan);
+}
+
+template <class V>
+const void* held_kernel(const Plan& plan) {
+  if (plan.within_warp()) return held_elements<V, Span::kWarp, kHeldWithinWarp>(plan);
+  if (plan.held <= kHeldAcrossWarps) return held_elements<V, Span::kAny, kHeldAcrossWarps>(plan);
+  return held_pass<V, Span::kAny, HeldPacks<V>>(plan);
 }
 
 template <class T>
 const void* walking_kernel(const Problem& problem, const Plan& plan) {
+  if (plan.kernel == Kernel::kHeld) {
+    return plan.profile == Profile::kLabel ? held_kernel<Variant<T, Profile::kLabel>>(plan)
+                                           : held_kernel<Variant<T, Profile::kSmoothed>>(plan);
+  }
   if (plan.kernel == Kernel::kStrided) {
     return plan.profile == Profile::kLabel
                ? reinterpret_cast<const void*>(strided_rows<Variant<T, Profile::kLabel>>)

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "core/arithmetic.h"
 #include "core/dtype.h"
 #include "cuda/plan.h"
 
@@ -84,7 +85,7 @@ struct Pack {
       Accumulator<T> result = packs[0][0];
       XENT_UNROLL
       for (int i = 1; i < kPacks * kCount; ++i)
-        result = fmax(result, packs[i / kCount][i % kCount]);
+        result = Math<Accumulator<T>>::max(packs[i / kCount][i % kCount], result);
       return result;
     }
   }

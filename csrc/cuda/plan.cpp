@@ -63,11 +63,19 @@ constexpr int64_t kBytesPerWave = int64_t{400} << 20;
 // Counting is bound by latency up to here, so one block is as quick as many and saves a launch.
 constexpr int64_t kLabelsForOneBlock = int64_t{kLabelsPerThread} * kMaxThreads;
 
+// Each block of kHeld counts all the labels. On 10 classes, 4096 rows take 9.6 µs against 10.7 in
+// two passes, and 16384 rows 12.3 against 11.3.
+constexpr int64_t kMostHeldRows = 4096;
+
+// A longer row is split over a cluster: 32000 classes take 9.7 µs, against 10.8 with 512 threads.
+constexpr int kHoldingTeam = 256;
+constexpr int kFewestHoldingThreads = 128;
+
 // The walk's last block adds up this many sooner than another launch would.
 constexpr int kPartialsForOneWarp = 512;
 
 bool fits_cache(const Problem& problem) {
-  return problem.rows * problem.classes * bytes_per_class(problem) < kGuessFromBytes;
+  return problem.rows * problem.classes * bytes_per_class(problem) < kCachedBytes;
 }
 
 // The first power of two from `least` on that reaches `wanted`, or else `most`.
@@ -85,10 +93,12 @@ class Planner {
   std::optional<Plan> best() const {
     if (overrides_.kernel == Kernel::kTiled) return tiled();
     if (overrides_.kernel == Kernel::kStrided) return strided();
+    if (overrides_.kernel == Kernel::kHeld) return held();
     if (overrides_.kernel) return contiguous(*overrides_.kernel, 1);
 
     std::optional<Plan> plan;
-    if (has_inner_class_axis() || has_short_rows()) plan = tiled();
+    if (fits_cache() && problem_.rows <= kMostHeldRows && !overrides_.as_if_large) plan = held();
+    if (!plan && (has_inner_class_axis() || has_short_rows())) plan = tiled();
     const bool rereads_from_l1 =
         row_bytes() <= kRereadRowBytes && profile_of(problem_) == Profile::kLabel;
     const bool stages = may_write() && !fits_cache() && !rereads_from_l1;
@@ -193,8 +203,7 @@ class Planner {
       plan.kernel = kernel;
       plan.cluster = overrides_.cluster.value_or(cluster);
       plan.lanes = overrides_.lanes.value_or(contiguous_lanes(kernel, plan.cluster));
-      const bool within_warp = plan.lanes <= kWarpSize && plan.cluster == 1;
-      plan.threads = within_warp ? threads_for(plan.lanes) : plan.lanes;
+      plan.threads = plan.within_warp() ? threads_for(plan.lanes) : plan.lanes;
       if (lay_out(plan, problem_, device_) && fit_together(plan, blocks)) return plan;
     }
     return std::nullopt;
@@ -236,6 +245,47 @@ class Planner {
     return std::nullopt;
   }
 
+  int holding_team(int each) const { return fit(ceil_div(problem_.classes, each), 1, 1 << 30); }
+
+  // Few elements for each thread make its chain short, until the threads fill the device or outgrow
+  // a lone block. On 1000 classes, 4 are best for 64 rows, 16 for 4 and for 256, and 32 for 1024.
+  int elements_to_hold() const {
+    if (holding_team(kFewHeld) <= kWarpSize) return kFewHeld;
+    const int64_t with_few = problem_.rows * holding_team(kFewHeld);
+    const int64_t with_more = problem_.rows * holding_team(kHeldAcrossWarps);
+    const int64_t busy = device_.multiprocessors * kBusyThreadsPerMultiprocessor;
+    if (with_more > busy) return kHeldWithinWarp;
+    const bool for_lone_block =
+        with_few > kThreadsInLoneBlock && with_more <= kThreadsInLoneBlock / 2;
+    const bool too_wide = holding_team(kFewHeld) > kHoldingTeam * largest_cluster();
+    return for_lone_block || too_wide || with_few > busy ? kHeldAcrossWarps : kFewHeld;
+  }
+
+  std::optional<Plan> held() const {
+    const std::optional<Plan> plan = held(holding_team(elements_to_hold()));
+    return plan ? plan : held(holding_team(kHeldAcrossWarps));  // which needs no whole packs
+  }
+
+  std::optional<Plan> held(int team) const {
+    Plan plan;
+    plan.kernel = Kernel::kHeld;
+    const int64_t rows = std::max<int64_t>(problem_.rows, 1);
+    const int64_t for_idle =
+        std::min<int64_t>(team / kHoldingTeam, device_.multiprocessors / rows / 2 + 1);
+    const int64_t for_room = ceil_div(team, kMostHoldingThreads);
+    plan.cluster =
+        overrides_.cluster.value_or(fit(std::max(for_idle, for_room), 1, largest_cluster()));
+    plan.lanes = overrides_.lanes.value_or(fit(team / plan.cluster, 1, kMostHoldingThreads));
+    const int64_t wanted =
+        std::max(rows * plan.lanes / device_.multiprocessors, rows / kLabelsPerThread);
+    const int threads =
+        block_threads(plan.lanes, fit(wanted, kFewestHoldingThreads, kMostHoldingThreads));
+    plan.threads =
+        std::max(plan.lanes, overrides_.threads.value_or(plan.cluster > 1 ? 0 : threads));
+    if (lay_out(plan, problem_, device_)) return plan;
+    return std::nullopt;
+  }
+
   std::optional<Plan> strided() const {
     Plan plan;
     plan.kernel = Kernel::kStrided;
@@ -270,28 +320,44 @@ int counting_blocks(const Problem& problem, const Device& device) {
       std::min<int64_t>(ceil_div<int64_t>(problem.rows, kMaxThreads), device.multiprocessors));
 }
 
+Plan choose(const Problem& problem, const Device& device, const Overrides& overrides) {
+  std::optional<Plan> best = Planner(problem, device, overrides).best();
+  if (!best) {
+    Overrides none;
+    none.as_if_large = overrides.as_if_large;
+    best = Planner(problem, device, none).best();
+  }
+  if (!best) throw std::logic_error("softmax_xent found no kernel for this input");
+  return *best;
+}
+
 }  // namespace
 
-Plan make_plan(const Problem& problem, Device device, const Overrides& overrides) {
+Plan make_plan(Problem problem, Device device, const Overrides& overrides) {
   if (overrides.before_hopper) device.has_clusters = device.overlaps_launches = false;
-  std::optional<Plan> best = Planner(problem, device, overrides).best();
-  if (!best) best = Planner(problem, device, {}).best();
-  if (!best) throw std::logic_error("softmax_xent found no kernel for this input");
-  Plan plan = *best;
-
-  const int most = std::clamp(overrides.max_clusters.value_or(kMaxPartials), 1, kMaxPartials);
-  plan.clusters = static_cast<int>(std::clamp<int64_t>(plan.steps, 1, most));
-  const int64_t bytes = problem.rows * problem.classes * bytes_per_class(problem);
-  const bool has_first_step = problem.pass != Pass::kLoss && problem.pass != Pass::kGradient;
-  const bool few_rows = problem.rows > 0 && problem.rows <= kGuessUpToRows;
-  plan.begins_itself = has_first_step && few_rows && fits_cache(problem) &&
-                       plan.clusters * plan.cluster <= room_for_partials(problem.rows) &&
-                       !overrides.begins_apart;
-  plan.ends_itself = plan.clusters <= kPartialsForOneWarp && !overrides.ends_apart;
-  if (problem.pass == Pass::kGradientUnlessGuessed && !plan.begins_itself) {
-    plan.most_waves = static_cast<int>(std::clamp<int64_t>(bytes / kBytesPerWave, 1, kMaxPartials));
+  Plan plan = choose(problem, device, overrides);
+  // Only kHeld guesses without more launches, and those cost more than a second read from L2.
+  const bool forced = overrides.kernel || overrides.as_if_large;
+  if (plan.kernel != Kernel::kHeld && fits_cache(problem) && !forced) {
+    if (problem.pass == Pass::kLossAndGuess) problem.pass = Pass::kLoss;
+    if (problem.pass == Pass::kGradientUnlessGuessed) problem.pass = Pass::kGradient;
+    if (problem.pass == Pass::kLoss) plan = choose(problem, device, overrides);
   }
-  plan.counting_blocks = counting_blocks(problem, device);
+  // kHeld counts the labels first in any case, and with no output it writes none.
+  const bool counts_first = plan.kernel == Kernel::kHeld && problem.pass == Pass::kLoss;
+  plan.pass = counts_first ? Pass::kLossAndGuess : problem.pass;
+
+  plan.clusters = static_cast<int>(std::clamp<int64_t>(plan.steps, 1, kMaxPartials));
+  if (plan.kernel != Kernel::kHeld) {  // its blocks do not loop
+    plan.clusters = std::clamp(overrides.max_clusters.value_or(kMaxPartials), 1, plan.clusters);
+    plan.counting_blocks = counting_blocks(problem, device);
+    if (problem.pass == Pass::kGradientUnlessGuessed) {
+      const int64_t waves =
+          problem.rows * problem.classes * bytes_per_class(problem) / kBytesPerWave;
+      plan.most_waves = static_cast<int>(std::clamp<int64_t>(waves, 1, kMaxPartials));
+    }
+  }
+  plan.ends_itself = plan.clusters <= kPartialsForOneWarp && !overrides.as_if_large;
   plan.overlaps_launches = device.overlaps_launches;
   return plan;
 }

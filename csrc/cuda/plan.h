@@ -14,7 +14,14 @@ constexpr int kWarpSize = 32;
 constexpr int kPackBytes = 16;
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxCluster = 8;
-constexpr int kStaticSharedBytes = 640;  // of totals.cuh and opening.cuh, rounded up to lines
+constexpr int kStaticSharedBytes = 640;  // of totals.cuh and held.cuh, rounded up to lines
+
+// The most elements for each thread that kHeld is compiled for, and the block with room for them.
+constexpr int kFewHeld = 4;
+constexpr int kHeldAcrossWarps = 16;
+constexpr int kHeldWithinWarp = 32;
+XENT_INLINE constexpr int held_in_packs(int element_bytes) { return element_bytes == 2 ? 64 : 32; }
+constexpr int kMostHoldingThreads = 512;
 
 // Labels that one thread of the counting kernel has in flight.
 constexpr int kLabelsPerThread = 8;
@@ -24,9 +31,10 @@ enum class Kernel : uint8_t {
   kStreamed,  // contiguous rows, read once for the sum and again for any gradient
   kTiled,     // many rows at once through shared memory: short rows, or an inner class axis
   kStrided,   // any strides and any profile
+  kHeld,      // small problems with labels: contiguous rows, held in registers
 };
 
-constexpr const char* kKernelNames[] = {"staged", "streamed", "tiled", "strided"};
+constexpr const char* kKernelNames[] = {"staged", "streamed", "tiled", "strided", "held"};
 
 struct Device {
   int multiprocessors = 0;
@@ -55,6 +63,7 @@ struct TeamShape {
 };
 
 struct Plan {
+  Pass pass = Pass::kLoss;  // the problem's own, unless a guess would cost more than it saves
   Kernel kernel = Kernel::kStrided;
   Profile profile = Profile::kGeneral;
 
@@ -65,7 +74,8 @@ struct Plan {
   bool columns = false;  // neighbouring threads take neighbouring rows, not classes
   TeamShape team;
 
-  int slice = 0;               // classes for each block of a cluster (kStaged, kStreamed)
+  int slice = 0;               // classes for each block of a cluster (kStaged, kStreamed, kHeld)
+  int held = 0;                // elements for each thread (kHeld)
   int alignment = 0;           // bytes; a team's 16-byte accesses start at a multiple of this
   int tile_rows = 0;           // rows that a block takes at a time
   int64_t tiles_per_line = 0;  // along the innermost axis (kTiled)
@@ -80,11 +90,11 @@ struct Plan {
   // If not 0, the grid is at most this many times the clusters that run at once.
   int most_waves = 0;
 
-  // What a small problem does within the walk, and a large one in launches before and after it.
-  bool begins_itself = false;
-  bool ends_itself = false;
+  bool ends_itself = false;  // the last cluster adds up the loss, in place of another launch
   int counting_blocks = 1;
   bool overlaps_launches = false;
+
+  bool within_warp() const { return lanes <= kWarpSize && cluster == 1; }
 };
 
 // Choices made for the planner, by tests and by tuning. Those that cannot hold are dropped whole.
@@ -96,18 +106,13 @@ struct Overrides {
   std::optional<int> tile_rows;
   std::optional<int> max_clusters;
   bool before_hopper = false;  // plan as for a GPU without clusters
-  bool begins_apart = false;   // launch the first step by itself, as for a large problem
-  bool ends_apart = false;     // and the last
+  bool as_if_large = false;    // guess, and give each step its own launch
 };
 
-// Bytes of logits from which a guess saves more than its extra launches cost. Below, the second
-// read comes from L2.
-constexpr int64_t kGuessFromBytes = int64_t{16} << 20;
+// Bytes of logits and targets up to which a second read comes from L2.
+constexpr int64_t kCachedBytes = int64_t{16} << 20;
 
-// Up to this many rows each block can count the labels for itself, so a guess costs no launch.
-constexpr int64_t kGuessUpToRows = 4096;
-
-Plan make_plan(const Problem& problem, Device device, const Overrides& overrides = {});
+Plan make_plan(Problem problem, Device device, const Overrides& overrides = {});
 
 std::string to_string(const Plan& plan);
 

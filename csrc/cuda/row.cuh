@@ -5,7 +5,6 @@
 #include "core/label.h"
 #include "core/steps.h"
 #include "cuda/kernels.h"
-#include "cuda/opening.cuh"
 #include "cuda/team.cuh"
 #include "cuda/totals.cuh"
 
@@ -48,16 +47,23 @@ class Row {
 
   __device__ __forceinline__ bool kept() const { return label_.kept(); }
   __device__ __forceinline__ int label() const { return label_.index; }
+  __device__ __forceinline__ Acc weight() const { return label_.weight; }
 
   // Adding the zeros of a row that does not count would change nothing.
   __device__ __forceinline__ bool writes() const {
     return output_.wanted && (kept() || (present_ && !problem().accumulate));
   }
 
+  template <class Index>
+  __device__ __forceinline__ void fetch_label_logit(const typename V::Logit* logits,
+                                                    Index class_stride) {
+    if (label_.index >= 0) label_logit_ = logits[label_.index * class_stride];
+  }
+
   // Starts the loads that `finish` needs. Call it while the row's own are in flight.
   template <class Index>
   __device__ __forceinline__ void prepare(const typename V::Logit* logits, Index class_stride) {
-    if (label_.index >= 0) label_logit_ = logits[label_.index * class_stride];
+    fetch_label_logit(logits, class_stride);
     scale_ = output_.scale;
     if (scales_each_row(problem()) && kept()) scale_ = scale_of_row<Acc>(problem(), offsets());
   }
@@ -78,8 +84,14 @@ class Row {
   __device__ __forceinline__ void add(const Element<Acc> (&batch)[kCount], int first) {
     const auto position = static_cast<unsigned>(label_.index - first);
     formula_.add(record_, batch, [&](Acc(&terms)[kCount]) {
-      if (__builtin_expect(position < kCount, false)) hide(terms, position, 1);
+      if (XENT_SELDOM(position < kCount)) hide(terms, position, 1);
     });
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void add(const Element<Acc> (&batch)[kCount], int first, int step) {
+    formula_.add(record_, batch,
+                 [&](Acc(&terms)[kCount]) { hide(terms, label_.index - first, step); });
   }
 
   template <bool kLabelIsBlank = false, int kCount>
@@ -100,14 +112,45 @@ class Row {
       summary_ = formula_.summarise(record_, at_label(), scale_);
     }
     if (!team.leads() || !present_ || !problem().computes_loss()) return;
-    if (label_.status == RowStatus::kBadLabel) report_bad_label(job_, index_);
-    const Acc loss = label_.loss_given(formula_.loss(record_, summary_, at_label()));
+    const Acc value = loss();
     if (problem().reduction == Reduction::kNone) {
-      write(problem().loss, offsets().position, loss);
+      write(problem().loss, offsets().position, value);
     } else {
-      totals.loss += loss;
-      totals.weight += label_.weight;
+      totals.loss += value;
+      totals.weight += weight();
     }
+  }
+
+  // For one thread of the team, since it also reports a label out of range.
+  __device__ __forceinline__ Acc loss() const {
+    if (label_.status == RowStatus::kBadLabel) report_bad_label(job_, index_);
+    return label_.loss_given(formula_.loss(record_, summary_, at_label()));
+  }
+
+  // In place of `absorb` and `finish`, for a team that holds the whole row: this, then `add` with
+  // every batch, then `share_sums`.
+  template <Span kSpan>
+  __device__ __forceinline__ void share_max(Acc own, Team<kSpan>& team) {
+    auto largest = MaxAlone<Acc>::empty();
+    largest.merge({own});
+    largest.merge({at_label().logit});  // as in `finish`
+    team.merge(largest);
+    record_.max = largest.max;
+  }
+
+  template <Span kSpan>
+  __device__ __forceinline__ void share_sums(Team<kSpan>& team) {
+    const Acc max = record_.max;
+    SumsAlone<typename RowFormula::RowRecord> sums{record_};
+    team.merge(sums);
+    record_ = sums.record;
+    record_.max = max;
+    rescale(0);
+  }
+
+  // For a scale that was not known when the row was summed.
+  __device__ __forceinline__ void rescale(Acc scale) {
+    summary_ = formula_.summarise(record_, at_label(), scale);
   }
 
   // A walk writes this for every class of a kept row, and then `label_output` over the label's.

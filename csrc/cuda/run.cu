@@ -68,7 +68,7 @@ const void* walking_kernel_for(const Problem& problem, const Plan& plan) {
 
 class Launcher {
  public:
-  Launcher(const Job& job, int device, cudaStream_t stream)
+  Launcher(Job& job, int device, cudaStream_t stream)
       : job_(job), device_(device), stream_(stream) {}
 
   void chore(Chore chore, int blocks, int threads) {
@@ -149,7 +149,7 @@ class Launcher {
     check(cudaLaunchKernelExC(&config_, kernel, arguments), "launch a kernel");
   }
 
-  Job job_;
+  Job& job_;
   int device_;
   cudaStream_t stream_;
   cudaLaunchConfig_t config_{};
@@ -163,10 +163,11 @@ Plan run(const Problem& problem, int device, void* stream, const Overrides& over
   const auto queue = static_cast<cudaStream_t>(stream);
   const bool has_partials = problem.sums_loss() && plan.clusters > 1;
   unsigned* arrivals = has_partials && plan.ends_itself ? arrival_counter(device, queue) : nullptr;
-  Launcher launcher({label_alarm(device), guess_slot(problem, device), arrivals, plan, problem},
-                    device, queue);
+  Job job{label_alarm(device), guess_slot(problem, device), arrivals, plan, problem};
+  job.problem.pass = plan.pass;
+  Launcher launcher(job, device, queue);
 
-  if (!plan.begins_itself) launcher.begin();
+  if (plan.kernel != Kernel::kHeld) launcher.begin();
   launcher.walk();
   // One warp adds in the order that the walk would have, had a counter been left.
   if (has_partials && arrivals == nullptr) {

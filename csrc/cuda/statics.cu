@@ -22,7 +22,9 @@ struct Statics {
   int counters_taken = 0;
   std::unordered_map<unsigned long long, unsigned*> counter_of_stream;
 
-  unsigned* take_counter() { return counters_taken < kCounters ? counters + counters_taken++ : nullptr; }
+  unsigned* take_counter() {
+    return counters_taken < kCounters ? counters + counters_taken++ : nullptr;
+  }
 };
 
 Statics& statics_of(int device) {
@@ -30,8 +32,10 @@ Statics& statics_of(int device) {
   Statics& statics = all[device];
   std::call_once(statics.found, [&] {
     const AllowedUnderCapture allowed;
-    check(cudaGetSymbolAddress(reinterpret_cast<void**>(&statics.guesses), guesses), "load its code");
-    check(cudaGetSymbolAddress(reinterpret_cast<void**>(&statics.counters), counters), "load its code");
+    check(cudaGetSymbolAddress(reinterpret_cast<void**>(&statics.guesses), guesses),
+          "load its code");
+    check(cudaGetSymbolAddress(reinterpret_cast<void**>(&statics.counters), counters),
+          "load its code");
   });
   return statics;
 }

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kMaxThreads) strided_rows(const __grid_constan
   const Formula<V::kProfile, typename V::Acc> formula(problem);
 
   join_launch_chain();
-  const auto output = output_of_walk<typename V::Acc>(job, team);
+  const auto output = Output<typename V::Acc>::of(problem);
   if (output.leaves_nothing_to_do(problem)) return;
   team.open();
   Totals totals;

@@ -1,6 +1,7 @@
 // The threads that share a row: part of a warp, several warps, or the blocks of a cluster.
 #pragma once
 
+#include "core/arithmetic.h"
 #include "cuda/plan.h"
 #include "cuda/ptx.cuh"
 #include "cuda/staging.cuh"
@@ -14,7 +15,7 @@ struct WarpGroup {
 
   template <class V>
   __device__ __forceinline__ V max(V value) const {
-    for_each_bit([&](int bit) { value = fmax(value, __shfl_xor_sync(~0U, value, bit)); });
+    for_each_bit([&](int bit) { value = Math<V>::max(__shfl_xor_sync(~0U, value, bit), value); });
     return value;
   }
 
@@ -158,9 +159,8 @@ class Team {
   template <class RowRecord, class Visit>
   static __device__ __forceinline__ void for_each_field(RowRecord& to, RowRecord& from,
                                                         const Visit& visit) {
-    visit(to.max, from.max);
-    to.with_sums([&](auto&... slots) {
-      from.with_sums([&](auto&... values) { (visit(slots, values), ...); });
+    to.with_fields([&](auto&... slots) {
+      from.with_fields([&](auto&... values) { (visit(slots, values), ...); });
     });
   }
 

@@ -104,10 +104,8 @@ __global__ void __launch_bounds__(kMaxThreads) tiled_rows(const __grid_constant_
   Totals totals;
 
   join_launch_chain();
-  // Other passes open it once the first copies are under way.
-  const bool guessed = problem.pass == Pass::kGradientUnlessGuessed;
-  if (guessed) output = reopen_output<typename V::Acc>(job, team);
-  if (guessed && !output.wanted) return;
+  // Otherwise it is read once the first copies are under way.
+  if (problem.pass == Pass::kGradientUnlessGuessed && !output.of(problem).wanted) return;
 
   // A tile stays within one line of the innermost axis, where rows lie evenly.
   for (int64_t step = team.cluster(); step < plan.steps; step += plan.clusters) {
@@ -125,7 +123,7 @@ __global__ void __launch_bounds__(kMaxThreads) tiled_rows(const __grid_constant_
       return fetch_label<V>(problem, origin.target + index * inner.strides.target, index < rows);
     };
     int64_t label = label_of(team.index());
-    if (!guessed && step == team.cluster()) output = open_output<typename V::Acc>(job);
+    output = output.of(problem);
     wait_for_copies();
     __syncthreads();
 

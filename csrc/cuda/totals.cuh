@@ -13,25 +13,20 @@ struct Totals {
   double weight = 0;
 };
 
-// Where a walk that begins itself keeps what another would read from `Problem::state`.
-__device__ __forceinline__ State& state_of_block() {
-  __shared__ State state;
-  return state;
-}
-
-// The sum is in thread 0 alone.
+// The sum is in the first warp alone, unless `kForAll`.
+template <bool kForAll = false>
 __device__ __forceinline__ Totals sum_over_block(Totals totals) {
   __shared__ double losses[kMaxThreads / kWarpSize];
   __shared__ double weights[kMaxThreads / kWarpSize];
+  const unsigned lane = threadIdx.x % kWarpSize;
   WarpGroup{}.sum(totals.loss, totals.weight);
-  if (threadIdx.x % kWarpSize == 0) {
+  if (lane == 0) {
     losses[threadIdx.x / kWarpSize] = totals.loss;
     weights[threadIdx.x / kWarpSize] = totals.weight;
   }
   __syncthreads();
-  if (threadIdx.x >= kWarpSize) return {};
-  const bool posted = threadIdx.x < blockDim.x / kWarpSize;
-  totals = posted ? Totals{losses[threadIdx.x], weights[threadIdx.x]} : Totals{};
+  if (!kForAll && threadIdx.x >= kWarpSize) return {};
+  totals = lane < blockDim.x / kWarpSize ? Totals{losses[lane], weights[lane]} : Totals{};
   WarpGroup{}.sum(totals.loss, totals.weight);
   return totals;
 }
@@ -54,39 +49,50 @@ __device__ __forceinline__ double sum_share(const double* partials, int count, i
 }
 
 template <int kInFlight>
-__device__ __forceinline__ Totals share_of_partials(const Job& job, int threads) {
+__device__ __forceinline__ Totals share_of_partials(const Job& job, int threads, bool weights) {
   const Problem& problem = job.problem;
   Totals totals{sum_share<kInFlight>(problem.partial_losses(), job.plan.clusters, threads)};
-  if (problem.pass == Pass::kLoss && problem.mean_needs_labels()) {
+  if (weights) {
     totals.weight = sum_share<kInFlight>(problem.partial_weights(), job.plan.clusters, threads);
   }
   return totals;
 }
 
-// Ends a walk: leaves this cluster's sums, or if it is the last to end, the loss.
+// Whether the walk is the first to see the labels that the mean's denominator comes from.
+__device__ __forceinline__ bool walk_counts_labels(const Problem& problem) {
+  return problem.pass == Pass::kLoss && problem.mean_needs_labels();
+}
+
+// Leaves a cluster's sums, which thread 0 holds. Returns true in that thread if no other cluster is
+// still at work and no launch will end the pass; `totals` then holds those of all.
+__device__ __forceinline__ bool hand_in(const Job& job, unsigned cluster, Totals& totals,
+                                        bool weights) {
+  const Problem& problem = job.problem;
+  if (threadIdx.x >= kWarpSize) return false;
+  if (job.plan.clusters > 1) {
+    bool last = false;
+    if (threadIdx.x == 0) {
+      problem.partial_losses()[cluster] = totals.loss;
+      if (weights) problem.partial_weights()[cluster] = totals.weight;
+      last = job.arrivals != nullptr && arrives_last(job.arrivals, job.plan.clusters);
+    }
+    __syncwarp();
+    if (!__any_sync(~0U, last)) return false;
+    totals = share_of_partials<4>(job, kWarpSize, weights);
+    WarpGroup{}.sum(totals.loss, totals.weight);
+  }
+  return threadIdx.x == 0;
+}
+
+// Ends a walk.
 template <Span kSpan>
 __device__ __forceinline__ void publish(const Job& job, const Team<kSpan>& team, Totals totals) {
   const Problem& problem = job.problem;
   if (!problem.sums_loss() || team.rank() != 0) return;
   if (team.per_block() > 1) totals = sum_over_block(totals);
-  if (threadIdx.x >= kWarpSize) return;
-  if (job.plan.clusters > 1) {
-    bool last = false;
-    if (threadIdx.x == 0) {
-      problem.partial_losses()[team.cluster()] = totals.loss;
-      if (problem.pass == Pass::kLoss) problem.partial_weights()[team.cluster()] = totals.weight;
-      last = job.arrivals != nullptr && arrives_last(job.arrivals, job.plan.clusters);
-    }
-    __syncwarp();
-    if (!__any_sync(~0U, last)) return;
-    totals = share_of_partials<4>(job, kWarpSize);
-    WarpGroup{}.sum(totals.loss, totals.weight);
+  if (hand_in(job, team.cluster(), totals, walk_counts_labels(problem))) {
+    end_forward(problem, totals.loss, totals.weight);
   }
-  if (threadIdx.x != 0) return;
-  const double factor = problem.pass == Pass::kLoss ? settle_factor(problem, totals.weight)
-                        : job.plan.begins_itself    ? state_of_block().factor
-                                                    : problem.state->factor;
-  end_forward(problem, totals.loss, factor);
 }
 
 }  // namespace xent::cuda

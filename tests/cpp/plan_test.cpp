@@ -51,9 +51,7 @@ void test_is_launchable(const Problem& problem, const Device& device) {
   expect(plan.steps * plan.tile_rows >= problem.rows, name + "every row is taken");
   expect(int64_t{plan.slice} * plan.cluster >= problem.classes, name + "every class is taken");
   const int64_t partials = room_for_partials(problem.rows);
-  expect(plan.clusters <= partials &&
-             plan.counting_blocks <= partials,
-         name + "partial sums");
+  expect(plan.clusters <= partials && plan.counting_blocks <= partials, name + "partial sums");
   if (problem.pass == Pass::kLoss) return;
 
   // A gradient's bits follow from the team that sums its row.

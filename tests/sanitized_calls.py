@@ -1,0 +1,85 @@
+"""Calls every kernel shape at odd sizes and offsets, for `make sanitize` to watch."""
+
+import itertools
+
+import torch
+from conftest import PLANS
+from oracle import FLOATS, labels_for, peaked, probabilities_for
+
+from softmax_xent import _C, check_labels, cross_entropy, loss_and_grad
+
+SHAPES = [(1, 1), (67, 19), (5, 1027), (3, 2056), (2, 9001), (2, 19, 37), (2, 40, 64), (9, 6, 3)]
+KINDS = ["labels", "smoothed", "smoothed_weighted", "soft", "soft_float32", "probabilities"]
+
+
+def on_gpu(values, offset=0):
+    """Ends where its allocation does. The elements before it are never written."""
+    memory = torch.empty(offset + values.numel(), dtype=values.dtype, device="cuda")
+    return memory[offset:].view(values.shape).copy_(values)
+
+
+def run_every_pass(shape, dtype, kind, offset):
+    values = peaked(shape, dtype)
+    options = {
+        "label_smoothing": 0.1 * ("smoothed" in kind),
+        "from_logits": kind != "probabilities",
+    }
+    if "weighted" in kind:
+        options["weight"] = on_gpu(torch.rand(shape[1]), offset)
+    target = labels_for(values)
+    if "soft" in kind:
+        target = probabilities_for(values, dtype=torch.float32 if "32" in kind else dtype)
+    input = on_gpu(values if options["from_logits"] else values.softmax(1), offset).requires_grad_()
+    target = on_gpu(target, offset).requires_grad_(kind == "soft")
+    leaves = [tensor for tensor in (input, target) if tensor.requires_grad]
+
+    results = []
+    for reduction, upstream in [
+        ("none", 1),
+        ("mean", 1),
+        ("mean", 1),
+        ("mean", 2),
+    ]:  # a hit, a miss
+        loss = cross_entropy(input, target, reduction=reduction, **options)
+        results += [loss, *torch.autograd.grad(loss, leaves, torch.full_like(loss, upstream))]
+    kernel = _C.last_plan().split()[0]
+    with torch.no_grad():
+        results.append(cross_entropy(input, target, **options))
+    results += loss_and_grad(input, target, out=on_gpu(values, 1), accumulate=True, **options)
+    results += loss_and_grad(input, target, out=input, **options)
+    for result in results:
+        result.cpu()  # initcheck reports what no kernel wrote
+    return kernel
+
+
+def main():
+    torch.manual_seed(0)
+    kernels, calls = set(), 0
+    # The lengths of the three have no common factor, so over all plans they meet in every way.
+    variants = zip(
+        itertools.cycle(FLOATS),
+        itertools.cycle([*KINDS, "labels"]),
+        itertools.cycle([0, 1, 3]),
+        strict=False,
+    )
+    for plan, shape in itertools.product(PLANS.values(), SHAPES):
+        _C.force_plan(**plan)
+        dtype, kind, offset = next(variants)
+        kernels.add(run_every_pass(shape, dtype, kind, offset))
+        kernels.add(run_every_pass(shape, FLOATS[calls // 9 % 4], "labels", 0))
+        calls += 1
+    _C.force_plan()
+    for shape in [(20_001, 3), (70, 128_257), (16, 151_936)]:  # the plans of large problems
+        kernels.add(run_every_pass(shape, torch.bfloat16, "labels", 0))
+    loss_and_grad(on_gpu(peaked((20_001, 3))), on_gpu(torch.full((20_001,), 3)))
+    try:
+        check_labels()
+    except IndexError:
+        assert len(kernels - {"kernel=strided"}) == 4, kernels
+        print(f"{2 * calls + 4} problems")
+    else:
+        raise AssertionError("the labels out of range were not reported")
+
+
+if __name__ == "__main__":
+    main()
