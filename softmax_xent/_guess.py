@@ -33,8 +33,8 @@ def reserve(input: Tensor) -> Guess | None:
     return guess
 
 
-# Inductor copies a saved tensor that backward writes to. So in a compiled graph the buffer stays out
-# of its sight, tied to the memory of the state that it does save, and is freed with that.
+# Inductor copies a saved tensor that backward writes to. So in a compiled graph the buffer stays
+# out of its sight, tied to the memory of the state that it does save, and is freed with that.
 
 
 def reserve_unseen(input: Tensor) -> Guess | None:

@@ -113,7 +113,7 @@ def through_autograd(input, target, upstream=None, **options):
 
 
 def without_a_guess():
-    return mock.patch.object(_guess, "reserve", lambda input: None)
+    return mock.patch.object(_guess, "reserve", return_value=None)
 
 
 def a_guess_waits():

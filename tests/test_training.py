@@ -1,4 +1,4 @@
-"""What a long training run asks for: loss scaling, threads and streams, and memory that comes back."""
+"""What long training runs need: loss scaling, threads and streams, and memory that comes back."""
 
 import ctypes
 import gc
@@ -102,7 +102,8 @@ def test_running_out_of_memory_in_backward():
     program = """
 import torch, softmax_xent
 input = torch.zeros(1024, 65536, device="cuda", requires_grad=True)
-loss = softmax_xent.cross_entropy(input, torch.zeros(1024, device="cuda").long(), reduction="none").sum()
+labels = torch.zeros(1024, device="cuda").long()
+loss = softmax_xent.cross_entropy(input, labels, reduction="none").sum()
 torch.cuda.set_per_process_memory_fraction(1.5 * input.nbytes / torch.cuda.mem_get_info()[1])
 try:
     loss.backward(retain_graph=True)

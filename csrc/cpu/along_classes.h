@@ -6,7 +6,13 @@
 
 namespace xent::cpu::XENT_ISA {
 
-template <Profile kProfile, class Acc>
+// Exponentials that wait in L1 for the gradient save a quarter of the time on 1000 classes, and
+// nothing on 8000.
+constexpr int kMostKeptTerms = 4096;
+
+// With `kKeepsTerms` a row's max is found first. Each exponential is then final, and the gradient
+// of a plain row is a multiple of it.
+template <Profile kProfile, class Acc, bool kKeepsTerms = false>
 class AlongClasses {
  public:
   explicit AlongClasses(const Problem& problem)
@@ -43,6 +49,7 @@ class AlongClasses {
     const Acc* logits;
     const Acc* targets;
     const Acc* weights;
+    int first;
     int padded;
 
     XENT_INLINE Element<V> at(int index) const {
@@ -63,7 +70,7 @@ class AlongClasses {
   XENT_INLINE Chunk read_chunk(const Offsets& row, int first, int& length) {
     const Run logits = run_of(problem_.logits, row.logits, first);
     length = logits.length;
-    Chunk chunk{nullptr, nullptr, nullptr, round_up(length, kWidth)};
+    Chunk chunk{nullptr, nullptr, nullptr, first, round_up(length, kWidth)};
     chunk.logits = view<Acc>(logits, chunk.padded, -INFINITY, logits_);
     if (reads_targets<kProfile>(problem_)) {
       chunk.targets =
@@ -93,11 +100,14 @@ class AlongClasses {
   }
 
   template <int kCount>
-  XENT_INLINE void absorb(RowRecord& record, const Chunk& chunk, int index, int label) const {
+  XENT_INLINE void absorb(RowRecord& record, const Chunk& chunk, int index, int label) {
     Element<V> batch[kCount];
     XENT_UNROLL
     for (int i = 0; i < kCount; ++i) batch[i] = chunk.at(index + i * kWidth);
-    formula_.absorb(record, batch, [&](V(&terms)[kCount]) XENT_INLINE_LAMBDA {
+    index += chunk.first;
+    const auto take_terms = [&](V(&terms)[kCount]) XENT_INLINE_LAMBDA {
+      XENT_UNROLL
+      for (int i = 0; kKeepsTerms && i < kCount; ++i) store(terms_ + index + i * kWidth, terms[i]);
       if (__builtin_expect(label < index || label >= index + kCount * kWidth, true)) return;
       Vector<Index<Acc>> classes;
       for (int lane = 0; lane < kWidth; ++lane) classes[lane] = lane;
@@ -105,27 +115,56 @@ class AlongClasses {
       for (int i = 0; i < kCount; ++i) {
         terms[i] = classes == label - index - i * kWidth ? V{} : terms[i];
       }
-    });
+    };
+    if constexpr (kKeepsTerms) {
+      formula_.add(record, batch, take_terms);
+    } else {
+      formula_.absorb(record, batch, take_terms);
+    }
+  }
+
+  V max_of_classes(const Offsets& row) {
+    V even = lowest<V>();  // two, so that no comparison waits for the last
+    V odd = even;
+    for (int first = 0, length = 0; first < problem_.classes; first += length) {
+      const Chunk chunk = read_chunk(row, first, length);
+      XENT_UNROLL
+      for (int index = 0; index < chunk.padded; index += kWidth) {
+        even = Math<V>::max(chunk.at(index).logit, even);
+        std::swap(even, odd);
+      }
+    }
+    return Lanes<Acc>{}.max(Math<V>::max(even, odd));
   }
 
   RowRecord sum_classes(const Offsets& row, int label) {
-    RowRecord record = RowRecord::empty();
+    RowRecord start = RowRecord::empty();
+    if constexpr (kKeepsTerms) start.max = max_of_classes(row);
+    RowRecord record = start;
     for (int first = 0, length = 0; first < problem_.classes; first += length) {
       const Chunk chunk = read_chunk(row, first, length);
       // Summing each chunk by itself keeps long rows from drifting.
-      RowRecord part = RowRecord::empty();
+      RowRecord part = start;
       int index = 0;
       for (; index + kBatch * kWidth <= chunk.padded; index += kBatch * kWidth) {
-        absorb<kBatch>(part, chunk, index, label - first);
+        absorb<kBatch>(part, chunk, index, label);
       }
       for (; index + 2 * kWidth <= chunk.padded; index += 2 * kWidth) {
-        absorb<2>(part, chunk, index, label - first);
+        absorb<2>(part, chunk, index, label);
       }
-      if (index < chunk.padded) absorb<1>(part, chunk, index, label - first);
-      if (first > 0) part.merge(record);
+      if (index < chunk.padded) absorb<1>(part, chunk, index, label);
+      if constexpr (kKeepsTerms) {
+        part.add_sums(record);
+      } else if (first > 0) {
+        part.merge(record);
+      }
       record = part;
     }
-    record.merge_across(Lanes<Acc>{});
+    if constexpr (kKeepsTerms) {
+      Lanes<Acc>{}.sum(record.rest);
+    } else {
+      record.merge_across(Lanes<Acc>{});
+    }
     return record;
   }
 
@@ -133,13 +172,22 @@ class AlongClasses {
     // Local copies, which the stores cannot alias, stay in registers.
     const Summary<V> summary = shared;
     const Formula<kProfile, V> formula = formula_;
+    const V at_max = formula.output(summary, Element<V>::of(summary.max));
     for (int first = 0, length = 0; first < problem_.classes; first += length) {
-      const Chunk chunk = read_chunk(row, first, length);
       const Run run = run_of(problem_.output, row.output, first);
-      Acc* direct = problem_.accumulate ? nullptr : in_place<Acc>(run, chunk.padded);
+      length = run.length;
+      const int padded = round_up(length, kWidth);
+      Acc* direct = problem_.accumulate ? nullptr : in_place<Acc>(run, padded);
       Acc* values = direct != nullptr ? direct : outputs_;
-      for (int index = 0; index < chunk.padded; index += kWidth) {
-        store(values + index, formula.output(summary, chunk.at(index)));
+      if constexpr (kKeepsTerms) {
+        for (int index = 0; index < padded; index += kWidth) {
+          store(values + index, load(terms_ + first + index) * at_max);
+        }
+      } else {
+        const Chunk chunk = read_chunk(row, first, length);
+        for (int index = 0; index < padded; index += kWidth) {
+          store(values + index, formula.output(summary, chunk.at(index)));
+        }
       }
       if (label >= first && label < first + length) values[label - first] = label_output;
       if (direct == nullptr) deliver(run, values, problem_.accumulate, logits_);
@@ -162,6 +210,7 @@ class AlongClasses {
   alignas(64) Acc targets_[kChunk];
   alignas(64) Acc weights_[kChunk];
   alignas(64) Acc outputs_[kChunk];
+  alignas(64) Acc terms_[kKeepsTerms ? kMostKeptTerms : 1];
 };
 
 }  // namespace xent::cpu::XENT_ISA

@@ -20,8 +20,13 @@ inline bool suits_panels(const Problem& problem) {
 
 template <Profile kProfile, class Acc>
 double walk_as(const Problem& problem, int64_t first, int64_t end) {
-  return suits_panels(problem) ? AcrossRows<kProfile, Acc>(problem).walk(first, end)
-                               : AlongClasses<kProfile, Acc>(problem).walk(first, end);
+  if (suits_panels(problem)) return AcrossRows<kProfile, Acc>(problem).walk(first, end);
+  if constexpr (kProfile == Profile::kLabel) {
+    if (problem.classes <= kMostKeptTerms) {
+      return AlongClasses<kProfile, Acc, true>(problem).walk(first, end);
+    }
+  }
+  return AlongClasses<kProfile, Acc>(problem).walk(first, end);
 }
 
 // A branch for each vector costs a CPU little, so only the plain profile is compiled apart.
