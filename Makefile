@@ -37,8 +37,11 @@ sanitizer-build:
 
 # With its cache, torch would hide a stray access inside one large allocation.
 $(SANITIZERS): sanitizer-build
-	$(RUN) PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-		compute-sanitizer --tool $@ --error-exitcode 1 python tests/sanitized_calls.py
+	$(RUN) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 \
+		$(SANITIZER_FLAGS) python tests/sanitized_calls.py
+
+# These two can leave torch's kernels out, and cannot count a block's barriers by themselves.
+racecheck synccheck: SANITIZER_FLAGS = --kernel-name kernel_substring=xent --num-cuda-barriers 8
 
 install-test:
 	$(PREPARE) test

@@ -9,6 +9,7 @@ import torch
 from benchmarks.contenders import Step
 
 WARM_UP_STEPS = 4
+CYCLES_PER_SECOND = 2e9  # no fewer than a GPU has
 SECONDS_OF_EVENTS = 0.15  # slow steps are repeated less often
 
 
@@ -18,11 +19,12 @@ def by_events(step: Step, repeats: int = 20) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     step()
+    host_seconds = time.perf_counter() - start
     torch.cuda.synchronize()
     repeats = min(repeats, max(5, int(SECONDS_OF_EVENTS / (time.perf_counter() - start))))
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     # The host gets ahead of the GPU, as it does in training, so that no launch is waited for.
-    torch.cuda._sleep(4_000_000)
+    torch.cuda._sleep(int((0.002 + repeats * host_seconds) * CYCLES_PER_SECOND))
     events[0].record()
     for event in events[1:]:
         step()

@@ -2,15 +2,17 @@
 
 import operator
 from numbers import Real
+from typing import Any
 
 import torch
-from torch import Tensor, strided
+from torch import Tensor
 from torch.nn import _reduction
 
 from softmax_xent import _C, _memory
-from softmax_xent._options import MEAN, NONE, SUM, Options
+from softmax_xent._options import MEAN, NONE, SUM, Options, accumulator, row_shape
 
-FLOAT_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_HALF_DTYPES = frozenset({torch.float16, torch.bfloat16})
+FLOAT_DTYPES = _HALF_DTYPES | {torch.float32, torch.float64}
 _LABEL_DTYPES = frozenset(
     {torch.int8, torch.int16, torch.int32, torch.int64}
     | {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
@@ -18,41 +20,82 @@ _LABEL_DTYPES = frozenset(
 _REDUCTIONS = {"none": NONE, "mean": MEAN, "sum": SUM}
 
 
-def check_call(
+# A tensor's shape, dtype, device and layout.
+_Form = tuple[torch.Size, torch.dtype, torch.device, torch.layout]
+
+
+def gather_facts(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,
+    normalizer: float | Tensor | None,
     ignore_index: int,
     reduction: str,
     label_smoothing: float,
     dim: int | None,
     from_logits: bool,
     loss_dtype: torch.dtype | None,
-) -> tuple[Tensor, Options]:
-    """Returns the target in the shape that the kernels take, and the options."""
-    _check_tensor("input", input, input)
-    _check_tensor("target", target, input)
+) -> tuple[Any, ...]:
+    """Checks the types, and returns the arguments of `check_facts`, which are all immutable."""
+    input_form, target_form = _form("input", input), _form("target", target)
     if type(ignore_index) is not int:
         ignore_index = _as_integer("ignore_index", ignore_index)
-    if not -(2**63) <= ignore_index < 2**63:
-        raise ValueError(f"ignore_index must fit in 64 bits, but got {ignore_index}")
     if type(label_smoothing) is not float:
         label_smoothing = _as_float("label_smoothing", label_smoothing)
-    if not 0.0 <= label_smoothing <= 1.0:
-        raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {label_smoothing}")
+    if dim is not None and type(dim) is not int:
+        dim = _as_integer("dim", dim)
     if type(from_logits) is not bool:
         raise TypeError(f"from_logits must be a bool, not {type(from_logits).__name__}")
+    if loss_dtype is not None and not isinstance(loss_dtype, torch.dtype):
+        raise TypeError(f"loss_dtype must be a torch.dtype, not {type(loss_dtype).__name__}")
     code = _REDUCTIONS.get(reduction) if type(reduction) is str else None
-    if code is None:
-        code = _reduction.get_enum(reduction)  # takes torch's deprecated name, or raises
+    return (
+        input_form,
+        target_form,
+        None if weight is None else _form("weight", weight),
+        weight is not None and weight.requires_grad and torch.is_grad_enabled(),
+        normalizer is not None,
+        input_form[1] in _HALF_DTYPES and _under_autocast(input_form[2].type),
+        ignore_index,
+        _reduction.get_enum(reduction) if code is None else code,  # a deprecated name, or an error
+        label_smoothing,
+        dim,
+        from_logits,
+        loss_dtype,
+    )
 
-    shape = input.shape
-    dtype = input.dtype
-    probabilities = target.shape == shape
-    if probabilities and target.dtype not in FLOAT_DTYPES:
+
+def check_facts(
+    input: _Form,
+    target: _Form,
+    weight: _Form | None,
+    weight_needs_grad: bool,
+    has_normalizer: bool,
+    autocast: bool,
+    ignore_index: int,
+    reduction: int,
+    smoothing: float,
+    dim: int | None,
+    from_logits: bool,
+    loss_dtype: torch.dtype | None,
+) -> Options:
+    """A pure function, so that its answers can be remembered."""
+    shape, dtype, device, _ = input
+    _check_placement("input", input, device)
+    _check_placement("target", target, device)
+    if not -(2**63) <= ignore_index < 2**63:
+        raise ValueError(f"ignore_index must fit in 64 bits, but got {ignore_index}")
+    if not 0.0 <= smoothing <= 1.0:
+        raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {smoothing}")
+    if has_normalizer and reduction != MEAN:
+        raise ValueError('normalizer replaces the denominator of reduction="mean" and no other')
+
+    target_shape, target_dtype, *_ = target
+    probabilities = target_shape == shape
+    if probabilities and target_dtype not in FLOAT_DTYPES:
         raise RuntimeError(
             "target has the shape of input, so it must hold class probabilities in a floating "
-            f"point dtype, but it is {target.dtype}"
+            f"point dtype, but it is {target_dtype}"
         )
     dim = _class_axis(dim, len(shape))
     if dtype not in FLOAT_DTYPES:
@@ -60,23 +103,22 @@ def check_call(
     if shape[dim] > _C.MAX_CLASSES:
         raise ValueError(f"input has {shape[dim]} classes, and the limit is {_C.MAX_CLASSES}")
     if not probabilities:
-        target = _check_labels(target, shape, dim)
+        _check_labels(target_shape, target_dtype, shape, dim)
     elif ignore_index >= 0:
         raise RuntimeError("ignore_index is not supported when target holds class probabilities")
     if weight is not None:
-        _check_weight(weight, input, shape[dim], probabilities)
+        _check_placement("weight", weight, device)
+        _check_weight(weight, weight_needs_grad, shape[dim], probabilities)
 
     if loss_dtype is None:
-        loss_dtype = _default_loss_dtype(input, target, weight, probabilities)
-    elif not isinstance(loss_dtype, torch.dtype) or loss_dtype not in FLOAT_DTYPES:
+        loss_dtype = torch.promote_types(dtype, target_dtype) if probabilities else dtype
+        if probabilities and weight is not None:
+            loss_dtype = torch.promote_types(loss_dtype, weight[1])
+        if autocast:
+            loss_dtype = accumulator(loss_dtype)
+    elif loss_dtype not in FLOAT_DTYPES:
         raise TypeError(f"loss_dtype must be float16, bfloat16, float32 or float64: {loss_dtype!r}")
-    return target, Options(dim, ignore_index, label_smoothing, code, from_logits, loss_dtype)
-
-
-def check_normalizer(normalizer: float | Tensor, input: Tensor, options: Options) -> Tensor:
-    if options.reduction != MEAN:
-        raise ValueError('normalizer replaces the denominator of reduction="mean" and no other')
-    return check_number("normalizer", normalizer, input)
+    return Options(dim, ignore_index, smoothing, reduction, from_logits, loss_dtype)
 
 
 def check_number(name: str, number: float | Tensor, input: Tensor) -> Tensor:
@@ -103,7 +145,7 @@ def check_out(out: Tensor | None, accumulate: bool, input: Tensor) -> None:
         if accumulate:
             raise ValueError("accumulate=True needs an out to add the gradient to")
         return
-    _check_tensor("out", out, input)
+    _check_placement("out", _form("out", out), input.device)
     if out.shape != input.shape or out.dtype != input.dtype:
         raise RuntimeError(
             f"out must have the shape and dtype of input, {list(input.shape)} and {input.dtype}, "
@@ -125,13 +167,24 @@ def check_out_is_apart(
             raise RuntimeError(f"out overlaps {name}, which would be overwritten while it is read")
 
 
-def _check_tensor(name: str, tensor: Tensor, input: Tensor) -> None:
+def _form(name: str, tensor: Tensor) -> _Form:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a Tensor, not {type(tensor).__name__}")
-    if tensor.layout is not strided or tensor.is_nested:
-        raise NotImplementedError(f"{name} must be a dense tensor, not a sparse or nested one")
-    if tensor is not input and tensor.device != input.device:
-        raise RuntimeError(f"{name} is on {tensor.device}, but input is on {input.device}")
+    if tensor.is_nested:
+        raise NotImplementedError(f"{name} must be a dense tensor, not a nested one")
+    return tensor.shape, tensor.dtype, tensor.device, tensor.layout
+
+
+def _check_placement(name: str, form: _Form, input_device: torch.device) -> None:
+    *_, device, layout = form
+    if layout is not torch.strided:
+        raise NotImplementedError(f"{name} must be a dense tensor, not one of layout {layout}")
+    if device != input_device:
+        raise RuntimeError(f"{name} is on {device}, but input is on {input_device}")
+
+
+def _under_autocast(device_type: str) -> bool:
+    return device_type != "meta" and torch.is_autocast_enabled(device_type)
 
 
 def _as_integer(name: str, value: int) -> int:
@@ -153,67 +206,45 @@ def _class_axis(dim: int | None, rank: int) -> int:
         raise IndexError("input has no dimensions, so it has no class axis")
     if dim is None:
         return 1 if rank > 1 else 0
-    if type(dim) is not int:
-        dim = _as_integer("dim", dim)
     if not -rank <= dim < rank:
         raise IndexError(f"dim must be in [{-rank}, {rank - 1}] for this input, but got {dim}")
     return dim % rank
 
 
-def _check_labels(target: Tensor, shape: torch.Size, dim: int) -> Tensor:
-    sizes = tuple(shape)
-    expected = sizes[:dim] + sizes[dim + 1 :]
-    if target.shape != expected:
-        if expected or target.shape != (1,):
-            raise _type_of_shape_error(target, expected)(
-                f"target has shape {list(target.shape)}, but input of shape {list(shape)} with "
-                f"classes on axis {dim} needs labels of shape {list(expected)}, or probabilities "
-                "of its own shape"
-            )
-        target = target[0]
-    if target.dtype not in _LABEL_DTYPES:
-        raise RuntimeError(
-            f"target has the shape of class labels, so its dtype must be an integer, not "
-            f"{target.dtype}"
+def _check_labels(labels: torch.Size, dtype: torch.dtype, input: torch.Size, dim: int) -> None:
+    expected = row_shape(input, dim)
+    if labels != expected and (expected or labels != (1,)):
+        raise _type_of_shape_error(labels, dtype, expected)(
+            f"target has shape {list(labels)}, but input of shape {list(input)} with classes on "
+            f"axis {dim} needs labels of shape {list(expected)}, or probabilities of its own shape"
         )
-    return target
+    if dtype not in _LABEL_DTYPES:
+        raise RuntimeError(
+            f"target has the shape of class labels, so its dtype must be an integer, not {dtype}"
+        )
 
 
-def _type_of_shape_error(target: Tensor, expected: tuple[int, ...]) -> type[Exception]:
+def _type_of_shape_error(
+    labels: torch.Size, dtype: torch.dtype, expected: tuple[int, ...]
+) -> type[Exception]:
     if not expected:
-        return ValueError if target.dim() == 1 and not target.is_floating_point() else RuntimeError
-    if (target.shape[0] if target.dim() else 0) != expected[0]:
+        return ValueError if len(labels) == 1 and not dtype.is_floating_point else RuntimeError
+    if (labels[0] if labels else 0) != expected[0]:
         return ValueError
-    lacks_batch = target.dim() == 0 and len(expected) == 1 and not target.is_floating_point()
+    lacks_batch = not labels and len(expected) == 1 and not dtype.is_floating_point
     return IndexError if lacks_batch else RuntimeError
 
 
-def _check_weight(weight: Tensor, input: Tensor, classes: int, probabilities: bool) -> None:
-    _check_tensor("weight", weight, input)
-    if weight.shape != (classes,):
+def _check_weight(weight: _Form, needs_grad: bool, classes: int, probabilities: bool) -> None:
+    shape, dtype, *_ = weight
+    if shape != (classes,):
         raise RuntimeError(
             f"weight must hold one value for each of the {classes} classes, but its shape is "
-            f"{list(weight.shape)}"
+            f"{list(shape)}"
         )
-    if weight.is_complex() or not (probabilities or weight.dtype in FLOAT_DTYPES):
-        raise RuntimeError(f"weight must have a floating point dtype, not {weight.dtype}")
-    if weight.requires_grad and not probabilities and torch.is_grad_enabled():
+    if dtype.is_complex or not (probabilities or dtype in FLOAT_DTYPES):
+        raise RuntimeError(f"weight must have a floating point dtype, not {dtype}")
+    if needs_grad and not probabilities:
         raise RuntimeError(
             "weight requires grad, but only probability targets give it a gradient; detach it"
         )
-
-
-def _default_loss_dtype(
-    input: Tensor, target: Tensor, weight: Tensor | None, probabilities: bool
-) -> torch.dtype:
-    dtype = input.dtype
-    if probabilities:
-        if target.dtype is not dtype:
-            dtype = torch.promote_types(dtype, target.dtype)
-        if weight is not None:
-            dtype = torch.promote_types(dtype, weight.dtype)
-    if dtype.itemsize == 2:
-        device_type = input.device.type
-        if device_type != "meta" and torch.is_autocast_enabled(device_type):
-            return torch.float32
-    return dtype

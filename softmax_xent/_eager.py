@@ -10,7 +10,8 @@ from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from softmax_xent import _guess, _kernels, _memory, _reference
-from softmax_xent._options import NONE, Options
+from softmax_xent._kernels import Recipe
+from softmax_xent._options import NONE
 
 
 def _may_overwrite(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
@@ -35,36 +36,36 @@ class CrossEntropy(torch.autograd.Function):
         target: Tensor,
         weight: Tensor | None,
         normalizer: Tensor | None,
-        options: Options,
+        recipe: Recipe,
         inplace_backward: bool,
     ) -> Tensor:
         which_pass, grad, guess = _kernels.LOSS, None, None
         inplace = inplace_backward and _may_overwrite(input, target, weight)
         # The pass depends on the problem alone, so the loss's bits never depend on the guess.
-        if options.reduction != NONE and ctx.needs_input_grad[0]:
+        if recipe.options.reduction != NONE and ctx.needs_input_grad[0]:
             which_pass = _kernels.LOSS_AND_GUESS
             if not inplace and (guess := _guess.reserve(input)):
                 grad = guess.grad
-        loss, state = _kernels.forward(which_pass, input, target, weight, normalizer, options, grad)
+        loss, state = _kernels.forward(which_pass, input, target, weight, normalizer, recipe, grad)
         ctx.save_for_backward(input, target, weight, normalizer)
-        ctx.call, ctx.guess = (options, state, inplace), guess
+        ctx.call, ctx.guess = (recipe, state, inplace), guess
         return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         input, target, weight, normalizer = ctx.saved_tensors
-        options, state, inplace = ctx.call
+        recipe, state, inplace = ctx.call
         needs = ctx.needs_input_grad
         # Autograd clones a gradient that anybody else refers to, and a second backward must not
         # write to one that it has handed out.
         guess, ctx.guess = ctx.guess, None
         if is_grad_enabled() or _is_transformed(upstream):
             grads = _reference.gradients(
-                input, target, weight, normalizer, options, upstream, needs[:3]
+                input, target, weight, normalizer, recipe.options, upstream, needs[:3]
             )
             return (*grads, None, None, None)
 
-        call = input, target, weight, upstream, state, options
+        call = input, target, weight, upstream, state, recipe
         grad_target = _kernels.gradient(_kernels.OF_TARGET, *call) if needs[1] else None
         grad_weight = _kernels.gradient(_kernels.OF_WEIGHT, *call) if needs[2] else None
         if not needs[0]:

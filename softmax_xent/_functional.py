@@ -1,5 +1,8 @@
 """The functions that users call, and the choice of the way in."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active
@@ -40,39 +43,38 @@ def cross_entropy(
     """
     if size_average is not None or reduce is not None:
         reduction = _reduction.legacy_get_string(size_average, reduce)
-    target, options = _checks.check_call(
-        input,
-        target,
-        weight,
-        ignore_index,
-        reduction,
-        label_smoothing,
-        dim,
-        from_logits,
-        loss_dtype,
-    )
+    facts = _checks.gather_facts(
+        input, target, weight, normalizer,
+        ignore_index, reduction, label_smoothing, dim, from_logits, loss_dtype,
+    )  # fmt: skip
     if normalizer is not None:
-        normalizer = _checks.check_normalizer(normalizer, input, options)
+        normalizer = _checks.check_number("normalizer", normalizer, input)
     if type(inplace_backward) is not bool:
         raise TypeError(f"inplace_backward must be a bool, not {type(inplace_backward).__name__}")
-
     tracing = is_compiling()
-    if not _suits_kernels(input, target, weight, normalizer, tracing):
+    suits_kernels = _suits_kernels(input, target, weight, normalizer, tracing)
+    recipe = _checked_recipe(facts) if suits_kernels and not tracing else None
+    options = _checks.check_facts(*facts) if recipe is None else recipe.options
+    rank = input.dim()
+    if rank == 1:
+        target = _target_of_lone_row(target)
+
+    if not suits_kernels:
         target = _vetted(input, target, options, tracing)
         return _reference.cross_entropy(input, target, weight, normalizer, options)
-    if input.dim() > _C.MAX_STRIDED_RANK:
+    if rank > _C.MAX_STRIDED_RANK:
         input, target = input.contiguous(), target.contiguous()
     loss: Tensor
-    if tracing:
+    if recipe is None:
         for_backward = input.requires_grad and is_grad_enabled()
         loss, _ = _traced.loss(input, target, weight, normalizer, *options, for_backward)
         return loss
     if input.is_cuda:
         _kernels.before_cuda_call()
     if is_grad_enabled():
-        loss = _eager.apply(input, target, weight, normalizer, options, inplace_backward)
+        loss = _eager.apply(input, target, weight, normalizer, recipe, inplace_backward)
     else:
-        loss, _ = _kernels.forward(_kernels.LOSS, input, target, weight, normalizer, options)
+        loss, _ = _kernels.forward(_kernels.LOSS, input, target, weight, normalizer, recipe)
     return loss
 
 
@@ -102,19 +104,15 @@ def loss_and_grad(
         grad_scale: Multiplies the gradient before it is rounded.
     """
     with torch.no_grad():
-        target, options = _checks.check_call(
-            input,
-            target,
-            weight,
-            ignore_index,
-            reduction,
-            label_smoothing,
-            dim,
-            from_logits,
-            loss_dtype,
-        )
+        facts = _checks.gather_facts(
+            input, target, weight, normalizer,
+            ignore_index, reduction, label_smoothing, dim, from_logits, loss_dtype,
+        )  # fmt: skip
+        options = _checks.check_facts(*facts)
+        if input.dim() == 1:
+            target = _target_of_lone_row(target)
         if normalizer is not None:
-            normalizer = _checks.check_normalizer(normalizer, input, options)
+            normalizer = _checks.check_number("normalizer", normalizer, input)
         if isinstance(grad_scale, Tensor):
             grad_scale = grad_scale.detach()
         scale = _checks.check_number("grad_scale", grad_scale, input)
@@ -132,6 +130,18 @@ def loss_and_grad(
 def check_labels() -> None:
     """Waits for the GPU, and raises `IndexError` if an earlier call had a label out of range."""
     _C.raise_bad_label(True)
+
+
+# On a tiny batch, working this out again would add a sixth to each step.
+@functools.lru_cache(maxsize=1024)
+def _checked_recipe(facts: tuple[Any, ...]) -> _kernels.Recipe:
+    (shape, *_), *_ = facts
+    return _kernels.Recipe.of(shape, _checks.check_facts(*facts))
+
+
+def _target_of_lone_row(target: Tensor) -> Tensor:
+    """torch takes its label with or without a batch axis."""
+    return target if target.is_floating_point() else target.reshape(())
 
 
 def _is_plain(tensor: Tensor | None, tracing: bool) -> bool:

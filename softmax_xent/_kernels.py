@@ -1,18 +1,17 @@
 """Allocates what the compiled operators fill, and calls them."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, float64
 
 from softmax_xent import _C
-from softmax_xent._options import NONE, Options, accumulator
+from softmax_xent._options import NONE, Options, accumulator, row_shape
 
 # Pass and Derivative in csrc/core/problem.h.
 LOSS, LOSS_AND_GRADIENT, LOSS_AND_GUESS, GRADIENT, GRADIENT_UNLESS_GUESSED = range(5)
 OF_LOGITS, OF_TARGET, OF_WEIGHT = range(3)
-
-_MOST_ROWS = _C.ROWS_OF_LARGEST_STATE
 
 # Without the Python frames around them.
 _forward = torch.ops.softmax_xent.forward.default._op
@@ -37,20 +36,23 @@ def before_cuda_call() -> None:
         _C.raise_bad_label(False)
 
 
-def new_loss(input: Tensor, options: Options) -> Tensor:
-    if options.reduction != NONE:
-        return input.new_empty_strided((), (), dtype=options.loss_dtype)  # parsed the fastest
-    shape = tuple(input.shape)
-    dim = options.dim
-    return input.new_empty(shape[:dim] + shape[dim + 1 :], dtype=options.loss_dtype)
+class Recipe(NamedTuple):
+    """What the operators need that follows from the input's shape and the options."""
 
+    options: Options
+    choices: int  # the digits of csrc/binding/ops.cpp that every pass shares
+    loss_shape: tuple[int, ...]  # or empty, for a reduced loss
+    state_shape: tuple[int]
 
-def _new_state(input: Tensor, target: Tensor, dim: int) -> Tensor:
-    rows = target.numel()
-    if target.is_floating_point():
-        rows = math.prod(size for axis, size in enumerate(input.shape) if axis != dim)
-    doubles = _C.STATE_DOUBLES + 2 * (rows if rows < _MOST_ROWS else _MOST_ROWS)
-    return input.new_empty_strided((doubles,), (1,), dtype=float64)
+    @classmethod
+    def of(cls, shape: torch.Size, options: Options) -> "Recipe":
+        rows = row_shape(shape, options.dim)
+        return cls(
+            options,
+            options.from_logits << 12 | options.reduction << 16 | options.dim << 20,
+            rows if options.reduction == NONE else (),
+            (_C.STATE_DOUBLES + 2 * min(math.prod(rows), _C.ROWS_OF_LARGEST_STATE),),
+        )
 
 
 def forward(
@@ -59,15 +61,20 @@ def forward(
     target: Tensor,
     weight: Tensor | None,
     normalizer: Tensor | None,
-    options: Options,
+    recipe: Recipe,
     grad: Tensor | None = None,
     grad_scale: Tensor | None = None,
     accumulate: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Returns the loss, and the state that `backward` needs."""
-    dim, ignore_index, smoothing, reduction, from_logits, _ = options
-    choices = which_pass | accumulate << 8 | from_logits << 12 | reduction << 16 | dim << 20
-    loss, state = new_loss(input, options), _new_state(input, target, dim)
+    (_, ignore_index, smoothing, _, _, dtype), choices, loss_shape, state_shape = recipe
+    choices |= which_pass | accumulate << 8
+    # Of torch's ways to allocate, new_empty_strided is parsed the fastest.
+    state = input.new_empty_strided(state_shape, (1,), dtype=float64)
+    if loss_shape:
+        loss = input.new_empty(loss_shape, dtype=dtype)
+    else:
+        loss = input.new_empty_strided((), (), dtype=dtype)
     if weight is None and normalizer is None and grad_scale is None:  # None takes time to parse
         _forward(input, target, state, loss, grad, choices, ignore_index, smoothing)
     else:
@@ -83,14 +90,14 @@ def backward(
     weight: Tensor | None,
     upstream: Tensor,
     state: Tensor,
-    options: Options,
+    recipe: Recipe,
     output: Tensor,
     derivative: int = OF_LOGITS,
 ) -> Tensor:
     """Fills `output`, which has the input's shape, and returns it."""
-    dim, ignore_index, smoothing, reduction, from_logits, _ = options
-    choices = which_pass | derivative << 4 | from_logits << 12 | reduction << 16 | dim << 20
-    if reduction == NONE and upstream.dim() >= _C.MAX_STRIDED_RANK:
+    (_, ignore_index, smoothing, _, _, _), choices, loss_shape, _ = recipe
+    choices |= which_pass | derivative << 4
+    if len(loss_shape) >= _C.MAX_STRIDED_RANK:
         upstream = upstream.contiguous()
     extras = () if weight is None else (_as_kernel_weight(weight, input),)
     _backward(input, target, state, upstream, output, choices, ignore_index, smoothing, *extras)
@@ -104,16 +111,16 @@ def gradient(
     weight: Tensor | None,
     upstream: Tensor,
     state: Tensor,
-    options: Options,
+    recipe: Recipe,
 ) -> Tensor:
     """A new gradient, with respect to the input, the target or the weight."""
-    call = GRADIENT, input, target, weight, upstream, state, options
+    call = GRADIENT, input, target, weight, upstream, state, recipe
     if derivative != OF_WEIGHT:
         like = input if derivative == OF_LOGITS else target
         return backward(*call, torch.empty_like(like), derivative)
     assert weight is not None
     terms = backward(*call, torch.empty_like(input, dtype=accumulator(input.dtype)), derivative)
-    row_axes = [axis for axis in range(input.dim()) if axis != options.dim]
+    row_axes = [axis for axis in range(input.dim()) if axis != recipe.options.dim]
     return (terms.sum(row_axes) if row_axes else terms).to(weight.dtype)
 
 

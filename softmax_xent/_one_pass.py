@@ -40,7 +40,7 @@ def by_kernels(
         target,
         weight,
         normalizer,
-        options,
+        _kernels.Recipe.of(input.shape, options),
         grad,
         scale,
         accumulate,

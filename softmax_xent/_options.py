@@ -19,3 +19,8 @@ class Options(NamedTuple):
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def row_shape(shape: torch.Size, dim: int) -> tuple[int, ...]:
+    sizes = tuple(shape)
+    return sizes[:dim] + sizes[dim + 1 :]

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 import softmax_xent
-from softmax_xent import _C, _checks, _reference
+from softmax_xent import _C, _reference
+from softmax_xent._options import MEAN, Options
 
 # Long rows, short rows and an inner class axis, which each take another kernel.
 _SHAPES = [(8, 50257), (300, 10), (2, 19, 33, 17)]
@@ -33,7 +34,7 @@ def _labels_for(logits: Tensor) -> Tensor:
 
 def _agrees(logits: Tensor, target: Tensor) -> bool:
     wide = logits.detach().double().requires_grad_()
-    _, options = _checks.check_call(wide, target, None, -100, "mean", 0.0, None, True, None)
+    options = Options(1, -100, 0.0, MEAN, True, wide.dtype)
     exact = _reference.cross_entropy(wide, target, None, None, options)
     loss = softmax_xent.cross_entropy(logits.requires_grad_(), target)
     (grad,), (exact_grad,) = torch.autograd.grad(loss, logits), torch.autograd.grad(exact, wide)

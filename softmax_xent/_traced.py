@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from softmax_xent import _guess, _kernels, _one_pass, _reference
-from softmax_xent._options import MEAN, NONE, SUM, Options
+from softmax_xent._kernels import Recipe
+from softmax_xent._options import MEAN, NONE, SUM, Options, row_shape
 
 
 @torch.library.custom_op("softmax_xent::loss", mutates_args=())
@@ -31,7 +32,7 @@ def loss(
     if input.is_cuda:
         _kernels.before_cuda_call()
     options = Options(dim, ignore_index, smoothing, reduction, from_logits, loss_dtype)
-    call = input, target, weight, normalizer, options
+    call = input, target, weight, normalizer, Recipe.of(input.shape, options)
     if not for_backward or reduction == NONE:
         result, state = _kernels.forward(_kernels.LOSS, *call)
     elif guess := _guess.reserve_unseen(input):
@@ -43,13 +44,18 @@ def loss(
     return result, state[:1] if reduction == MEAN else state[:0]
 
 
+def _fake_loss(input: Tensor, options: Options) -> Tensor:
+    shape = row_shape(input.shape, options.dim) if options.reduction == NONE else ()
+    return input.new_empty(shape, dtype=options.loss_dtype)
+
+
 @loss.register_fake
 def _(
     input: Tensor, target: Tensor, weight: Tensor | None, normalizer: Tensor | None, *options: Any
 ) -> tuple[Tensor, Tensor]:
     checked = Options(*options[:6])
     factor = input.new_empty(int(checked.reduction == MEAN), dtype=torch.float64)
-    return _kernels.new_loss(input, checked), factor
+    return _fake_loss(input, checked), factor
 
 
 @torch.library.custom_op("softmax_xent::gradient", mutates_args=())
@@ -69,11 +75,12 @@ def gradient(
 ) -> Tensor:
     """With respect to the input, the target or the weight: `argument` 0, 1 or 2."""
     options = Options(dim, ignore_index, smoothing, reduction, from_logits, loss_dtype)
+    recipe = Recipe.of(input.shape, options)
     if argument == _kernels.OF_LOGITS and (tied := _guess.untie_from(state, input)):
         whole_state, grad = tied
-        call = input, target, weight, upstream, whole_state, options
+        call = input, target, weight, upstream, whole_state, recipe
         return _kernels.backward(_kernels.GRADIENT_UNLESS_GUESSED, *call, grad)
-    return _kernels.gradient(argument, input, target, weight, upstream, state, options)
+    return _kernels.gradient(argument, input, target, weight, upstream, state, recipe)
 
 
 @gradient.register_fake
@@ -124,14 +131,13 @@ def loss_and_grad(
     loss_dtype: torch.dtype,
 ) -> Tensor:
     options = Options(dim, ignore_index, smoothing, reduction, from_logits, loss_dtype)
-    return _one_pass.by_kernels(input, target, weight, normalizer, options, out, scale, accumulate)[
-        0
-    ]
+    call = input, target, weight, normalizer, options, out, scale, accumulate
+    return _one_pass.by_kernels(*call)[0]
 
 
 @loss_and_grad.register_fake
 def _(input: Tensor, *rest: Any) -> Tensor:
-    return _kernels.new_loss(input, Options(*rest[6:]))
+    return _fake_loss(input, Options(*rest[6:]))
 
 
 def one_pass(
@@ -156,7 +162,7 @@ def vetted_labels(labels: Tensor, classes: int, ignore_index: int) -> Tensor:
     options = Options(labels.dim(), ignore_index, 0.0, SUM, True, torch.float32)
     if labels.is_cuda:
         _kernels.before_cuda_call()
-    _kernels.forward(_kernels.LOSS, logits, labels, None, None, options)
+    _kernels.forward(_kernels.LOSS, logits, labels, None, None, Recipe.of(logits.shape, options))
     return labels.clone()
 
 

@@ -8,7 +8,7 @@ from oracle import FLOATS, labels_for, peaked, probabilities_for
 
 from softmax_xent import _C, check_labels, cross_entropy, loss_and_grad
 
-SHAPES = [(1, 1), (67, 19), (5, 1027), (3, 2056), (2, 9001), (2, 19, 37), (2, 40, 64), (9, 6, 3)]
+SHAPES = [(1, 1), (67, 19), (5, 1027), (3, 2056), (2, 9001), (2, 19, 37), (2, 40, 64), (5, 70, 3)]
 KINDS = ["labels", "smoothed", "smoothed_weighted", "soft", "soft_float32", "probabilities"]
 
 
@@ -34,15 +34,11 @@ def run_every_pass(shape, dtype, kind, offset):
     leaves = [tensor for tensor in (input, target) if tensor.requires_grad]
 
     results = []
-    for reduction, upstream in [
-        ("none", 1),
-        ("mean", 1),
-        ("mean", 1),
-        ("mean", 2),
-    ]:  # a hit, a miss
+    # The third guess is right, and the fourth wrong.
+    for reduction, upstream in [("none", 1), ("mean", 1), ("mean", 1), ("mean", 2)]:
         loss = cross_entropy(input, target, reduction=reduction, **options)
         results += [loss, *torch.autograd.grad(loss, leaves, torch.full_like(loss, upstream))]
-    kernel = _C.last_plan().split()[0]
+    kernel = _C.last_plan().split()[0].removeprefix("kernel=")
     with torch.no_grad():
         results.append(cross_entropy(input, target, **options))
     results += loss_and_grad(input, target, out=on_gpu(values, 1), accumulate=True, **options)
@@ -54,29 +50,28 @@ def run_every_pass(shape, dtype, kind, offset):
 
 def main():
     torch.manual_seed(0)
-    kernels, calls = set(), 0
     # The lengths of the three have no common factor, so over all plans they meet in every way.
-    variants = zip(
-        itertools.cycle(FLOATS),
-        itertools.cycle([*KINDS, "labels"]),
-        itertools.cycle([0, 1, 3]),
-        strict=False,
-    )
-    for plan, shape in itertools.product(PLANS.values(), SHAPES):
+    variants = zip(*map(itertools.cycle, (FLOATS, [*KINDS, "labels"], [0, 1, 3])), strict=False)
+    kernels = set()
+    for number, (name, plan) in enumerate(PLANS.items()):
+        print(name, flush=True)
         _C.force_plan(**plan)
-        dtype, kind, offset = next(variants)
-        kernels.add(run_every_pass(shape, dtype, kind, offset))
-        kernels.add(run_every_pass(shape, FLOATS[calls // 9 % 4], "labels", 0))
-        calls += 1
-    _C.force_plan()
-    for shape in [(20_001, 3), (70, 128_257), (16, 151_936)]:  # the plans of large problems
+        for index, shape in enumerate(SHAPES):
+            kernels.add(run_every_pass(shape, *next(variants)))
+            kernels.add(run_every_pass(shape, FLOATS[(number + index) % 4], "labels", 0))
+    # Several blocks that count labels, and the teams that whole vocabularies get.
+    for shape, plan in [
+        ((20_001, 3), {"as_if_large": True}),
+        ((3, 128_257), {"kernel": "staged", "cluster": 4}),
+        ((2, 151_936), {}),
+    ]:
+        _C.force_plan(**plan)
         kernels.add(run_every_pass(shape, torch.bfloat16, "labels", 0))
     loss_and_grad(on_gpu(peaked((20_001, 3))), on_gpu(torch.full((20_001,), 3)))
     try:
         check_labels()
     except IndexError:
-        assert len(kernels - {"kernel=strided"}) == 4, kernels
-        print(f"{2 * calls + 4} problems")
+        assert kernels == {plan["kernel"] for plan in PLANS.values() if "kernel" in plan}, kernels
     else:
         raise AssertionError("the labels out of range were not reported")
 

@@ -230,25 +230,15 @@ def operator_calls(on, reduction, soft):
     input = on(peaked((4, 5, 3)))
     target = on((probabilities_for if soft else labels_for)(input.cpu()))
     weight, options = on(torch.rand(5)), Options(1, -100, 0.1, reduction, True, torch.float32)
-    loss, state = _kernels.forward(_kernels.LOSS, input, target, weight, None, options)
+    recipe = _kernels.Recipe.of(input.shape, options)
+    loss, state = _kernels.forward(_kernels.LOSS, input, target, weight, None, recipe)
     state[1:] = 0  # scratch, which the checks would compare
     upstream, out = torch.ones_like(loss), torch.zeros_like(input)
-    choices = 1 << 12 | reduction << 16 | 1 << 20
     leaves = [t.clone().requires_grad_(soft or t is input) for t in (input, target, weight)]
+    first, last = (input, target, state), (-100, 0.1, weight)
     return [
-        ("forward", input, target, state, loss, None, choices | _kernels.LOSS, -100, 0.1, weight),
-        (
-            "backward",
-            input,
-            target,
-            state,
-            upstream,
-            out,
-            choices | _kernels.GRADIENT,
-            -100,
-            0.1,
-            weight,
-        ),
+        ("forward", *first, loss, None, recipe.choices | _kernels.LOSS, *last),
+        ("backward", *first, upstream, out, recipe.choices | _kernels.GRADIENT, *last),
         ("loss", *leaves, None, *options),
         ("loss", *leaves, None, *options, True),
         *(

@@ -50,13 +50,25 @@ def test_forced_plans_are_really_used(name):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("inner", [(), (96,)], ids=["rows", "columns"])
+@pytest.mark.parametrize("inner", [(), (96,), (3,)], ids=["rows", "columns", "few_columns"])
 @pytest.mark.parametrize("classes", [2, 16, 48, 129, 300, 511, 1000, 2000, 4096, 40_001])
 def test_plans_for_problems_beyond_the_cache(classes, inner, dtype):
     batch = _C.CACHED_BYTES // (dtype.itemsize * classes * math.prod(inner)) + 1
     input = peaked((batch, classes, *inner), dtype)
     check(input, labels_for(input))
     check(input, probabilities_for(input))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize(
+    "shape",
+    [(4096, 10), (1024, 1000), (40, 8200), (1, 65_544), (16, 151_936), (3, 262_144), (2, 9001, 2)],
+    ids=str,
+)
+def test_plans_for_problems_within_the_cache(shape, smoothing, dtype):
+    input = peaked(shape, dtype)
+    check(input, labels_for(input), label_smoothing=smoothing)
 
 
 @pytest.mark.parametrize("classes", [220_001, 450_001, 2**20 + 1])

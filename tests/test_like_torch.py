@@ -139,6 +139,26 @@ def test_errors_name_the_argument(planned_device, name, error, case):
     assert raised.type is error
 
 
+def test_a_call_like_an_earlier_one_is_still_judged_by_itself(planned_device):
+    input, labels, weight = torch.tensor(X).bfloat16(), torch.tensor([2, 0]), torch.rand(3)
+    weight.requires_grad_()
+    assert cross_entropy(input, labels).dtype == torch.bfloat16
+    with torch.autocast(planned_device, torch.bfloat16):
+        assert cross_entropy(input, labels).dtype == torch.float32
+    with torch.no_grad():
+        cross_entropy(input, labels, weight)
+    with pytest.raises(RuntimeError, match="weight requires grad"):
+        cross_entropy(input, labels, weight)
+    cross_entropy(input, labels, ignore_index=1)
+    with pytest.raises(TypeError, match="ignore_index"):
+        cross_entropy(input, labels, ignore_index=True)
+    with pytest.raises(NotImplementedError, match="input must be a dense"):
+        cross_entropy(input.to_sparse(), labels)
+    smoothing = torch.tensor(0.0)
+    plain = cross_entropy(input, labels, label_smoothing=smoothing)
+    assert cross_entropy(input, labels, label_smoothing=smoothing.add_(0.5)) > plain
+
+
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older releases raise other types")
 @pytest.mark.parametrize(("name", "error", "case"), SHARED_ERRORS)
 def test_torch_raises_the_same_type(name, error, case):

@@ -139,7 +139,10 @@ def test_shape_dtype_and_error_against_torch(where, call):
     tensors, options = call
     ours = outcome(cross_entropy, [t if t is None else t.to(where) for t in tensors], options)
     theirs = outcome(functional.cross_entropy, tensors, options)
-    if torch.__version__ < "2.13" and isinstance(theirs, type):  # older releases raise other types
+    input, target, _ = tensors
+    # Older releases raise other types, and let these through if there are none.
+    float_labels = target.is_floating_point() and target.shape != input.shape
+    if torch.__version__ < "2.13" and (isinstance(theirs, type) or float_labels):
         assert isinstance(ours, type)
     else:
         assert ours == theirs

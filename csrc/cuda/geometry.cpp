@@ -107,22 +107,21 @@ void divide_classes(Plan& plan, const Problem& problem) {
       round_up(ceil_div(problem.classes, plan.cluster), static_cast<int>(plan.alignment / size));
 }
 
-bool has_whole_packs(const Operand& array, int64_t row_stride, int classes) {
-  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(array.data));
-  const int64_t bytes = address | (row_stride | classes) * size_of(array.dtype);
-  return array.data == nullptr || bytes % kPackBytes == 0;
+bool has_whole_packs(const Problem& problem) {
+  const Offsets& strides = problem.layout.axes[0].strides;
+  const auto addresses = static_cast<int64_t>(reinterpret_cast<uintptr_t>(problem.logits.data) |
+                                              reinterpret_cast<uintptr_t>(problem.output.data));
+  const int64_t lengths = strides.logits | strides.output | problem.classes;
+  return (addresses | lengths * size_of(problem.logits.dtype)) % kPackBytes == 0;
 }
 
 // A block takes its rows once, and notes its guess among the partial sums.
 bool hold_rows(Plan& plan, const Problem& problem) {
-  const Offsets& strides = problem.layout.axes[0].strides;
   const int needed = ceil_div(std::min(plan.slice, problem.classes), plan.lanes);
   plan.held = plan.within_warp() ? kHeldWithinWarp : kHeldAcrossWarps;
   if (needed <= kFewHeld) plan.held = kFewHeld;
-  if (needed > plan.held && !plan.within_warp() &&
-      has_whole_packs(problem.logits, strides.logits, problem.classes) &&
-      has_whole_packs(problem.output, strides.output, problem.classes)) {
-    plan.held = held_in_packs(size_of(problem.logits.dtype));
+  if (needed > plan.held && !plan.within_warp() && has_whole_packs(problem)) {
+    plan.held = kHeldPacks * kPackBytes / size_of(problem.logits.dtype);
   }
   return needed <= plan.held && plan.threads <= kMostHoldingThreads && problem.rows > 0 &&
          problem.classes > 0 && plan.steps * plan.cluster <= room_for_partials(problem.rows);

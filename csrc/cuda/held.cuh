@@ -85,7 +85,7 @@ class HeldRow {
 
 // Forward and backward are compiled apart, since each jump over unused code waits for L2.
 template <class V, Span kSpan, class Part>
-__global__ void __launch_bounds__(kMostHoldingThreads, Part::kBlocksAtOnce)
+__global__ void __launch_bounds__(kMostHoldingThreads, 1)
     held_forward(const __grid_constant__ Job job) {
   using Acc = typename V::Acc;
   const Problem& problem = job.problem;
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kMostHoldingThreads, Part::kBlocksAtOnce)
 }
 
 template <class V, Span kSpan, class Part>
-__global__ void __launch_bounds__(kMostHoldingThreads, Part::kBlocksAtOnce)
+__global__ void __launch_bounds__(kMostHoldingThreads, 1)
     held_backward(const __grid_constant__ Job job) {
   using Acc = typename V::Acc;
   Team<kSpan> team(job.plan);

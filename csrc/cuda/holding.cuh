@@ -14,7 +14,6 @@ class HeldElements {
  public:
   using Logit = typename V::Logit;
   using Acc = typename V::Acc;
-  static constexpr int kBlocksAtOnce = 1;
 
   __device__ __forceinline__ HeldElements(const Logit* logits, int start, int end,
                                           const Team<kSpan>& team)
@@ -71,8 +70,6 @@ class HeldPacks {
  public:
   using Logit = typename V::Logit;
   using Acc = typename V::Acc;
-  // With one block to a multiprocessor, an H100 has no room for 16 clusters of 8.
-  static constexpr int kBlocksAtOnce = sizeof(Logit) == 8 ? 1 : 2;
 
   __device__ __forceinline__ HeldPacks(const Logit* logits, int start, int end,
                                        const Team<Span::kAny>& team)
@@ -109,12 +106,11 @@ class HeldPacks {
 
  private:
   static constexpr int kSize = kPackSize<Logit>;
-  static constexpr int kPacks = held_in_packs(sizeof(Logit)) / kSize;
 
   template <class Visit>
   __device__ __forceinline__ void for_each_pack(const Visit& visit) const {
     XENT_UNROLL
-    for (int pack = 0; pack < kPacks; ++pack) {
+    for (int pack = 0; pack < kHeldPacks; ++pack) {
       if (first_ + pack * step_ < end_) visit(pack, first_ + pack * step_);
     }
   }
@@ -122,7 +118,7 @@ class HeldPacks {
   const int step_;
   const int first_;
   const int end_;
-  Pack<Logit> held_[kPacks][1];
+  Pack<Logit> held_[kHeldPacks][1];
 };
 
 }  // namespace xent::cuda

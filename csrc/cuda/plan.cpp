@@ -56,6 +56,9 @@ constexpr int64_t kBytesPerTileThread = kTileBytes / kTileThreads;
 constexpr int64_t kRowBytesOfTwoTileThreads = 2 * kBytesPerTileThread;
 constexpr int kMostRowsPerThread = 16;
 
+// Fewer elements than this do not pay for a whole warp's work on each row.
+constexpr int64_t kFewestInNarrowColumns = 256;
+
 // After a right guess, each wave of backward's blocks costs a microsecond to return. After none,
 // few waves of looping blocks are slower than many: 1.62 with one, and 1.59 with this.
 constexpr int64_t kBytesPerWave = int64_t{400} << 20;
@@ -106,6 +109,7 @@ class Planner {
       plan = contiguous(Kernel::kStaged, blocks);
     }
     if (!plan) plan = contiguous(Kernel::kStreamed, 1);
+    if (!plan) plan = narrow_columns();
     return plan ? plan : strided();
   }
 
@@ -262,7 +266,12 @@ class Planner {
   }
 
   std::optional<Plan> held() const {
-    const std::optional<Plan> plan = held(holding_team(elements_to_hold()));
+    const int team = holding_team(elements_to_hold());
+    std::optional<Plan> plan;
+    // Only packs can hold such a row, and each warp that shares it lengthens the exchange.
+    if (team > kMostHoldingThreads * largest_cluster())
+      plan = held(kHoldingTeam * largest_cluster());
+    if (!plan) plan = held(team);
     return plan ? plan : held(holding_team(kHeldAcrossWarps));  // which needs no whole packs
   }
 
@@ -283,6 +292,25 @@ class Planner {
     plan.threads =
         std::max(plan.lanes, overrides_.threads.value_or(plan.cluster > 1 ? 0 : threads));
     if (lay_out(plan, problem_, device_)) return plan;
+    return std::nullopt;
+  }
+
+  // Under a sector's worth of columns, a warp's accesses are whole only if it takes them all.
+  std::optional<Plan> narrow_columns() const {
+    if (inner().strides.logits >= problem_.logits.class_stride || has_inner_class_axis()) {
+      return std::nullopt;
+    }
+    const int neighbours = fit(inner().size, 1, kWarpSize);
+    Plan plan;
+    plan.columns = true;
+    plan.lanes = overrides_.lanes.value_or(
+        fit(team_size(kBytesPerThread / 2), kWarpSize / neighbours, kMaxThreads / neighbours));
+    plan.threads = overrides_.threads.value_or(plan.lanes * neighbours);
+    plan.cluster = cluster_for_few(ceil_div<int64_t>(problem_.rows, neighbours), plan.lanes);
+    if (int64_t{problem_.classes} * neighbours >= kFewestInNarrowColumns &&
+        lay_out(plan, problem_, device_)) {
+      return plan;
+    }
     return std::nullopt;
   }
 

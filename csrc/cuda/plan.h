@@ -20,7 +20,7 @@ constexpr int kStaticSharedBytes = 640;  // of totals.cuh and held.cuh, rounded 
 constexpr int kFewHeld = 4;
 constexpr int kHeldAcrossWarps = 16;
 constexpr int kHeldWithinWarp = 32;
-XENT_INLINE constexpr int held_in_packs(int element_bytes) { return element_bytes == 2 ? 64 : 32; }
+constexpr int kHeldPacks = 16;
 constexpr int kMostHoldingThreads = 512;
 
 // Labels that one thread of the counting kernel has in flight.

@@ -36,7 +36,18 @@ void test_choices() {
   expect(plan_for(kH100, 1 << 20, 257).kernel == Kernel::kStaged, "nor a round of banks");
   expect(plan_for(kH100, 256, 1 << 19).kernel == Kernel::kStaged, "a block may fill shared memory");
   expect(plan_for(kH100, 16, 150, 65536).columns, "an inner class axis is walked by columns");
-  expect(plan_for(kH100, 100, 10).clusters == 1, "a tiny problem takes one launch");
+  const Plan narrow = plan_for(kH100, 65536, 128, 4);
+  expect(narrow.columns && narrow.team.per_block == 4, "a block takes all of a few columns");
+}
+
+void test_small_problems() {
+  const Plan tiny = plan_for(kH100, 100, 10);
+  expect(tiny.kernel == Kernel::kHeld && tiny.clusters == 1, "a tiny problem takes one block");
+  const Plan few = plan_for(kH100, 16, 151936);
+  expect(few.kernel == Kernel::kHeld && few.cluster == cuda::kMaxCluster, "few rows are split");
+  expect(few.ends_itself && few.pass == Pass::kLossAndGuess, "and guess within one launch");
+  expect(plan_for(kH100, 16, 151937).pass == Pass::kLoss, "what cannot be held makes no guess");
+  expect(plan_for(kA100, 16, 151936).pass == Pass::kLoss, "as without clusters");
 }
 
 void test_is_launchable(const Problem& problem, const Device& device) {
@@ -52,10 +63,19 @@ void test_is_launchable(const Problem& problem, const Device& device) {
   expect(int64_t{plan.slice} * plan.cluster >= problem.classes, name + "every class is taken");
   const int64_t partials = room_for_partials(problem.rows);
   expect(plan.clusters <= partials && plan.counting_blocks <= partials, name + "partial sums");
+  if (plan.kernel == Kernel::kHeld) {
+    expect(plan.clusters == plan.steps && plan.clusters * plan.cluster <= partials, name + "grid");
+    expect(int64_t{plan.held} * plan.lanes * plan.cluster >= problem.classes, name + "registers");
+  }
   if (problem.pass == Pass::kLoss) return;
+  Problem backward = problem;
+  if (plan.pass == Pass::kLoss) {
+    backward.pass = Pass::kGradientUnlessGuessed;
+    expect(cuda::make_plan(backward, device).pass == Pass::kGradient, name + "no guess is trusted");
+    return;
+  }
 
   // A gradient's bits follow from the team that sums its row.
-  Problem backward = problem;
   for (const Pass pass : {Pass::kGradient, Pass::kGradientUnlessGuessed}) {
     backward.pass = pass;
     expect(to_string(cuda::make_plan(backward, device)) == to_string(plan), name + "backward");
@@ -79,6 +99,7 @@ void test_every_size(const Device& device, DType dtype, Pass pass) {
 int main() {
   using namespace xent;
   test::test_choices();
+  test::test_small_problems();
   for (const auto& device : {test::kH100, test::kA100, test::kT4}) {
     for (const DType dtype : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
       test::test_every_size(device, dtype, Pass::kLoss);
