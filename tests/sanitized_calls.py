@@ -18,7 +18,9 @@ def on_gpu(values, offset=0):
     return memory[offset:].view(values.shape).copy_(values)
 
 
-def run_every_pass(shape, dtype, kind, offset):
+def run_every_pass(plan, shape, dtype, kind, offset):
+    """Returns the kernel that ran, or None if the plan does not suit the problem."""
+    _C.force_plan(**plan)
     values = peaked(shape, dtype)
     options = {
         "label_smoothing": 0.1 * ("smoothed" in kind),
@@ -33,12 +35,14 @@ def run_every_pass(shape, dtype, kind, offset):
     target = on_gpu(target, offset).requires_grad_(kind == "soft")
     leaves = [tensor for tensor in (input, target) if tensor.requires_grad]
 
-    results = []
+    results = [*loss_and_grad(input, target, **options)]
+    kernel = _C.last_plan().split()[0].removeprefix("kernel=")
+    if plan.get("kernel", kernel) != kernel:
+        return None
     # The third guess is right, and the fourth wrong.
     for reduction, upstream in [("none", 1), ("mean", 1), ("mean", 1), ("mean", 2)]:
         loss = cross_entropy(input, target, reduction=reduction, **options)
         results += [loss, *torch.autograd.grad(loss, leaves, torch.full_like(loss, upstream))]
-    kernel = _C.last_plan().split()[0].removeprefix("kernel=")
     with torch.no_grad():
         results.append(cross_entropy(input, target, **options))
     results += loss_and_grad(input, target, out=on_gpu(values, 1), accumulate=True, **options)
@@ -55,23 +59,21 @@ def main():
     kernels = set()
     for number, (name, plan) in enumerate(PLANS.items()):
         print(name, flush=True)
-        _C.force_plan(**plan)
         for index, shape in enumerate(SHAPES):
-            kernels.add(run_every_pass(shape, *next(variants)))
-            kernels.add(run_every_pass(shape, FLOATS[(number + index) % 4], "labels", 0))
+            kernels.add(run_every_pass(plan, shape, *next(variants)))
+            kernels.add(run_every_pass(plan, shape, FLOATS[(number + index) % 4], "labels", 0))
     # Several blocks that count labels, and the teams that whole vocabularies get.
     for shape, plan in [
         ((20_001, 3), {"as_if_large": True}),
         ((3, 128_257), {"kernel": "staged", "cluster": 4}),
         ((2, 151_936), {}),
     ]:
-        _C.force_plan(**plan)
-        kernels.add(run_every_pass(shape, torch.bfloat16, "labels", 0))
+        kernels.add(run_every_pass(plan, shape, torch.bfloat16, "labels", 0))
     loss_and_grad(on_gpu(peaked((20_001, 3))), on_gpu(torch.full((20_001,), 3)))
     try:
         check_labels()
     except IndexError:
-        assert kernels == {plan["kernel"] for plan in PLANS.values() if "kernel" in plan}, kernels
+        assert kernels == {plan.get("kernel") for plan in PLANS.values()}, kernels
     else:
         raise AssertionError("the labels out of range were not reported")
 

@@ -121,7 +121,7 @@ bool hold_rows(Plan& plan, const Problem& problem) {
   plan.held = plan.within_warp() ? kHeldWithinWarp : kHeldAcrossWarps;
   if (needed <= kFewHeld) plan.held = kFewHeld;
   if (needed > plan.held && !plan.within_warp() && has_whole_packs(problem)) {
-    plan.held = kHeldPacks * kPackBytes / size_of(problem.logits.dtype);
+    plan.held = elements_in_held_packs(problem);
   }
   return needed <= plan.held && plan.threads <= kMostHoldingThreads && problem.rows > 0 &&
          problem.classes > 0 && plan.steps * plan.cluster <= room_for_partials(problem.rows);
@@ -131,6 +131,10 @@ bool hold_rows(Plan& plan, const Problem& problem) {
 
 int64_t bytes_per_class(const Problem& problem) {
   return size_of(problem.logits.dtype) + (problem.has_labels() ? 0 : size_of(problem.target.dtype));
+}
+
+int elements_in_held_packs(const Problem& problem) {
+  return kHeldPacks * kPackBytes / size_of(problem.logits.dtype);
 }
 
 int footprint(const Plan& plan) {

@@ -15,6 +15,8 @@ bool lay_out(Plan& plan, const Problem& problem, const Device& device);
 // Of the logits and any probability targets together.
 int64_t bytes_per_class(const Problem& problem);
 
+int elements_in_held_packs(const Problem& problem);
+
 // The shared memory that one block takes from its multiprocessor.
 int footprint(const Plan& plan);
 

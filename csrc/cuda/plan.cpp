@@ -56,8 +56,11 @@ constexpr int64_t kBytesPerTileThread = kTileBytes / kTileThreads;
 constexpr int64_t kRowBytesOfTwoTileThreads = 2 * kBytesPerTileThread;
 constexpr int kMostRowsPerThread = 16;
 
-// Fewer elements than this do not pay for a whole warp's work on each row.
-constexpr int64_t kFewestInNarrowColumns = 256;
+// A tile stays within one line of rows, and costs as much as copying 1.5 KiB however few they are.
+constexpr int64_t kShortestTiledLineBytes = 2048;
+
+// Lanes that only coalesce a narrow inner axis must have this many classes each to pay.
+constexpr int kClassesPerCoalescingLane = 8;
 
 // After a right guess, each wave of backward's blocks costs a microsecond to return. After none,
 // few waves of looping blocks are slower than many: 1.62 with one, and 1.59 with this.
@@ -71,6 +74,7 @@ constexpr int64_t kLabelsForOneBlock = int64_t{kLabelsPerThread} * kMaxThreads;
 constexpr int64_t kMostHeldRows = 4096;
 
 // A longer row is split over a cluster: 32000 classes take 9.7 µs, against 10.8 with 512 threads.
+// Two such blocks also fit a multiprocessor, without which 16 clusters of 8 run in two waves.
 constexpr int kHoldingTeam = 256;
 constexpr int kFewestHoldingThreads = 128;
 
@@ -101,7 +105,7 @@ class Planner {
 
     std::optional<Plan> plan;
     if (fits_cache() && problem_.rows <= kMostHeldRows && !overrides_.as_if_large) plan = held();
-    if (!plan && (has_inner_class_axis() || has_short_rows())) plan = tiled();
+    if (!plan && suits_tiles()) plan = tiled();
     const bool rereads_from_l1 =
         row_bytes() <= kRereadRowBytes && profile_of(problem_) == Profile::kLabel;
     const bool stages = may_write() && !fits_cache() && !rereads_from_l1;
@@ -140,6 +144,13 @@ class Planner {
   bool has_inner_class_axis() const {
     return inner().strides.logits < problem_.logits.class_stride &&
            inner().size * logit_bytes() >= kSectorBytes;
+  }
+
+  bool suits_tiles() const {
+    if (problem_.layout.rank > 1 && inner().size * row_bytes() < kShortestTiledLineBytes) {
+      return false;
+    }
+    return has_inner_class_axis() || has_short_rows();
   }
 
   bool fit_together(const Plan& plan, int blocks) const {
@@ -266,25 +277,22 @@ class Planner {
   }
 
   std::optional<Plan> held() const {
-    const int team = holding_team(elements_to_hold());
-    std::optional<Plan> plan;
-    // Only packs can hold such a row, and each warp that shares it lengthens the exchange.
-    if (team > kMostHoldingThreads * largest_cluster())
-      plan = held(kHoldingTeam * largest_cluster());
-    if (!plan) plan = held(team);
-    return plan ? plan : held(holding_team(kHeldAcrossWarps));  // which needs no whole packs
+    const int in_packs = holding_team(elements_in_held_packs(problem_));
+    const int in_elements = holding_team(kHeldAcrossWarps);
+    const auto plan = held(holding_team(elements_to_hold()), in_packs, kHoldingTeam);
+    return plan ? plan : held(in_elements, in_elements, kMostHoldingThreads);
   }
 
-  std::optional<Plan> held(int team) const {
+  std::optional<Plan> held(int team, int smallest_team, int most_lanes) const {
     Plan plan;
     plan.kernel = Kernel::kHeld;
     const int64_t rows = std::max<int64_t>(problem_.rows, 1);
     const int64_t for_idle =
         std::min<int64_t>(team / kHoldingTeam, device_.multiprocessors / rows / 2 + 1);
-    const int64_t for_room = ceil_div(team, kMostHoldingThreads);
+    const int64_t for_room = ceil_div(smallest_team, most_lanes);
     plan.cluster =
         overrides_.cluster.value_or(fit(std::max(for_idle, for_room), 1, largest_cluster()));
-    plan.lanes = overrides_.lanes.value_or(fit(team / plan.cluster, 1, kMostHoldingThreads));
+    plan.lanes = overrides_.lanes.value_or(fit(team / plan.cluster, 1, most_lanes));
     const int64_t wanted =
         std::max(rows * plan.lanes / device_.multiprocessors, rows / kLabelsPerThread);
     const int threads =
@@ -295,7 +303,8 @@ class Planner {
     return std::nullopt;
   }
 
-  // Under a sector's worth of columns, a warp's accesses are whole only if it takes them all.
+  // Under a sector's worth of columns, a warp's accesses are whole only if it takes them all: 1.35
+  // against 2.7 on 128 classes of 4 float32.
   std::optional<Plan> narrow_columns() const {
     if (inner().strides.logits >= problem_.logits.class_stride || has_inner_class_axis()) {
       return std::nullopt;
@@ -303,14 +312,13 @@ class Planner {
     const int neighbours = fit(inner().size, 1, kWarpSize);
     Plan plan;
     plan.columns = true;
-    plan.lanes = overrides_.lanes.value_or(
-        fit(team_size(kBytesPerThread / 2), kWarpSize / neighbours, kMaxThreads / neighbours));
-    plan.threads = overrides_.threads.value_or(plan.lanes * neighbours);
+    const int64_t lanes = std::max<int64_t>(
+        team_size(kBytesPerThread / 2),
+        std::min(kWarpSize / neighbours, problem_.classes / kClassesPerCoalescingLane));
+    plan.lanes = fit(lanes, 1, kMaxThreads / neighbours);
+    plan.threads = std::max(plan.lanes * neighbours, kWarpSize);
     plan.cluster = cluster_for_few(ceil_div<int64_t>(problem_.rows, neighbours), plan.lanes);
-    if (int64_t{problem_.classes} * neighbours >= kFewestInNarrowColumns &&
-        lay_out(plan, problem_, device_)) {
-      return plan;
-    }
+    if (lay_out(plan, problem_, device_)) return plan;
     return std::nullopt;
   }
 

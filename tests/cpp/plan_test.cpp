@@ -38,6 +38,7 @@ void test_choices() {
   expect(plan_for(kH100, 16, 150, 65536).columns, "an inner class axis is walked by columns");
   const Plan narrow = plan_for(kH100, 65536, 128, 4);
   expect(narrow.columns && narrow.team.per_block == 4, "a block takes all of a few columns");
+  expect(plan_for(kH100, 1 << 20, 10, 3).kernel == Kernel::kStrided, "short lines make no tiles");
 }
 
 void test_small_problems() {
@@ -45,6 +46,7 @@ void test_small_problems() {
   expect(tiny.kernel == Kernel::kHeld && tiny.clusters == 1, "a tiny problem takes one block");
   const Plan few = plan_for(kH100, 16, 151936);
   expect(few.kernel == Kernel::kHeld && few.cluster == cuda::kMaxCluster, "few rows are split");
+  expect(plan_for(kH100, 16, 128256).threads == few.threads, "over blocks that fit in one wave");
   expect(few.ends_itself && few.pass == Pass::kLossAndGuess, "and guess within one launch");
   expect(plan_for(kH100, 16, 151937).pass == Pass::kLoss, "what cannot be held makes no guess");
   expect(plan_for(kA100, 16, 151936).pass == Pass::kLoss, "as without clusters");
