@@ -40,8 +40,10 @@ $(SANITIZERS): sanitizer-build
 	$(RUN) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 \
 		$(SANITIZER_FLAGS) python tests/sanitized_calls.py
 
-# These two can leave torch's kernels out, and cannot count a block's barriers by themselves.
-racecheck synccheck: SANITIZER_FLAGS = --kernel-name kernel_substring=xent --num-cuda-barriers 8
+# A stray access may show in torch's kernels, but a race of ours cannot.
+racecheck: SANITIZER_FLAGS = --kernel-name kernel_substring=xent
+# The tool's own estimate of the barriers overflows.
+synccheck: SANITIZER_FLAGS = --kernel-name kernel_substring=xent --num-cuda-barriers 1024
 
 install-test:
 	$(PREPARE) test

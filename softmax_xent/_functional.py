@@ -132,7 +132,7 @@ def check_labels() -> None:
     _C.raise_bad_label(True)
 
 
-# On a tiny batch, working this out again would add a sixth to each step.
+# Working this out again would add 2 to 8% to the step of a tiny batch.
 @functools.lru_cache(maxsize=1024)
 def _checked_recipe(facts: tuple[Any, ...]) -> _kernels.Recipe:
     (shape, *_), *_ = facts

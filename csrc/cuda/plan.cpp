@@ -60,7 +60,7 @@ constexpr int kMostRowsPerThread = 16;
 constexpr int64_t kShortestTiledLineBytes = 2048;
 
 // Lanes that only coalesce a narrow inner axis must have this many classes each to pay.
-constexpr int kClassesPerCoalescingLane = 8;
+constexpr int kClassesPerCoalescingLane = 16;
 
 // After a right guess, each wave of backward's blocks costs a microsecond to return. After none,
 // few waves of looping blocks are slower than many: 1.62 with one, and 1.59 with this.
@@ -316,7 +316,7 @@ class Planner {
         team_size(kBytesPerThread / 2),
         std::min(kWarpSize / neighbours, problem_.classes / kClassesPerCoalescingLane));
     plan.lanes = fit(lanes, 1, kMaxThreads / neighbours);
-    plan.threads = std::max(plan.lanes * neighbours, kWarpSize);
+    plan.threads = plan.lanes == 1 ? threads_for(1) : std::max(plan.lanes * neighbours, kWarpSize);
     plan.cluster = cluster_for_few(ceil_div<int64_t>(problem_.rows, neighbours), plan.lanes);
     if (lay_out(plan, problem_, device_)) return plan;
     return std::nullopt;
