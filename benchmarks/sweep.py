@@ -1,6 +1,7 @@
 """Sweeps the class count and the row count on a GPU, in search of a shape where we are slow."""
 
 import argparse
+import gc
 import json
 import multiprocessing
 import sys
@@ -73,9 +74,13 @@ def _measure_share(cases: list[Case], names: list[str], warm: Barrier, turn: Loc
             torch.cuda.empty_cache()
     finally:
         warm.wait()
+    gc.freeze()  # or each collection would go through all that the compiler has made
+    results = []
     with turn:
-        results = [measure(Suite("", "cuda", "graph", []), case, names) for case in cases]
-        torch.cuda.empty_cache()
+        for case in cases:
+            results.append(measure(Suite("", "cuda", "graph", []), case, names))
+            gc.collect()
+            torch.cuda.empty_cache()  # each graph and stream keeps memory of its own
     print(f"{len(results)} more shapes are timed", file=sys.stderr, flush=True)
     return results
 

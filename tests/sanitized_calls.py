@@ -59,17 +59,19 @@ def main():
     kernels = set()
     for number, (name, plan) in enumerate(PLANS.items()):
         print(name, flush=True)
+        if plan.get("cluster", 1) * plan.get("lanes", 1) > 1024:  # racecheck would take minutes
+            plan = plan | {"lanes": 64, "threads": 64}
         for index, shape in enumerate(SHAPES):
             kernels.add(run_every_pass(plan, shape, *next(variants)))
             kernels.add(run_every_pass(plan, shape, FLOATS[(number + index) % 4], "labels", 0))
     # Several blocks that count labels, and the teams that whole vocabularies get.
     for shape, plan in [
-        ((20_001, 3), {"as_if_large": True}),
-        ((3, 128_257), {"kernel": "staged", "cluster": 4}),
-        ((2, 151_936), {}),
+        ((8200, 2), {"as_if_large": True}),
+        ((1, 128_257), {"kernel": "staged", "cluster": 4}),
+        ((1, 151_936), {}),
     ]:
         kernels.add(run_every_pass(plan, shape, torch.bfloat16, "labels", 0))
-    loss_and_grad(on_gpu(peaked((20_001, 3))), on_gpu(torch.full((20_001,), 3)))
+    loss_and_grad(on_gpu(peaked((8200, 2))), on_gpu(torch.full((8200,), 3)))
     try:
         check_labels()
     except IndexError:

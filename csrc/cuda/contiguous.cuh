@@ -19,7 +19,8 @@ __device__ __forceinline__ const T* stage_slice(const T* slice, int length, cons
 }
 
 template <class V, Span kSpan, bool kStaged>
-__global__ void __launch_bounds__(kMaxThreads) contiguous_rows(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(resident_threads(kStaged, sizeof(typename V::Logit)))
+    contiguous_rows(const __grid_constant__ Job job) {
   using Logit = typename V::Logit;
   using Target = typename V::Target;
   using Acc = typename V::Acc;

@@ -33,8 +33,11 @@ bool suits(const Plan& plan, const Problem& problem) {
            !problem.accumulate && problem.reduction != Reduction::kNone &&
            (plan.within_warp() || plan.lanes >= kWarpSize);
   }
-  if (plan.kernel != Kernel::kTiled)
-    return contiguous && (plan.within_warp() || plan.lanes == plan.threads);
+  if (plan.kernel != Kernel::kTiled) {
+    const int most =
+        resident_threads(plan.kernel == Kernel::kStaged, size_of(problem.logits.dtype));
+    return contiguous && plan.threads <= most && (plan.within_warp() || plan.lanes == plan.threads);
+  }
   // A tile's gradient is rounded before it is stored, so adding it would round twice.
   if (problem.accumulate || plan.cluster > 1 || !is_power_of_two(plan.tile_rows)) return false;
   return every_array(problem, [&](int64_t across, int64_t down) {

@@ -20,6 +20,9 @@ constexpr int64_t kAllBanksBytes = kWarpSize * kBankBytes;
 constexpr int64_t kBytesPerThread = 256;
 constexpr int64_t kBytesPerSummingThread = 2048;
 
+// float64 is bound by arithmetic, so its threads take all that lets three blocks fit.
+constexpr int64_t kBytesPerFloat64Thread = 288;
+
 // When rows are few the GPU is idle anyway, and only the time to the last thread counts.
 constexpr int64_t kBytesPerIdleThread = 64;
 constexpr int64_t kBusyThreadsPerMultiprocessor = 224;
@@ -121,6 +124,7 @@ class Planner {
   bool may_write() const { return problem_.pass != Pass::kLoss; }
   int64_t logit_bytes() const { return size_of(problem_.logits.dtype); }
   int64_t row_bytes() const { return problem_.classes * bytes_per_class(problem_); }
+  bool is_float64() const { return problem_.logits.dtype == DType::kFloat64; }
   bool fits_cache() const { return cuda::fits_cache(problem_); }
   int largest_cluster() const { return device_.has_clusters ? kMaxCluster : 1; }
   const Axis& inner() const { return problem_.layout.axes[0]; }
@@ -138,7 +142,7 @@ class Planner {
   bool has_short_rows() const {
     const int64_t longest = problem_.has_labels() ? kShortRowBytes : kRowBytesOfTwoTileThreads;
     if (row_bytes() > (fits_cache() ? kShortRowBytesInCache : longest)) return false;
-    return problem_.logits.dtype == DType::kFloat64 || !rows_would_share_banks();
+    return is_float64() || !rows_would_share_banks();
   }
 
   bool has_inner_class_axis() const {
@@ -197,16 +201,19 @@ class Planner {
            row_bytes() >= kMaxThreads * kBytesPerThread / 2;
   }
 
-  int contiguous_lanes(Kernel kernel, int cluster) const {
+  int contiguous_lanes(Kernel kernel, int cluster, int blocks) const {
     if (rereads_long_rows(kernel)) return kMaxThreads;
     const auto lanes_at = [&](int64_t bytes) {
       return ceil_div<int64_t>(team_size(bytes), cluster);
     };
-    const int64_t wanted =
-        may_write() ? std::max(lanes_at(kBytesPerThread),
-                               std::min<int64_t>(lanes_at(kBytesPerThread / 2), kBlockThreads))
-                    : lanes_at(kBytesPerSummingThread);
-    return fit(wanted, cluster > 1 ? kWarpSize : coalescing_lanes(), kWidestTeam);
+    const int fewest = cluster > 1 ? kWarpSize : coalescing_lanes();
+    if (!may_write()) return fit(lanes_at(kBytesPerSummingThread), fewest, kWidestTeam);
+    if (is_float64() && kernel == Kernel::kStaged) {
+      return fit(lanes_at(kBytesPerFloat64Thread), fewest,
+                 blocks > 1 ? kBlockThreads : kWidestTeam);
+    }
+    const int64_t within_block = std::min<int64_t>(lanes_at(kBytesPerThread / 2), kBlockThreads);
+    return fit(std::max(lanes_at(kBytesPerThread), within_block), fewest, kWidestTeam);
   }
 
   std::optional<Plan> contiguous(Kernel kernel, int blocks) const {
@@ -217,7 +224,7 @@ class Planner {
       Plan plan;
       plan.kernel = kernel;
       plan.cluster = overrides_.cluster.value_or(cluster);
-      plan.lanes = overrides_.lanes.value_or(contiguous_lanes(kernel, plan.cluster));
+      plan.lanes = overrides_.lanes.value_or(contiguous_lanes(kernel, plan.cluster, blocks));
       plan.threads = plan.within_warp() ? threads_for(plan.lanes) : plan.lanes;
       if (lay_out(plan, problem_, device_) && fit_together(plan, blocks)) return plan;
     }

@@ -23,6 +23,12 @@ constexpr int kHeldWithinWarp = 32;
 constexpr int kHeldPacks = 16;
 constexpr int kMostHoldingThreads = 512;
 
+// The threads of kStaged or kStreamed that a multiprocessor has registers for. With any fewer
+// registers, float64 spills in its inner loop, and staging leaves no L1 for that.
+XENT_INLINE constexpr int resident_threads(bool staged, int element_bytes) {
+  return staged && element_bytes == 8 ? 768 : kMaxThreads;
+}
+
 // Labels that one thread of the counting kernel has in flight.
 constexpr int kLabelsPerThread = 8;
 
