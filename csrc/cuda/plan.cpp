@@ -20,7 +20,8 @@ constexpr int64_t kAllBanksBytes = kWarpSize * kBankBytes;
 constexpr int64_t kBytesPerThread = 256;
 constexpr int64_t kBytesPerSummingThread = 2048;
 
-// float64 is bound by arithmetic, so its threads take all that lets three blocks fit.
+// float64 is bound by arithmetic, so its threads take all that lets three blocks fit: on 193
+// classes, 8 lanes take 1.3 and 16 take 1.5.
 constexpr int64_t kBytesPerFloat64Thread = 288;
 
 // When rows are few the GPU is idle anyway, and only the time to the last thread counts.
@@ -136,6 +137,13 @@ class Planner {
     const bool wide_on_halves = bytes > kRowBytesOfTwoTileThreads && logit_bytes() < kBankBytes;
     const bool nearly_whole = (bytes + kBankBytes) % kAllBanksBytes <= 2 * kBankBytes;
     return bytes % kSectorBytes == 0 || (wide_on_halves && nearly_whole);
+  }
+
+  // Rows that are whole rounds of banks all start in the same one: 2.7 on 16 float64 with one lane,
+  // and 1.8 with two.
+  int lanes_to_spread_banks() const {
+    const int64_t bytes = problem_.classes * logit_bytes();
+    return bytes % kAllBanksBytes != 0 ? 1 : bytes > kAllBanksBytes ? 4 : 2;
   }
 
   // float64 is bound by arithmetic, of which tiles do least, whatever the banks.
@@ -255,11 +263,15 @@ class Planner {
     plan.columns = problem_.logits.class_stride != 1;
     const int fewest_rows =
         plan.columns ? fit(std::min(run_bytes / logit_bytes(), inner().size), 1, kWarpSize) : 1;
-    plan.tile_rows = overrides_.tile_rows.value_or(
-        fit(tile_rows_wanted(plan.columns), fewest_rows, kMostRowsPerThread * kTileThreads));
+    const int fewest_lanes = plan.columns ? 1 : lanes_to_spread_banks();
+    const int most_rows =
+        fewest_lanes > 1 ? kTileThreads / fewest_lanes : kMostRowsPerThread * kTileThreads;
+    plan.tile_rows =
+        overrides_.tile_rows.value_or(fit(tile_rows_wanted(plan.columns), fewest_rows, most_rows));
     // Rows share threads only in a tile too small to give each thread its own.
     const int most_lanes = plan.tile_rows < kTileThreads ? kWidestTeam / plan.tile_rows : 1;
-    plan.lanes = overrides_.lanes.value_or(fit(team_size(kBytesPerTileThread), 1, most_lanes));
+    plan.lanes =
+        overrides_.lanes.value_or(fit(team_size(kBytesPerTileThread), fewest_lanes, most_lanes));
     const int most_threads = plan.lanes > 1 ? kWidestTeam : block_threads(1, kTileThreads);
     plan.threads = overrides_.threads.value_or(
         fit(int64_t{plan.tile_rows} * plan.lanes, kWarpSize, most_threads));
@@ -323,9 +335,9 @@ class Planner {
         team_size(kBytesPerThread / 2),
         std::min(kWarpSize / neighbours, problem_.classes / kClassesPerCoalescingLane));
     plan.lanes = fit(lanes, 1, kMaxThreads / neighbours);
-    plan.threads = plan.lanes == 1 ? threads_for(1) : std::max(plan.lanes * neighbours, kWarpSize);
+    plan.threads = std::max(plan.lanes * neighbours, kWarpSize);
     plan.cluster = cluster_for_few(ceil_div<int64_t>(problem_.rows, neighbours), plan.lanes);
-    if (lay_out(plan, problem_, device_)) return plan;
+    if (plan.lanes > 1 && lay_out(plan, problem_, device_)) return plan;
     return std::nullopt;
   }
 
