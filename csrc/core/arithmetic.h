@@ -51,7 +51,11 @@ struct Math {
   using Scalar = V;
 
   // `b`, if `a` is NaN. A GPU has one instruction for floats only.
-  static XENT_INLINE V max(V a, V b) { return sizeof(V) == 4 ? std::fmax(a, b) : a > b ? a : b; }
+  static XENT_INLINE V max(V a, V b) {
+    if (sizeof(V) == 4) return std::fmax(a, b);
+    return a > b ? a : b;
+  }
+
   static XENT_INLINE V log(V x) { return std::log(x); }
   static XENT_INLINE V log1p(V x) { return std::log1p(x); }
 

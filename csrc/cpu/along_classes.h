@@ -138,9 +138,9 @@ class AlongClasses {
   }
 
   RowRecord sum_classes(const Offsets& row, int label) {
-    RowRecord start = RowRecord::empty();
-    if constexpr (kKeepsTerms) start.max = max_of_classes(row);
-    RowRecord record = start;
+    RowRecord record = RowRecord::empty();
+    if constexpr (kKeepsTerms) record.max = max_of_classes(row);
+    const RowRecord start = record;
     for (int first = 0, length = 0; first < problem_.classes; first += length) {
       const Chunk chunk = read_chunk(row, first, length);
       // Summing each chunk by itself keeps long rows from drifting.

@@ -143,7 +143,8 @@ class Planner {
   // and 1.8 with two.
   int lanes_to_spread_banks() const {
     const int64_t bytes = problem_.classes * logit_bytes();
-    return bytes % kAllBanksBytes != 0 ? 1 : bytes > kAllBanksBytes ? 4 : 2;
+    if (bytes % kAllBanksBytes != 0) return 1;
+    return bytes > kAllBanksBytes ? 4 : 2;
   }
 
   // float64 is bound by arithmetic, of which tiles do least, whatever the banks.

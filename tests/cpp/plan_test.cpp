@@ -66,7 +66,7 @@ void test_is_launchable(const Problem& problem, const Device& device) {
   const int64_t partials = room_for_partials(problem.rows);
   expect(plan.clusters <= partials && plan.counting_blocks <= partials, name + "partial sums");
   if (plan.kernel == Kernel::kHeld) {
-    expect(plan.clusters == plan.steps && plan.clusters * plan.cluster <= partials, name + "grid");
+    expect(plan.clusters == plan.steps && plan.steps * plan.cluster <= partials, name + "grid");
     expect(int64_t{plan.held} * plan.lanes * plan.cluster >= problem.classes, name + "registers");
   }
   if (problem.pass == Pass::kLoss) return;
