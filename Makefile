@@ -47,7 +47,7 @@ synccheck: SANITIZER_FLAGS = --kernel-name kernel_substring=xent --num-cuda-barr
 
 install-test:
 	$(PREPARE) test
-	$(RUN) python -m pytest -q -m install $(ARGS)
+	$(RUN) python -m pytest -q -m install --noconftest tests/test_installs.py $(ARGS)
 
 cpp-test:
 	$(PREPARE) cpp
