@@ -5,7 +5,6 @@ import gc
 import json
 import multiprocessing
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from functools import partial
 from itertools import chain, pairwise
@@ -63,6 +62,12 @@ def sweeps(dtype: torch.dtype) -> dict[str, dict[int, Case]]:
     }
 
 
+def _free_memory() -> None:
+    """The compiler leaves tensors in cycles, and each graph and stream keeps memory of its own."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def _measure_share(cases: list[Case], names: list[str], warm: Barrier, turn: Lock) -> list[Result]:
     """Compiles beside the other processes, and then has the GPU to itself."""
     try:
@@ -72,6 +77,7 @@ def _measure_share(cases: list[Case], names: list[str], warm: Barrier, turn: Loc
             contenders.training_step(compiled, case, inputs)()
             del inputs
             torch.cuda.empty_cache()
+        _free_memory()
     finally:
         warm.wait()
     gc.freeze()  # or each collection would go through all that the compiler has made
@@ -79,8 +85,7 @@ def _measure_share(cases: list[Case], names: list[str], warm: Barrier, turn: Loc
     with turn:
         for case in cases:
             results.append(measure(Suite("", "cuda", "graph", []), case, names))
-            gc.collect()
-            torch.cuda.empty_cache()  # each graph and stream keeps memory of its own
+            _free_memory()
     print(f"{len(results)} more shapes are timed", file=sys.stderr, flush=True)
     return results
 
@@ -88,9 +93,9 @@ def _measure_share(cases: list[Case], names: list[str], warm: Barrier, turn: Loc
 def _measure_all(cases: list[Case], names: list[str], jobs: int) -> dict[Case, Result]:
     spawn = multiprocessing.get_context("spawn")
     shares = [cases[job::jobs] for job in range(jobs)]
-    with spawn.Manager() as manager, ProcessPoolExecutor(jobs, spawn) as pool:
+    with spawn.Manager() as manager, spawn.Pool(jobs, maxtasksperchild=1) as pool:
         work = partial(_measure_share, names=names, warm=manager.Barrier(jobs), turn=manager.Lock())
-        return dict(zip(chain(*shares), chain(*pool.map(work, shares)), strict=True))
+        return dict(zip(chain(*shares), chain(*pool.map(work, shares, 1)), strict=True))
 
 
 def parse_arguments() -> argparse.Namespace:
