@@ -3,6 +3,7 @@ MAX_CLASSES: int
 ROWS_OF_LARGEST_STATE: int
 MAX_STRIDED_RANK: int
 STATE_DOUBLES: int
+CARRY_VALUES: int
 CACHED_BYTES: int
 
 def has_bad_label() -> bool: ...

@@ -1,5 +1,6 @@
 """Checks a call's arguments before anything runs. Where torch raises, the type is torch's."""
 
+import math
 import operator
 from numbers import Real
 from typing import Any
@@ -35,17 +36,27 @@ def gather_facts(
     dim: int | None,
     from_logits: bool,
     loss_dtype: torch.dtype | None,
+    logit_scale: float,
+    softcap: float | None,
+    z_loss: float,
+    return_stats: bool,
 ) -> tuple[Any, ...]:
     """Checks the types, and returns the arguments of `check_facts`, which are all immutable."""
     input_form, target_form = _form("input", input), _form("target", target)
     if type(ignore_index) is not int:
-        ignore_index = _as_integer("ignore_index", ignore_index)
+        ignore_index = as_integer("ignore_index", ignore_index)
     if type(label_smoothing) is not float:
         label_smoothing = _as_float("label_smoothing", label_smoothing)
     if dim is not None and type(dim) is not int:
-        dim = _as_integer("dim", dim)
-    if type(from_logits) is not bool:
-        raise TypeError(f"from_logits must be a bool, not {type(from_logits).__name__}")
+        dim = as_integer("dim", dim)
+    if type(logit_scale) is not float or type(z_loss) is not float or softcap is not None:
+        logit_scale, z_loss = (
+            _as_constant("logit_scale", logit_scale),
+            _as_constant("z_loss", z_loss),
+        )
+        softcap = None if softcap is None else _as_constant("softcap", softcap)
+    if type(from_logits) is not bool or type(return_stats) is not bool:
+        check_flags(from_logits=from_logits, return_stats=return_stats)
     if loss_dtype is not None and not isinstance(loss_dtype, torch.dtype):
         raise TypeError(f"loss_dtype must be a torch.dtype, not {type(loss_dtype).__name__}")
     code = _REDUCTIONS.get(reduction) if type(reduction) is str else None
@@ -55,13 +66,17 @@ def gather_facts(
         None if weight is None else _form("weight", weight),
         weight is not None and weight.requires_grad and torch.is_grad_enabled(),
         normalizer is not None,
-        input_form[1] in _HALF_DTYPES and _under_autocast(input_form[2].type),
+        input_form[1] in _HALF_DTYPES and under_autocast(input_form[2].type),
         ignore_index,
         _reduction.get_enum(reduction) if code is None else code,  # a deprecated name, or an error
         label_smoothing,
         dim,
         from_logits,
         loss_dtype,
+        logit_scale,
+        softcap,
+        z_loss,
+        return_stats,
     )
 
 
@@ -78,6 +93,10 @@ def check_facts(
     dim: int | None,
     from_logits: bool,
     loss_dtype: torch.dtype | None,
+    logit_scale: float,
+    softcap: float | None,
+    z_loss: float,
+    return_stats: bool,
 ) -> Options:
     """A pure function, so that its answers can be remembered."""
     shape, dtype, device, _ = input
@@ -85,10 +104,10 @@ def check_facts(
     _check_placement("target", target, device)
     if not -(2**63) <= ignore_index < 2**63:
         raise ValueError(f"ignore_index must fit in 64 bits, but got {ignore_index}")
-    if not 0.0 <= smoothing <= 1.0:
-        raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {smoothing}")
+    check_smoothing(smoothing)
     if has_normalizer and reduction != MEAN:
         raise ValueError('normalizer replaces the denominator of reduction="mean" and no other')
+    _check_extras(logit_scale, softcap, z_loss, return_stats, from_logits)
 
     target_shape, target_dtype, *_ = target
     probabilities = target_shape == shape
@@ -118,7 +137,51 @@ def check_facts(
             loss_dtype = accumulator(loss_dtype)
     elif loss_dtype not in FLOAT_DTYPES:
         raise TypeError(f"loss_dtype must be float16, bfloat16, float32 or float64: {loss_dtype!r}")
-    return Options(dim, ignore_index, smoothing, reduction, from_logits, loss_dtype)
+    extras = logit_scale, softcap or 0.0, z_loss, return_stats
+    return Options(dim, ignore_index, smoothing, reduction, from_logits, loss_dtype, *extras)
+
+
+def check_smoothing(smoothing: float) -> None:
+    if not 0.0 <= smoothing <= 1.0:
+        raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {smoothing}")
+
+
+def check_weight_shape(shape: torch.Size, classes: int) -> None:
+    if shape != (classes,):
+        raise RuntimeError(
+            f"weight must hold one value for each of the {classes} classes, but its shape is "
+            f"{list(shape)}"
+        )
+
+
+def target_of_lone_row(target: Tensor) -> Tensor:
+    """torch takes its label with or without a batch axis."""
+    return target if target.is_floating_point() else target.reshape(())
+
+
+def check_flags(**flags: object) -> None:
+    for name, flag in flags.items():
+        if type(flag) is not bool:
+            raise TypeError(f"{name} must be a bool, not {type(flag).__name__}")
+
+
+def check_tensor(name: str, tensor: Tensor, input: Tensor) -> None:
+    _check_placement(name, _form(name, tensor), input.device)
+
+
+def check_sample_weight(sample_weight: Tensor, input: Tensor, dim: int) -> Tensor:
+    """Returns one accumulator for each row. Autograd undoes the broadcast and the conversion."""
+    check_tensor("sample_weight", sample_weight, input)
+    if sample_weight.is_complex():
+        raise TypeError(f"sample_weight must be real, not {sample_weight.dtype}")
+    rows = row_shape(input.shape, dim)
+    sizes = zip(reversed(sample_weight.shape), reversed(rows), strict=False)
+    if sample_weight.dim() > len(rows) or any(own != 1 and own != size for own, size in sizes):
+        raise RuntimeError(
+            f"sample_weight has shape {list(sample_weight.shape)}, which does not broadcast to "
+            f"{list(rows)}, the shape of the unreduced loss"
+        )
+    return sample_weight.to(accumulator(input.dtype)).expand(rows).contiguous()
 
 
 def check_number(name: str, number: float | Tensor, input: Tensor) -> Tensor:
@@ -139,13 +202,12 @@ def check_number(name: str, number: float | Tensor, input: Tensor) -> Tensor:
 
 
 def check_out(out: Tensor | None, accumulate: bool, input: Tensor) -> None:
-    if type(accumulate) is not bool:
-        raise TypeError(f"accumulate must be a bool, not {type(accumulate).__name__}")
+    check_flags(accumulate=accumulate)
     if out is None:
         if accumulate:
             raise ValueError("accumulate=True needs an out to add the gradient to")
         return
-    _check_placement("out", _form("out", out), input.device)
+    check_tensor("out", out, input)
     if out.shape != input.shape or out.dtype != input.dtype:
         raise RuntimeError(
             f"out must have the shape and dtype of input, {list(input.shape)} and {input.dtype}, "
@@ -183,11 +245,11 @@ def _check_placement(name: str, form: _Form, input_device: torch.device) -> None
         raise RuntimeError(f"{name} is on {device}, but input is on {input_device}")
 
 
-def _under_autocast(device_type: str) -> bool:
+def under_autocast(device_type: str) -> bool:
     return device_type != "meta" and torch.is_autocast_enabled(device_type)
 
 
-def _as_integer(name: str, value: int) -> int:
+def as_integer(name: str, value: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     return operator.index(value)
@@ -199,6 +261,30 @@ def _as_float(name: str, value: object) -> float:
     if not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     return float(value)
+
+
+def _as_constant(name: str, value: object) -> float:
+    if isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a Python number, not a Tensor: it gets no gradient")
+    return _as_float(name, value)
+
+
+def _check_extras(
+    logit_scale: float, softcap: float | None, z_loss: float, return_stats: bool, from_logits: bool
+) -> None:
+    for name, value in ("logit_scale", logit_scale), ("softcap", softcap):
+        if value is not None and not 0 < value < math.inf:
+            raise ValueError(f"{name} must be positive and finite, but got {value}")
+    if not 0 <= z_loss < math.inf:
+        raise ValueError(f"z_loss must be finite and not negative, but got {z_loss}")
+    for name, used in (
+        ("logit_scale", logit_scale != 1),
+        ("softcap", softcap is not None),
+        ("z_loss", z_loss != 0),
+        ("return_stats", return_stats),
+    ):
+        if not from_logits and used:
+            raise ValueError(f"{name} needs logits, but from_logits is False")
 
 
 def _class_axis(dim: int | None, rank: int) -> int:
@@ -215,8 +301,8 @@ def _check_labels(labels: torch.Size, dtype: torch.dtype, input: torch.Size, dim
     expected = row_shape(input, dim)
     if labels != expected and (expected or labels != (1,)):
         raise _type_of_shape_error(labels, dtype, expected)(
-            f"target has shape {list(labels)}, but input of shape {list(input)} with classes on "
-            f"axis {dim} needs labels of shape {list(expected)}, or probabilities of its own shape"
+            f"target has shape {list(labels)}, but logits of shape {list(input)} with classes on "
+            f"axis {dim} need labels of shape {list(expected)}, or probabilities of their shape"
         )
     if dtype not in _LABEL_DTYPES:
         raise RuntimeError(
@@ -237,11 +323,7 @@ def _type_of_shape_error(
 
 def _check_weight(weight: _Form, needs_grad: bool, classes: int, probabilities: bool) -> None:
     shape, dtype, *_ = weight
-    if shape != (classes,):
-        raise RuntimeError(
-            f"weight must hold one value for each of the {classes} classes, but its shape is "
-            f"{list(shape)}"
-        )
+    check_weight_shape(shape, classes)
     if dtype.is_complex or not (probabilities or dtype in FLOAT_DTYPES):
         raise RuntimeError(f"weight must have a floating point dtype, not {dtype}")
     if needs_grad and not probabilities:

@@ -1,6 +1,7 @@
 """The autograd.Function of eager calls: the guessed gradient, and the gradient in place."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +11,11 @@ from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from softmax_xent import _guess, _kernels, _memory, _reference
-from softmax_xent._kernels import Recipe
+from softmax_xent._kernels import NO_EXTRAS, Extras, Recipe
 from softmax_xent._options import NONE
 
 
-def _may_overwrite(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
+def _may_overwrite(input: Tensor, *others: Tensor | None) -> bool:
     """Whether autograd's version check would catch anybody who still needs the logits."""
     producer = (input if input._base is None else input._base).grad_fn
     if producer is None or _guess.under_saved_tensor_hooks() or _memory.may_overlap_itself(input):
@@ -24,7 +25,11 @@ def _may_overwrite(input: Tensor, target: Tensor, weight: Tensor | None) -> bool
     saved = getattr(producer, "_raw_saved_tensors", ()) if result is None else (result,)
     if any(getattr(tensor, "unpack_hook", None) is not None for tensor in saved):
         return False
-    return not any(_memory.may_overlap(input, t) for t in (target, weight) if t is not None)
+    return not _overlaps(input, *others)
+
+
+def _overlaps(input: Tensor, *others: Tensor | None) -> bool:
+    return any(_memory.may_overlap(input, other) for other in others if other is not None)
 
 
 class CrossEntropy(torch.autograd.Function):
@@ -38,61 +43,87 @@ class CrossEntropy(torch.autograd.Function):
         normalizer: Tensor | None,
         recipe: Recipe,
         inplace_backward: bool,
-    ) -> Tensor:
-        which_pass, grad, guess = _kernels.LOSS, None, None
-        inplace = inplace_backward and _may_overwrite(input, target, weight)
+        sample_weight: Tensor | None,
+    ) -> Any:
+        which_pass, grad, guess, extras = _kernels.LOSS, None, None, NO_EXTRAS
+        inplace = inplace_backward and _may_overwrite(input, target, weight, sample_weight)
         # The pass depends on the problem alone, so the loss's bits never depend on the guess.
         if recipe.options.reduction != NONE and ctx.needs_input_grad[0]:
             which_pass = _kernels.LOSS_AND_GUESS
             if not inplace and (guess := _guess.reserve(input)):
                 grad = guess.grad
-        loss, state = _kernels.forward(which_pass, input, target, weight, normalizer, recipe, grad)
-        ctx.save_for_backward(input, target, weight, normalizer)
-        ctx.call, ctx.guess = (recipe, state, inplace), guess
-        return loss
+        if sample_weight is not None or recipe.has_extras:
+            extras = Extras.of_forward(
+                input, sample_weight, recipe.options, ctx.needs_input_grad[6]
+            )
+        loss, state = _kernels.forward(
+            which_pass, input, target, weight, normalizer, recipe, extras, grad
+        )
+        ctx.save_for_backward(input, target, weight, normalizer, sample_weight)
+        bare_loss, stats = extras.results
+        ctx.call, ctx.guess = (recipe, state, inplace, bare_loss), guess
+        if not stats:
+            return loss
+        ctx.set_materialize_grads(False)  # stats that are only logged must not spoil the guess
+        return loss, *stats
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        input, target, weight, normalizer = ctx.saved_tensors
-        recipe, state, inplace = ctx.call
+    def backward(ctx: Any, upstream: Tensor | None, *of_stats: Tensor | None) -> tuple[Any, ...]:
+        input, target, weight, normalizer, sample_weight = ctx.saved_tensors
+        recipe, state, inplace, bare_loss = ctx.call
         needs = ctx.needs_input_grad
         # Autograd clones a gradient that anybody else refers to, and a second backward must not
         # write to one that it has handed out.
         guess, ctx.guess = ctx.guess, None
-        if is_grad_enabled() or _is_transformed(upstream):
-            grads = _reference.gradients(
-                input, target, weight, normalizer, recipe.options, upstream, needs[:3]
-            )
-            return (*grads, None, None, None)
+        if needs_reference(upstream, *of_stats):
+            tensors = input, target, weight, normalizer, sample_weight
+            *grads, grad_sample_weight = _reference.gradients(
+                partial(_reference.results, options=recipe.options),
+                tensors, (*needs[:4], needs[6]), (upstream, *of_stats),
+            )  # fmt: skip
+            return *grads, None, None, grad_sample_weight
 
-        call = input, target, weight, upstream, state, recipe
+        extras, grad_sample_weight = NO_EXTRAS, None
+        if sample_weight is not None or of_stats:
+            extras = Extras.of_backward(sample_weight, *of_stats)
+        if upstream is None:
+            upstream = state.new_zeros(())
+            recipe = Recipe.of(input.shape, recipe.options.without_denominator())
+        elif needs[6]:
+            scale = _kernels.row_scale(upstream, state, recipe.options)
+            grad_sample_weight = _kernels.sample_weight_gradient(bare_loss, scale)
+
+        call = input, target, weight, upstream, state, recipe, extras
         grad_target = _kernels.gradient(_kernels.OF_TARGET, *call) if needs[1] else None
         grad_weight = _kernels.gradient(_kernels.OF_WEIGHT, *call) if needs[2] else None
         if not needs[0]:
-            return None, grad_target, grad_weight, None, None, None
-        if guess is not None:
-            grad = _kernels.backward(_kernels.GRADIENT_UNLESS_GUESSED, *call, guess.grad)
-        elif inplace and _is_last_use(input, upstream):
+            grad = None
+        elif guess is not None:
+            spoilt = of_stats and extras.has_upstreams
+            which_pass = _kernels.GRADIENT if spoilt else _kernels.GRADIENT_UNLESS_GUESSED
+            grad = _kernels.backward(which_pass, *call, guess.grad)
+        elif inplace and _is_last_use(input, upstream, *of_stats):
             grad = _kernels.backward(_kernels.GRADIENT, *call, input.detach())
             torch.autograd.graph.increment_version(input)
         else:
             grad = _kernels.backward(_kernels.GRADIENT, *call, torch.empty_like(input))
-        return grad, grad_target, grad_weight, None, None, None
+        return grad, grad_target, grad_weight, None, None, None, grad_sample_weight
 
 
 # Function.apply only adds a check for torch.func, which never comes this way, and microseconds.
-apply: Callable[..., Tensor] = super(torch.autograd.Function, CrossEntropy).apply
+apply: Callable[..., Any] = super(torch.autograd.Function, CrossEntropy).apply
 
 
-def _is_last_use(input: Tensor, upstream: Tensor) -> bool:
+def _is_last_use(input: Tensor, *upstreams: Tensor | None) -> bool:
     retained = torch._C._autograd._get_current_graph_task_keep_graph()
-    return not retained and not _memory.may_overlap(input, upstream)
+    return not retained and not _overlaps(input, *upstreams)
 
 
-def _is_transformed(upstream: Tensor) -> bool:
-    return (
-        type(upstream) is not Tensor
-        or _are_functorch_transforms_active()
-        or is_legacy_batchedtensor(upstream)
-        or forward_ad._current_level >= 0
-    )
+def needs_reference(*upstreams: Tensor | None) -> bool:
+    """Whether somebody looks into this backward pass: a second derivative, or a transform."""
+    for upstream in upstreams:
+        if upstream is not None and (
+            type(upstream) is not Tensor or is_legacy_batchedtensor(upstream)
+        ):
+            return True
+    return is_grad_enabled() or _are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -1,19 +1,15 @@
-"""The functions that users call, and the choice of the way in."""
+"""The functions on logits that users call."""
 
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import _reduction
 
-from softmax_xent import _C, _checks, _eager, _kernels, _one_pass, _reference, _traced
-from softmax_xent._options import Options
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+from softmax_xent import _C, _checks, _eager, _kernels, _one_pass, _reference, _routing, _traced
+from softmax_xent._stats import present
 
 
 def cross_entropy(
@@ -27,55 +23,74 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     *,
     dim: int | None = None,
+    sample_weight: Tensor | None = None,
     normalizer: float | Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
     from_logits: bool = True,
     loss_dtype: torch.dtype | None = None,
     inplace_backward: bool = False,
-) -> Tensor:
+    return_stats: bool = False,
+) -> Any:
     """A drop-in for `torch.nn.functional.cross_entropy`, whose arguments come first.
 
     Args:
         dim: The class axis. By default 1, or 0 for a 1-D input.
+        sample_weight: A factor on each row's loss. It leaves the mean's denominator alone.
         normalizer: Replaces the mean's denominator, as a token count across micro-batches does.
+        logit_scale: Multiplies the logits.
+        softcap: Then replaces each logit z by softcap·tanh(z / softcap).
+        z_loss: Adds z_loss·logsumexp(z)² to each row's loss.
         from_logits: False if `input` already holds probabilities.
         loss_dtype: The dtype of the result. By default torch's.
         inplace_backward: Lets backward overwrite `input` with its gradient, where that is safe.
+        return_stats: Returns `(loss, stats)`, with each row's `logsumexp`, `entropy` and `argmax`.
     """
     if size_average is not None or reduce is not None:
         reduction = _reduction.legacy_get_string(size_average, reduce)
     facts = _checks.gather_facts(
         input, target, weight, normalizer,
         ignore_index, reduction, label_smoothing, dim, from_logits, loss_dtype,
+        logit_scale, softcap, z_loss, return_stats,
     )  # fmt: skip
     if normalizer is not None:
         normalizer = _checks.check_number("normalizer", normalizer, input)
     if type(inplace_backward) is not bool:
-        raise TypeError(f"inplace_backward must be a bool, not {type(inplace_backward).__name__}")
+        _checks.check_flags(inplace_backward=inplace_backward)
     tracing = is_compiling()
-    suits_kernels = _suits_kernels(input, target, weight, normalizer, tracing)
+    suits_kernels = _routing.suits_kernels(
+        tracing, input, target, weight, normalizer, sample_weight
+    )
     recipe = _checked_recipe(facts) if suits_kernels and not tracing else None
     options = _checks.check_facts(*facts) if recipe is None else recipe.options
     rank = input.dim()
     if rank == 1:
-        target = _target_of_lone_row(target)
+        target = _checks.target_of_lone_row(target)
+    if sample_weight is not None:
+        sample_weight = _checks.check_sample_weight(sample_weight, input, options.dim)
 
     if not suits_kernels:
-        target = _vetted(input, target, options, tracing)
-        return _reference.cross_entropy(input, target, weight, normalizer, options)
+        target = _routing.vetted(input, target, options, tracing)
+        return present(
+            _reference.results(input, target, weight, normalizer, sample_weight, options)
+        )
     if rank > _C.MAX_STRIDED_RANK:
         input, target = input.contiguous(), target.contiguous()
-    loss: Tensor
     if recipe is None:
-        for_backward = input.requires_grad and is_grad_enabled()
-        loss, _ = _traced.loss(input, target, weight, normalizer, *options, for_backward)
-        return loss
+        return present(_traced.results(input, target, weight, normalizer, sample_weight, options))
     if input.is_cuda:
         _kernels.before_cuda_call()
     if is_grad_enabled():
-        loss = _eager.apply(input, target, weight, normalizer, recipe, inplace_backward)
-    else:
-        loss, _ = _kernels.forward(_kernels.LOSS, input, target, weight, normalizer, recipe)
-    return loss
+        results = _eager.apply(
+            input, target, weight, normalizer, recipe, inplace_backward, sample_weight
+        )
+        return present(results) if return_stats else results
+    extras = _kernels.NO_EXTRAS
+    if sample_weight is not None or return_stats:
+        extras = _kernels.Extras.of_forward(input, sample_weight, options, False)
+    loss, _ = _kernels.forward(_kernels.LOSS, input, target, weight, normalizer, recipe, extras)
+    return present((loss, *extras.results.stats)) if return_stats else loss
 
 
 def loss_and_grad(
@@ -90,7 +105,11 @@ def loss_and_grad(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     dim: int | None = None,
+    sample_weight: Tensor | None = None,
     normalizer: float | Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
     from_logits: bool = True,
     loss_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -107,10 +126,13 @@ def loss_and_grad(
         facts = _checks.gather_facts(
             input, target, weight, normalizer,
             ignore_index, reduction, label_smoothing, dim, from_logits, loss_dtype,
+            logit_scale, softcap, z_loss, False,
         )  # fmt: skip
         options = _checks.check_facts(*facts)
         if input.dim() == 1:
-            target = _target_of_lone_row(target)
+            target = _checks.target_of_lone_row(target)
+        if sample_weight is not None:
+            sample_weight = _checks.check_sample_weight(sample_weight, input, options.dim)
         if normalizer is not None:
             normalizer = _checks.check_number("normalizer", normalizer, input)
         if isinstance(grad_scale, Tensor):
@@ -118,13 +140,13 @@ def loss_and_grad(
         scale = _checks.check_number("grad_scale", grad_scale, input)
         _checks.check_out(out, accumulate, input)
         tracing = is_compiling()
-        if not (
-            _suits_kernels(input, target, weight, normalizer, tracing) and _is_plain(out, tracing)
-        ):
-            run, target = _one_pass.by_reference, _vetted(input, target, options, tracing)
-        else:
+        if _routing.suits_kernels(tracing, input, target, weight, normalizer, sample_weight, out):
             run = _traced.one_pass if tracing else _one_pass.by_kernels
-        return run(input, target, weight, normalizer, options, out, scale, accumulate)
+        else:
+            run, target = _one_pass.by_reference, _routing.vetted(input, target, options, tracing)
+        return run(
+            input, target, weight, normalizer, sample_weight, options, out, scale, accumulate
+        )
 
 
 def check_labels() -> None:
@@ -137,34 +159,3 @@ def check_labels() -> None:
 def _checked_recipe(facts: tuple[Any, ...]) -> _kernels.Recipe:
     (shape, *_), *_ = facts
     return _kernels.Recipe.of(shape, _checks.check_facts(*facts))
-
-
-def _target_of_lone_row(target: Tensor) -> Tensor:
-    """torch takes its label with or without a batch axis."""
-    return target if target.is_floating_point() else target.reshape(())
-
-
-def _is_plain(tensor: Tensor | None, tracing: bool) -> bool:
-    # torch.export passes tensors of its own types.
-    return type(tensor) in _PLAIN_TYPES or (tracing and not hasattr(tensor, "__tensor_flatten__"))
-
-
-def _suits_kernels(
-    input: Tensor, target: Tensor, weight: Tensor | None, normalizer: Tensor | None, tracing: bool
-) -> bool:
-    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return False
-    for tensor in input, target, weight, normalizer:
-        if type(tensor) not in _PLAIN_TYPES and not _is_plain(tensor, tracing):
-            return False
-    return input.is_cuda or input.is_cpu
-
-
-def _vetted(input: Tensor, target: Tensor, options: Options, tracing: bool) -> Tensor:
-    """Has the kernels look at labels that are bound for the reference, wherever they can."""
-    has_kernels = input.is_cpu or (input.is_cuda and _C.CUDA_BUILD is not None)
-    if target.is_floating_point() or not has_kernels:
-        return target
-    if _is_plain(target, tracing) or type(target).__torch_dispatch__ is Tensor.__torch_dispatch__:
-        target = _traced.vetted_labels(target, input.shape[options.dim], options.ignore_index)
-    return target

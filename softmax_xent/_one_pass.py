@@ -12,6 +12,7 @@ def by_kernels(
     target: Tensor,
     weight: Tensor | None,
     normalizer: Tensor | None,
+    sample_weight: Tensor | None,
     options: Options,
     out: Tensor | None,
     scale: Tensor,
@@ -29,6 +30,7 @@ def by_kernels(
             target=target,
             weight=weight,
             normalizer=normalizer,
+            sample_weight=sample_weight,
             grad_scale=scale,
         )
     grad = out
@@ -41,6 +43,9 @@ def by_kernels(
         weight,
         normalizer,
         _kernels.Recipe.of(input.shape, options),
+        _kernels.NO_EXTRAS
+        if sample_weight is None
+        else _kernels.Extras(sample_weight.contiguous()),
         grad,
         scale,
         accumulate,
@@ -56,6 +61,7 @@ def by_reference(
     target: Tensor,
     weight: Tensor | None,
     normalizer: Tensor | None,
+    sample_weight: Tensor | None,
     options: Options,
     out: Tensor | None,
     scale: Tensor,
@@ -65,7 +71,7 @@ def by_reference(
     wide = options._replace(loss_dtype=dtype)
 
     def scaled_loss(values: Tensor) -> tuple[Tensor, Tensor]:
-        loss = _reference.cross_entropy(values, target, weight, normalizer, wide)
+        (loss,) = _reference.results(values, target, weight, normalizer, sample_weight, wide)
         return loss.sum() * scale.to(dtype), loss
 
     grad, loss = torch.func.grad(scaled_loss, has_aux=True)(input.to(dtype))

@@ -15,6 +15,23 @@ class Options(NamedTuple):
     reduction: int
     from_logits: bool
     loss_dtype: torch.dtype
+    logit_scale: float = 1.0
+    softcap: float = 0.0  # none
+    z_loss: float = 0.0
+    return_stats: bool = False
+
+    @property
+    def has_extras(self) -> bool:
+        return self.logit_scale != 1 or self.softcap != 0 or self.z_loss != 0 or self.return_stats
+
+    @property
+    def result_count(self) -> int:
+        """The loss, and any stats."""
+        return 4 if self.return_stats else 1
+
+    def without_denominator(self) -> "Options":
+        """For a backward pass through the stats alone, which a mean over nothing must not spoil."""
+        return self._replace(reduction=SUM)
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

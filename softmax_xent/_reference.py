@@ -1,73 +1,91 @@
 """The loss in plain torch operations: for other devices, tensor subclasses, and any derivative
 beyond the first."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from softmax_xent._options import NONE, SUM, Options, accumulator
+from softmax_xent._stats import BLANK_STATS
 
 
-def cross_entropy(
+def results(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,
     normalizer: Tensor | None,
+    sample_weight: Tensor | None,
     options: Options,
-) -> Tensor:
-    dim, ignore_index, smoothing, reduction, from_logits, loss_dtype = options
+) -> list[Tensor]:
+    """The loss, and then any stats."""
     dtype = accumulator(input.dtype)
-    values = input.movedim(dim, -1).to(dtype)
+    values = input.movedim(options.dim, -1).to(dtype)
     classes = values.shape[-1]
     weight = values.new_ones(classes) if weight is None else weight.to(dtype)
 
     if target.is_floating_point():
-        shares = target.movedim(dim, -1).to(dtype)
-        rows = _row_losses(values, _smooth(shares, smoothing) * weight, from_logits)
-        denominator = rows.new_full((), rows.numel() if classes else 0)
+        shares = target.movedim(options.dim, -1).to(dtype)
+        kept = counted = values.new_full(values.shape[:-1], classes > 0, dtype=torch.bool)
+        denominator = values.new_full((), kept.numel() if classes else 0)
     else:
         labels = target.long()
         one_hot = labels.unsqueeze(-1) == torch.arange(classes, device=labels.device)
-        counted = labels != ignore_index
-        kept = (one_hot.any(-1) & counted).unsqueeze(-1)
-        shares = (one_hot & kept).to(dtype)
+        counted = labels != options.ignore_index
+        kept = one_hot.any(-1) & counted
+        shares = (one_hot & kept.unsqueeze(-1)).to(dtype)
         # Whatever a row that does not count holds, it must reach neither loss nor gradient.
-        rows = _row_losses(values.where(kept, 1), _smooth(shares, smoothing) * weight, from_logits)
-        rows = rows.where(kept.squeeze(-1), torch.where(counted, torch.nan, 0).to(dtype))
+        values = values.where(kept.unsqueeze(-1), 1)
         denominator = (shares * weight).sum()
-        if smoothing:  # torch divides the label's term apart, and that is 0/0
+        if options.smoothing:  # torch divides the label's term apart, and that is 0/0
             denominator = denominator.where(denominator != 0, torch.nan)
 
-    if reduction == NONE:
-        return rows.to(loss_dtype)
-    if reduction == SUM:
-        return rows.sum().to(loss_dtype)
-    if normalizer is None:
-        return (rows.sum() / denominator).to(loss_dtype)
-    empty = normalizer == 0
-    mean = rows.sum() / normalizer.where(~empty, 1)
-    return torch.where(empty, torch.nan, mean).to(loss_dtype)
+    rows, *stats = _rows(values, _smooth(shares, options.smoothing) * weight, options)
+    if sample_weight is not None:
+        rows = rows * sample_weight.where(kept, 0)
+    rows = rows.where(kept, torch.where(counted, torch.nan, 0).to(dtype))
+    stats = [stat.where(kept, blank) for stat, blank in zip(stats, BLANK_STATS, strict=False)]
+    return [
+        _reduce(rows, denominator, normalizer, options.reduction).to(options.loss_dtype),
+        *stats,
+    ]
 
 
 def gradients(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    normalizer: Tensor | None,
-    options: Options,
-    upstream: Tensor,
-    needs: tuple[bool, ...],
+    function: Callable[..., Sequence[Tensor]],
+    tensors: Sequence[Tensor | None],
+    needs: Sequence[bool],
+    upstreams: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
     """The gradients in torch operations, which autograd and its transforms can see into."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # A view for each role, or a target computed from the input would be counted twice.
-        roles: list[Any] = [t if t is None else t.view_as(t) for t in (input, target, weight)]
-        loss = cross_entropy(roles[0], roles[1], roles[2], normalizer, options)
+        roles: list[Any] = [t if t is None else t.view_as(t) for t in tensors]
+        pairs = zip(function(*roles), upstreams, strict=True)
+    used = [(result, up) for result, up in pairs if up is not None and result.requires_grad]
+    if not used:
+        return [None for _ in needs]
+    outputs, their_upstreams = zip(*used, strict=True)
     wanted = [t for t, needed in zip(roles, needs, strict=True) if needed]
-    grads = iter(torch.autograd.grad(loss, wanted, upstream, create_graph=create_graph))
+    grads = iter(
+        torch.autograd.grad(
+            outputs, wanted, their_upstreams, create_graph=create_graph, allow_unused=True
+        )
+    )
     return [next(grads) if needed else None for needed in needs]
+
+
+def _reduce(rows: Tensor, denominator: Tensor, normalizer: Tensor | None, reduction: int) -> Tensor:
+    if reduction == NONE:
+        return rows
+    if reduction == SUM:
+        return rows.sum()
+    if normalizer is None:
+        return rows.sum() / denominator
+    empty = normalizer == 0
+    return torch.where(empty, torch.nan, rows.sum() / normalizer.where(~empty, 1))
 
 
 def _smooth(shares: Tensor, smoothing: float) -> Tensor:
@@ -76,24 +94,34 @@ def _smooth(shares: Tensor, smoothing: float) -> Tensor:
     return shares * (1 - smoothing) + smoothing / max(shares.shape[-1], 1)
 
 
-def _log_softmax(values: Tensor) -> Tensor:
-    """The largest term stays out of the sum, so that a confident row keeps its precision."""
+def _log_softmax(values: Tensor, rate: float) -> tuple[Tensor, Tensor]:
+    """Of rate·values, and their logsumexp.
+
+    The largest term stays out of the sum, so that a confident row keeps its precision.
+    """
     classes = values.shape[-1]
     if classes == 0:
-        return values
+        return values, values.sum(-1)
     at_peak = values.argmax(-1, keepdim=True) == torch.arange(classes, device=values.device)
     peak = values.where(at_peak, 0).sum(-1, keepdim=True)
     zero_if_finite = peak.detach() * 0
-    shifted = torch.where(at_peak, zero_if_finite, values - peak)
-    rest = torch.where(at_peak, zero_if_finite, shifted.exp()).sum(-1, keepdim=True)
-    return shifted - rest.log1p()
+    shifted = torch.where(at_peak, zero_if_finite, (values - peak) * rate)
+    log_sum = torch.where(at_peak, zero_if_finite, shifted.exp()).sum(-1, keepdim=True).log1p()
+    return shifted - log_sum, (peak * rate + log_sum).squeeze(-1)
 
 
-def _row_losses(values: Tensor, mass: Tensor, from_logits: bool) -> Tensor:
+def _rows(values: Tensor, mass: Tensor, options: Options) -> list[Tensor]:
     # A class without mass contributes nothing, even at a probability of 0.
-    if from_logits:
-        logs = _log_softmax(values)
-        logs = logs.masked_fill((mass == 0) & (logs == -torch.inf), 0)
-    else:
-        logs = values.masked_fill((mass == 0) & ~(values > 0), 1).log()
-    return -(mass * logs).sum(-1)
+    if not options.from_logits:
+        return [-(mass * values.masked_fill((mass == 0) & ~(values > 0), 1).log()).sum(-1)]
+    scale, cap = options.logit_scale, options.softcap
+    logs, logsumexp = _log_softmax((values * (scale / cap)).tanh() if cap else values, cap or scale)
+    masked = logs == -torch.inf
+    losses = -(mass * logs.masked_fill((mass == 0) & masked, 0)).sum(-1)
+    if options.z_loss:
+        losses = losses + options.z_loss * logsumexp.square()
+    if not options.return_stats:
+        return [losses]
+    entropy = -(logs.exp() * logs.masked_fill(masked, 0)).sum(-1)
+    argmax = values.argmax(-1) if values.shape[-1] else torch.zeros_like(losses, dtype=torch.int64)
+    return [losses, logsumexp, entropy, argmax]

@@ -35,7 +35,7 @@ def _labels_for(logits: Tensor) -> Tensor:
 def _agrees(logits: Tensor, target: Tensor) -> bool:
     wide = logits.detach().double().requires_grad_()
     options = Options(1, -100, 0.0, MEAN, True, wide.dtype)
-    exact = _reference.cross_entropy(wide, target, None, None, options)
+    (exact,) = _reference.results(wide, target, None, None, None, options)
     loss = softmax_xent.cross_entropy(logits.requires_grad_(), target)
     (grad,), (exact_grad,) = torch.autograd.grad(loss, logits), torch.autograd.grad(exact, wide)
     # Relative for each element: most probabilities are below any sensible absolute tolerance.

@@ -1,89 +1,139 @@
-"""Operators for torch.compile and torch.export, which cannot keep an autograd.Function."""
+"""Operators for torch.compile and torch.export, which cannot keep an autograd.Function.
 
+Exported programs name these operators, so a schema may only gain arguments that have defaults.
+"""
+
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from softmax_xent import _guess, _kernels, _one_pass, _reference
-from softmax_xent._kernels import Recipe
-from softmax_xent._options import MEAN, NONE, SUM, Options, row_shape
+from softmax_xent import _guess, _kernels, _one_pass, _reference, _unseen
+from softmax_xent._kernels import Extras, Recipe, RowResults
+from softmax_xent._options import MEAN, NONE, Options, row_shape
+
+_TENSORS = "Tensor input, Tensor target, Tensor? weight, Tensor? normalizer"
+_PLAIN_OPTIONS = (
+    "SymInt dim, SymInt ignore_index, float smoothing, SymInt reduction, bool from_logits, "
+    "ScalarType loss_dtype"
+)
+OPTIONS = f"{_PLAIN_OPTIONS}, float logit_scale, float softcap, float z_loss, bool return_stats"
 
 
-@torch.library.custom_op("softmax_xent::loss", mutates_args=())
-def loss(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    normalizer: Tensor | None,
-    dim: int,
-    ignore_index: int,
-    smoothing: float,
-    reduction: int,
-    from_logits: bool,
-    loss_dtype: torch.dtype,
-    for_backward: bool = False,
-) -> tuple[Tensor, Tensor]:
-    if forward_ad._current_level >= 0:  # torch would take this operator's tangent to be zero
+def before_forward(input: Tensor) -> None:
+    if forward_ad._current_level >= 0:  # torch would take an operator's tangent to be zero
         raise NotImplementedError(
             "an exported softmax_xent loss has no forward-mode derivative; call the loss itself"
         )
     if input.is_cuda:
         _kernels.before_cuda_call()
-    options = Options(dim, ignore_index, smoothing, reduction, from_logits, loss_dtype)
-    call = input, target, weight, normalizer, Recipe.of(input.shape, options)
-    if not for_backward or reduction == NONE:
-        result, state = _kernels.forward(_kernels.LOSS, *call)
-    elif guess := _guess.reserve_unseen(input):
-        result, state = _kernels.forward(_kernels.LOSS_AND_GUESS, *call, guess.grad)
-        _guess.tie_to(state, guess, input)
+
+
+def fake_results(logits: Tensor, options: Options) -> list[Tensor]:
+    rows = row_shape(logits.shape, options.dim)
+    loss = logits.new_empty(rows if options.reduction == NONE else (), dtype=options.loss_dtype)
+    return [loss, *RowResults.empty(logits, rows, False, options.return_stats).stats]
+
+
+def _identity(input: Tensor) -> tuple[object, ...]:
+    return input.data_ptr(), input.shape, input.stride(), input.dtype
+
+
+@torch.library.custom_op(
+    "softmax_xent::results",
+    mutates_args=(),
+    schema=f"({_TENSORS}, Tensor? sample_weight, bool for_backward, {OPTIONS}) -> Tensor[]",
+)
+def _results(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    normalizer: Tensor | None,
+    sample_weight: Tensor | None,
+    for_backward: bool,
+    *fields: Any,
+) -> list[Tensor]:
+    """The loss and any stats. Then, for backward, the state and any losses before their weights."""
+    before_forward(input)
+    options = Options(*fields)
+    extras = _kernels.NO_EXTRAS
+    if sample_weight is not None:
+        extras = Extras.of_forward(input, sample_weight.contiguous(), options, True)
+    elif options.return_stats:
+        extras = Extras.of_forward(input, None, options, False)
+    call = input, target, weight, normalizer, Recipe.of(input.shape, options), extras
+    if not for_backward or options.reduction == NONE:
+        loss, state = _kernels.forward(_kernels.LOSS, *call)
+    elif _unseen.is_allowed(input) and (guess := _guess.reserve(input)):
+        loss, state = _kernels.forward(_kernels.LOSS_AND_GUESS, *call, guess.grad)
+        _unseen.tie(state, (guess, len(state)), _identity(input))
     else:
-        result, state = _kernels.forward(_kernels.LOSS_AND_GUESS, *call)
+        loss, state = _kernels.forward(_kernels.LOSS_AND_GUESS, *call)
+    bare_loss, stats = extras.results
     # The rest of the state is scratch. Only the mean has a factor.
-    return result, state[:1] if reduction == MEAN else state[:0]
+    factor = state[: int(options.reduction == MEAN)]
+    return [loss, *stats, factor] + ([] if bare_loss is None else [bare_loss])
 
 
-def _fake_loss(input: Tensor, options: Options) -> Tensor:
-    shape = row_shape(input.shape, options.dim) if options.reduction == NONE else ()
-    return input.new_empty(shape, dtype=options.loss_dtype)
+@_results.register_fake
+def _(input: Tensor, *rest: Any) -> list[Tensor]:
+    sample_weight, options = rest[3], Options(*rest[5:])
+    factor = input.new_empty(int(options.reduction == MEAN), dtype=torch.float64)
+    bare_loss = [] if sample_weight is None else [sample_weight.new_empty(sample_weight.shape)]
+    return [*fake_results(input, options), factor, *bare_loss]
 
 
-@loss.register_fake
-def _(
-    input: Tensor, target: Tensor, weight: Tensor | None, normalizer: Tensor | None, *options: Any
-) -> tuple[Tensor, Tensor]:
-    checked = Options(*options[:6])
-    factor = input.new_empty(int(checked.reduction == MEAN), dtype=torch.float64)
-    return _fake_loss(input, checked), factor
+def results(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    normalizer: Tensor | None,
+    sample_weight: Tensor | None,
+    options: Options,
+) -> Sequence[Tensor]:
+    for_backward = input.requires_grad and torch.is_grad_enabled()
+    outputs: list[Tensor] = _results(
+        input, target, weight, normalizer, sample_weight, for_backward, *options
+    )
+    return outputs[: options.result_count]
 
 
-@torch.library.custom_op("softmax_xent::gradient", mutates_args=())
-def gradient(
+@torch.library.custom_op(
+    "softmax_xent::gradient",
+    mutates_args=(),
+    schema="(SymInt argument, Tensor input, Tensor target, Tensor? weight, Tensor? sample_weight, "
+    "Tensor state, Tensor upstream, Tensor? of_logsumexp, Tensor? of_entropy, "
+    f"{OPTIONS}) -> Tensor",
+)
+def _gradient(
     argument: int,
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,
-    upstream: Tensor,
+    sample_weight: Tensor | None,
     state: Tensor,
-    dim: int,
-    ignore_index: int,
-    smoothing: float,
-    reduction: int,
-    from_logits: bool,
-    loss_dtype: torch.dtype,
+    upstream: Tensor,
+    of_logsumexp: Tensor | None,
+    of_entropy: Tensor | None,
+    *fields: Any,
 ) -> Tensor:
     """With respect to the input, the target or the weight: `argument` 0, 1 or 2."""
-    options = Options(dim, ignore_index, smoothing, reduction, from_logits, loss_dtype)
-    recipe = Recipe.of(input.shape, options)
-    if argument == _kernels.OF_LOGITS and (tied := _guess.untie_from(state, input)):
-        whole_state, grad = tied
-        call = input, target, weight, upstream, whole_state, recipe
-        return _kernels.backward(_kernels.GRADIENT_UNLESS_GUESSED, *call, grad)
-    return _kernels.gradient(argument, input, target, weight, upstream, state, recipe)
+    recipe, extras = Recipe.of(input.shape, Options(*fields)), _kernels.NO_EXTRAS
+    if sample_weight is not None or recipe.options.return_stats:
+        sample_weight = None if sample_weight is None else sample_weight.contiguous()
+        extras = Extras.of_backward(sample_weight, of_logsumexp, of_entropy)
+    if argument == _kernels.OF_LOGITS and (tied := _unseen.untie(state, _identity(input))):
+        guess, length = tied
+        which_pass = _kernels.GRADIENT if extras.has_upstreams else _kernels.GRADIENT_UNLESS_GUESSED
+        call = input, target, weight, upstream, state.as_strided((length,), (1,)), recipe, extras
+        return _kernels.backward(which_pass, *call, guess.grad)
+    return _kernels.gradient(argument, input, target, weight, upstream, state, recipe, extras)
 
 
-@gradient.register_fake
+@_gradient.register_fake
 def _(argument: int, input: Tensor, target: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     return (
         weight.new_empty(weight.shape)
@@ -92,30 +142,60 @@ def _(argument: int, input: Tensor, target: Tensor, weight: Tensor, *rest: Any) 
     )
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*inputs[:4], output[1])
-    ctx.options = Options(*inputs[4:10])
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.options = Options(*inputs[6:])
+    for_backward = output[ctx.options.result_count :]
+    ctx.mark_non_differentiable(*for_backward)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[:5], *for_backward)
 
 
-def _backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    input, target, weight, normalizer, state = ctx.saved_tensors
-    needs = ctx.needs_input_grad
+def _backward(ctx: Any, upstreams: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    tensors, (state, *bare_loss) = ctx.saved_tensors[:5], ctx.saved_tensors[5:]
+    input, target, weight, _, sample_weight = tensors
+    needs, options = ctx.needs_input_grad, ctx.options
+    upstreams = upstreams[: options.result_count]
+    rest = [None for _ in needs[5:]]
     if torch.is_grad_enabled():  # an exported program may be differentiated twice
         grads = _reference.gradients(
-            input, target, weight, normalizer, ctx.options, upstream, needs[:3]
+            partial(_reference.results, options=options), tensors, needs[:5], upstreams
         )
-    else:
-        call = input, target, weight, upstream, state, *ctx.options
-        grads = [gradient(argument, *call) if needs[argument] else None for argument in range(3)]
-    return (*grads, *(None for _ in needs[3:]))
+        return *grads, *rest
+
+    upstream, of_logsumexp, of_entropy, *_ = *upstreams, None, None
+    grad_sample_weight = None
+    if upstream is None:
+        upstream, options = state.new_zeros(()), options.without_denominator()
+    elif needs[4]:
+        scale = _kernels.row_scale(upstream, state, options)
+        grad_sample_weight = _kernels.sample_weight_gradient(bare_loss[0], scale)
+    call = input, target, weight, sample_weight, state, upstream, of_logsumexp, of_entropy, *options
+    grads = [_gradient(argument, *call) if needs[argument] else None for argument in range(3)]
+    return *grads, None, grad_sample_weight, *rest
 
 
-loss.register_autograd(_backward, setup_context=_save)
+_results.register_autograd(_backward, setup_context=_save)
+
+# Programs exported by release 0.1.0 call this.
+torch.library.define(
+    "softmax_xent::loss",
+    f"({_TENSORS}, {_PLAIN_OPTIONS}, bool for_backward=False) -> (Tensor, Tensor)",
+)
 
 
-@torch.library.custom_op("softmax_xent::loss_and_grad", mutates_args=("out",))
-def loss_and_grad(
+@torch.library.impl("softmax_xent::loss", "CompositeImplicitAutograd")
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(_results(*arguments[:4], None, any(arguments[10:]), *Options(*arguments[4:10])))
+
+
+@torch.library.custom_op(
+    "softmax_xent::loss_and_grad",
+    mutates_args=("out",),
+    schema=f"({_TENSORS}, Tensor(a4!) out, Tensor scale, bool accumulate, {_PLAIN_OPTIONS}, "
+    "float logit_scale=1., float softcap=0., float z_loss=0., Tensor? sample_weight=None) "
+    "-> Tensor",
+)
+def _loss_and_grad(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,
@@ -123,21 +203,16 @@ def loss_and_grad(
     out: Tensor,
     scale: Tensor,
     accumulate: bool,
-    dim: int,
-    ignore_index: int,
-    smoothing: float,
-    reduction: int,
-    from_logits: bool,
-    loss_dtype: torch.dtype,
+    *rest: Any,
 ) -> Tensor:
-    options = Options(dim, ignore_index, smoothing, reduction, from_logits, loss_dtype)
-    call = input, target, weight, normalizer, options, out, scale, accumulate
-    return _one_pass.by_kernels(*call)[0]
+    sample_weight = rest[9] if len(rest) > 9 else None  # torch leaves defaults out
+    tensors = input, target, weight, normalizer, sample_weight
+    return _one_pass.by_kernels(*tensors, Options(*rest[:9]), out, scale, accumulate)[0]
 
 
-@loss_and_grad.register_fake
+@_loss_and_grad.register_fake
 def _(input: Tensor, *rest: Any) -> Tensor:
-    return _fake_loss(input, Options(*rest[6:]))
+    return fake_results(input, Options(*rest[6:15]))[0]
 
 
 def one_pass(
@@ -145,24 +220,26 @@ def one_pass(
     target: Tensor,
     weight: Tensor | None,
     normalizer: Tensor | None,
+    sample_weight: Tensor | None,
     options: Options,
     out: Tensor | None,
     scale: Tensor,
     accumulate: bool,
 ) -> tuple[Tensor, Tensor]:
     out = torch.empty_like(input) if out is None else out
-    return loss_and_grad(input, target, weight, normalizer, out, scale, accumulate, *options), out
+    first = input, target, weight, normalizer, out, scale, accumulate
+    return _loss_and_grad(*first, *options[:9], sample_weight), out
 
 
 @torch.library.custom_op("softmax_xent::vetted_labels", mutates_args=())
 def vetted_labels(labels: Tensor, classes: int, ignore_index: int) -> Tensor:
     """Reports a label out of range as a loss does. A compiler would drop it if it returned none."""
     labels = labels.contiguous()
-    logits = labels.new_zeros((), dtype=torch.float32).expand(*labels.shape, classes)
-    options = Options(labels.dim(), ignore_index, 0.0, SUM, True, torch.float32)
+    logits = labels.new_empty((), dtype=torch.float32).expand(*labels.shape, classes)
     if labels.is_cuda:
         _kernels.before_cuda_call()
-    _kernels.forward(_kernels.LOSS, logits, labels, None, None, Recipe.of(logits.shape, options))
+    options = Options(labels.dim(), ignore_index, 0.0, MEAN, True, logits.dtype)
+    _kernels.count_labels(logits, labels, None, None, options)
     return labels.clone()
 
 

@@ -4,9 +4,11 @@ import contextlib
 
 import pytest
 import torch
+from linear_oracle import CUTS, cut_into
 
 import softmax_xent
 from softmax_xent import _C, _guess
+from softmax_xent._linear import lift
 
 # A plan that a problem does not allow falls back to the planner's own.
 PLANS = {
@@ -73,6 +75,14 @@ def planned_device(request):
 def either_way(request, monkeypatch):
     if request.param == "two_passes":
         monkeypatch.setattr(_guess, "reserve", lambda input: None)
+
+
+@pytest.fixture(params=CUTS)
+def cut(request, monkeypatch):
+    """Each way to walk a small linear layer's logits, early gradients of halves among them."""
+    monkeypatch.setattr(lift, "fewest_classes", lambda dtype: 0)
+    with cut_into(*CUTS[request.param]):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -26,6 +26,18 @@ def peaked(shape, dtype=torch.float32):
     return (values + 12 * (torch.rand(shape) < 0.002)).to(dtype)
 
 
+KINDS = ["labels", "weighted", "smoothed", "smoothed_weighted", "soft", "soft_with_options"]
+
+
+def target_of(kind, input, dim=1):
+    options = {}
+    if "weighted" in kind or "options" in kind:
+        options["weight"] = torch.rand(input.shape[dim], dtype=input.dtype) + 0.25
+    if "smoothed" in kind or "options" in kind:
+        options["label_smoothing"] = 0.1
+    return (probabilities_for if "soft" in kind else labels_for)(input, dim), options
+
+
 def labels_for(input, dim=1, ignored=0.2):
     shape = input.shape[:dim] + input.shape[dim + 1 :]
     labels = torch.randint(input.shape[dim], shape).masked_fill(torch.rand(shape) < ignored, -100)
@@ -39,48 +51,102 @@ def probabilities_for(input, dim=1, dtype=None):
     return target.to(dtype or input.dtype)
 
 
-def exact(
-    input, target, *, weight=None, ignore_index=-100, reduction="mean", label_smoothing=0.0,
-    dim=None, normalizer=None, from_logits=True, upstream=1.0,
-):  # fmt: skip
-    """Returns the loss and the input's gradient."""
+class Softmax(NamedTuple):
+    """With the classes last."""
+
+    log_p: torch.Tensor
+    slope: torch.Tensor  # dz/dx
+    logsumexp: Exact
+    entropy: torch.Tensor
+
+
+def softmax_of(x, logit_scale, softcap):
+    z, slope = x, torch.full_like(x, logit_scale)
+    if softcap is not None:
+        u = x * logit_scale / softcap
+        z, slope, logit_scale = softcap * u.tanh(), slope / u.cosh() ** 2, 1
+    top = z.amax(-1, keepdim=True)
+    shifted = (z - top) * logit_scale
+    others = shifted.exp().scatter(-1, z.argmax(-1, keepdim=True), 0).sum(-1, keepdim=True)
+    log_p = shifted - others.log1p() + 0 * top  # NaN beside a +inf
+    top = top * logit_scale
+    entropy = -torch.where(log_p == -torch.inf, 0, log_p.exp() * log_p).sum(-1, keepdim=True)
+    return Softmax(log_p, slope, Exact(top + others.log1p(), top.abs() + others.log1p()), entropy)
+
+
+def _classes_last(input, target, dim, ignore_index):
+    """Returns the class axis, the input, the target as probabilities, and the kept rows."""
     dim = min(1, input.dim() - 1) if dim is None else dim
-    z = input.detach().double().movedim(dim, -1)
-    classes = z.shape[-1]
-    w = z.new_ones(classes) if weight is None else weight.detach().double()
+    x = input.detach().double().movedim(dim, -1)
     if target.is_floating_point():
         t = target.detach().double().movedim(dim, -1)
-        kept = torch.ones_like(t[..., :1], dtype=torch.bool)
-        count = kept.sum().double()
-    else:
-        t = (target.long()[..., None] == torch.arange(classes, device=z.device)).double()
-        kept = target.long()[..., None] != ignore_index
-        count = (t * w * kept).sum()
+        return dim, x, t, torch.ones_like(t[..., :1], dtype=torch.bool)
+    labels = target.long()[..., None]
+    t = (labels == torch.arange(x.shape[-1], device=x.device)).double()
+    return dim, x, t, labels != ignore_index
+
+
+def exact(
+    input, target, *, weight=None, ignore_index=-100, reduction="mean", label_smoothing=0.0,
+    dim=None, sample_weight=1.0, normalizer=None, logit_scale=1.0, softcap=None, z_loss=0.0,
+    from_logits=True, upstream=1.0, stat_upstreams=None,
+):  # fmt: skip
+    """Returns the loss and the input's gradient."""
+    dim, x, t, kept = _classes_last(input, target, dim, ignore_index)
+    classes = x.shape[-1]
+    w = x.new_ones(classes) if weight is None else weight.detach().double()
+    count = kept.sum().double() if target.is_floating_point() else (t * w * kept).sum()
     q = w * ((1 - label_smoothing) * t + label_smoothing / classes)
 
-    if from_logits:
-        shifted = z - z.amax(-1, keepdim=True)
-        others = shifted.exp().scatter(-1, z.argmax(-1, keepdim=True), 0).sum(-1, keepdim=True)
-        log_p = shifted - others.log1p() + 0 * z.amax(-1, keepdim=True)  # NaN beside a +inf
-        pull, push = q, log_p.exp() * q.sum(-1, keepdim=True)
-    else:
-        log_p = z.log()
-        pull, push = torch.where(q == 0, 0, q / z), torch.zeros_like(z)
-    terms = torch.where(kept & (q != 0), -q * log_p, 0)
+    def per_row(values):
+        return torch.as_tensor(values, dtype=torch.float64, device=x.device).detach()[..., None]
 
     divisor = 1 if reduction != "mean" else count if normalizer is None else normalizer
-    scale = torch.as_tensor(upstream, dtype=torch.float64, device=z.device)[..., None] / divisor
+    scale = per_row(upstream) * per_row(sample_weight) / divisor
+    if from_logits:
+        log_p, slope, logsumexp, entropy = softmax_of(x, logit_scale, softcap)
+        p = log_p.exp()
+        parts = [(p * q.sum(-1, keepdim=True) - q, (p * q.sum(-1, keepdim=True)).abs() + q.abs())]
+    else:
+        log_p, slope, pull = x.log(), 1, torch.where(q == 0, 0, q / x)
+        parts = [(-pull, pull.abs())]
+    terms = torch.where(q != 0, -q * log_p, 0)
+    rows = Exact(terms.sum(-1, keepdim=True), terms.abs().sum(-1, keepdim=True))
+    if z_loss:
+        rows = Exact(*(row + z_loss * size**2 for row, size in zip(rows, logsumexp, strict=True)))
+        parts.append([2 * z_loss * size * p for size in logsumexp])
+    parts = [(value * scale, size * scale) for value, size in parts]
+    if stat_upstreams is not None:
+        of_logsumexp, of_entropy = (per_row(values) * p for values in stat_upstreams)
+        surprisal = torch.where(p == 0, 0, -log_p)
+        parts.append((of_logsumexp, of_logsumexp))
+        parts.append((of_entropy * (surprisal - entropy), of_entropy * (surprisal + entropy)))
 
-    def reduced(values):
-        return values.sum(-1) if reduction == "none" else values.sum() / divisor
+    def reduced(values, factor):
+        values = torch.where(kept, values * factor, 0)[..., 0]
+        return values if reduction == "none" else values.sum() / divisor
 
-    def scaled(values):
-        return torch.where(kept, values * scale, 0).movedim(-1, dim)
+    def summed(values):
+        return torch.where(kept, sum(values) * slope, 0).movedim(-1, dim)
 
+    factor = per_row(sample_weight)
     return (
-        Exact(reduced(terms), reduced(terms.abs()).abs()),
-        Exact(scaled(push - pull), scaled(push.abs() + pull.abs()).abs()),
+        Exact(reduced(rows.value, factor), reduced(rows.terms, factor.abs()).abs()),
+        Exact(summed(value for value, _ in parts), summed(size.abs() for _, size in parts)),
     )
+
+
+def assert_stats_match(
+    stats, input, target, *, dim=None, ignore_index=-100, logit_scale=1.0, softcap=None, **_
+):
+    _, x, _, kept = _classes_last(input, target, dim, ignore_index)
+    _, _, logsumexp, entropy = softmax_of(x, logit_scale, softcap)
+    wide = torch.promote_types(input.dtype, torch.float32)
+    for actual, expected in (stats.logsumexp, logsumexp), (stats.entropy, (entropy, entropy)):
+        assert actual.dtype == wide
+        assert_matches(actual, Exact(*(part.where(kept, 0)[..., 0] for part in expected)), wide)
+    expected = x.argmax(-1).where(kept[..., 0], -1)
+    torch.testing.assert_close(stats.argmax, expected, rtol=0, atol=0)
 
 
 def assert_matches(actual, expected, computed_in):
@@ -140,6 +206,29 @@ def check(input, target, **options):
         assert_matches(actual_loss, loss, input.dtype)
         assert_matches(actual_grad, grad, input.dtype)
     torch.testing.assert_close(input, before, rtol=0, atol=0, equal_nan=True)
+
+
+def check_with_stats(input, target, **options):
+    """As `check`, with stats that are only read, and with gradients through them."""
+    leaf = input.detach().requires_grad_()
+    with torch.no_grad():
+        alone, stats = softmax_xent.cross_entropy(leaf, target, return_stats=True, **options)
+    assert_stats_match(stats, input, target, **options)
+    upstream = torch.rand_like(alone) + 0.5 if alone.dim() else torch.full_like(alone, 0.75)
+    both = torch.randn_like(stats.entropy), torch.randn_like(stats.entropy)
+    expected_loss, grad_of_loss = exact(input, target, upstream=upstream, **options)
+    assert_matches(alone, expected_loss, input.dtype)
+
+    # The second guess is right, and the third is of no use.
+    for stat_upstreams in (None, None, both):
+        loss, stats = softmax_xent.cross_entropy(leaf, target, return_stats=True, **options)
+        outputs, upstreams, expected = [loss], [upstream], grad_of_loss
+        if stat_upstreams:
+            outputs, upstreams = [loss, stats.logsumexp, stats.entropy], [upstream, *both]
+            _, expected = exact(input, target, upstream=upstream, stat_upstreams=both, **options)
+        assert_matches(torch.autograd.grad(outputs, leaf, upstreams)[0], expected, input.dtype)
+    assert_matches(loss, expected_loss, input.dtype)
+    assert_stats_match(stats, input, target, **options)
 
 
 def assert_near(actual, expected, tolerance=1e-6):

@@ -4,12 +4,14 @@ import itertools
 
 import torch
 from conftest import PLANS
+from linear_oracle import cut_into
 from oracle import FLOATS, labels_for, peaked, probabilities_for
 
-from softmax_xent import _C, check_labels, cross_entropy, loss_and_grad
+from softmax_xent import _C, check_labels, cross_entropy, linear_cross_entropy, loss_and_grad
 
 SHAPES = [(1, 1), (67, 19), (5, 1027), (3, 2056), (2, 9001), (2, 19, 37), (2, 40, 64), (5, 70, 3)]
 KINDS = ["labels", "smoothed", "smoothed_weighted", "soft", "soft_float32", "probabilities"]
+EXTRAS = [{}, {}, {"z_loss": 0.01}, {"softcap": 30.0}, {"return_stats": True}]
 
 
 def on_gpu(values, offset=0):
@@ -18,7 +20,7 @@ def on_gpu(values, offset=0):
     return memory[offset:].view(values.shape).copy_(values)
 
 
-def run_every_pass(plan, shape, dtype, kind, offset):
+def run_every_pass(plan, shape, dtype, kind, offset, extras):
     """Returns the kernel that ran, or None if the plan does not suit the problem."""
     _C.force_plan(**plan)
     values = peaked(shape, dtype)
@@ -34,6 +36,11 @@ def run_every_pass(plan, shape, dtype, kind, offset):
     input = on_gpu(values if options["from_logits"] else values.softmax(1), offset).requires_grad_()
     target = on_gpu(target, offset).requires_grad_(kind == "soft")
     leaves = [tensor for tensor in (input, target) if tensor.requires_grad]
+    if extras and options["from_logits"]:
+        weights = on_gpu(torch.rand(shape[:1] + shape[2:]), offset).requires_grad_()
+        options |= extras | {"sample_weight": weights}
+        leaves.append(weights)
+    with_stats = options.pop("return_stats", False)
 
     results = [*loss_and_grad(input, target, **options)]
     kernel = _C.last_plan().split()[0].removeprefix("kernel=")
@@ -41,7 +48,11 @@ def run_every_pass(plan, shape, dtype, kind, offset):
         return None
     # The third guess is right, and the fourth wrong.
     for reduction, upstream in [("none", 1), ("mean", 1), ("mean", 1), ("mean", 2)]:
-        loss = cross_entropy(input, target, reduction=reduction, **options)
+        loss = cross_entropy(input, target, reduction=reduction, return_stats=with_stats, **options)
+        if with_stats:
+            loss, stats = loss
+            results += vars(stats).values()
+            loss = loss + stats.entropy.sum() if upstream == 2 else loss
         results += [loss, *torch.autograd.grad(loss, leaves, torch.full_like(loss, upstream))]
     with torch.no_grad():
         results.append(cross_entropy(input, target, **options))
@@ -52,10 +63,21 @@ def run_every_pass(plan, shape, dtype, kind, offset):
     return kernel
 
 
+def run_slices(dtype, positions, soft, extras):
+    _C.force_plan()
+    input, weight = (on_gpu(peaked(shape, dtype)) for shape in [(5, 3), (2100, *positions, 3)])
+    target = (probabilities_for if soft else labels_for)(peaked((5, 2100, *positions), dtype))
+    with cut_into(3, 1027):
+        loss = linear_cross_entropy(input, weight.requires_grad_(), on_gpu(target), **extras)
+    loss = loss[0] + loss[1].entropy.sum() if extras.get("return_stats") else loss
+    torch.autograd.grad(loss, weight)[0].cpu()
+
+
 def main():
     torch.manual_seed(0)
-    # The lengths of the three have no common factor, so over all plans they meet in every way.
-    variants = zip(*map(itertools.cycle, (FLOATS, [*KINDS, "labels"], [0, 1, 3])), strict=False)
+    # The lengths of the four have no common factor, so over all plans they meet in many ways.
+    choices = FLOATS, [*KINDS, "labels"], [0, 1, 3], EXTRAS
+    variants = zip(*map(itertools.cycle, choices), strict=False)
     kernels = set()
     for number, (name, plan) in enumerate(PLANS.items()):
         print(name, flush=True)
@@ -63,14 +85,25 @@ def main():
             plan = plan | {"lanes": 64, "threads": 64}
         for index, shape in enumerate(SHAPES):
             kernels.add(run_every_pass(plan, shape, *next(variants)))
-            kernels.add(run_every_pass(plan, shape, FLOATS[(number + index) % 4], "labels", 0))
+            kernels.add(
+                run_every_pass(
+                    plan,
+                    shape,
+                    FLOATS[(number + index) % 4],
+                    "labels",
+                    0,
+                    EXTRAS[(number + index) % 5],
+                )
+            )
     # Several blocks that count labels, and the teams that whole vocabularies get.
     for shape, plan in [
         ((8200, 2), {"as_if_large": True}),
         ((1, 128_257), {"kernel": "staged", "cluster": 4}),
         ((1, 151_936), {}),
     ]:
-        kernels.add(run_every_pass(plan, shape, torch.bfloat16, "labels", 0))
+        kernels.add(run_every_pass(plan, shape, torch.bfloat16, "labels", 0, {}))
+    for number, (positions, extras) in enumerate(itertools.product([(), (2,)], EXTRAS)):
+        run_slices(FLOATS[(number + 2) % 4], positions, number % 5 == 0, extras)
     loss_and_grad(on_gpu(peaked((8200, 2))), on_gpu(torch.full((8200,), 3)))
     try:
         check_labels()

@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+from linear_oracle import fused, layer
 from oracle import (
     G,
     X,
@@ -16,7 +17,6 @@ from oracle import (
     peaked,
     probabilities_for,
 )
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
@@ -24,13 +24,17 @@ from torch.utils.checkpoint import checkpoint
 from softmax_xent import (
     _C,
     CrossEntropyLoss,
+    LinearCrossEntropyLoss,
     _guess,
     _kernels,
     check_labels,
     cross_entropy,
+    linear_cross_entropy,
     loss_and_grad,
 )
 from softmax_xent._options import MEAN, NONE, SUM, Options
+
+CONSTANTS = {"logit_scale": 0.7, "softcap": 30.0, "z_loss": 0.01}
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -42,6 +46,19 @@ def on(request):
 
 def compiled(function, backend="aot_eager", **settings):
     return torch.compile(function, fullgraph=True, backend=backend, **settings)
+
+
+def compiled_once(function):
+    """With dynamic shapes. A later call that needs another graph raises."""
+    with_guard = torch._dynamo.config.patch(error_on_recompile=True)
+    return with_guard(compiled(function, "inductor", dynamic=True))
+
+
+def test_a_constant_may_change_between_calls(on):
+    function = compiled(cross_entropy, "inductor")
+    for value in (0.5, 2.0, 3.0):
+        options = dict.fromkeys(CONSTANTS, value)
+        assert function(on(X), on(Y), **options) == cross_entropy(on(X), on(Y), **options)
 
 
 def test_an_ignored_row(on):
@@ -62,14 +79,103 @@ def test_gradients_of_every_argument(on, reduction):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+def assert_same_when_compiled(function, leaves, backend="inductor", **settings):
+    """Of a function that returns one tensor."""
+    outcomes = []
+    for run in (function, compiled(function, backend, **settings)):
+        result = run(*leaves)
+        outcomes.append(
+            (result, *torch.autograd.grad(0.3 * result, leaves, materialize_grads=True))
+        )
+    torch.testing.assert_close(*outcomes)
+
+
+USES_OF_STATS = {
+    "read": lambda loss, stats: loss.sum() + stats.argmax.sum() + stats.entropy.detach().sum(),
+    "differentiated": lambda loss, stats: loss.sum() + (stats.entropy * stats.logsumexp).sum(),
+    "alone": lambda loss, stats: stats.entropy.sum(),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_STATS)
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_every_option(on, reduction, use):
+    labels = on([2, -100, 0, 4])
+
+    def step(input, sample_weight):
+        options = {"sample_weight": sample_weight, "reduction": reduction, **CONSTANTS}
+        return USES_OF_STATS[use](*cross_entropy(input, labels, return_stats=True, **options))
+
+    leaves = [on(torch.randn(shape)).requires_grad_() for shape in [(4, 5), (1,)]]
+    assert_same_when_compiled(step, leaves, "inductor" if use == "differentiated" else "aot_eager")
+
+
+@pytest.mark.usefixtures("cut")
+class TestLinear:
+    @pytest.mark.parametrize("use", USES_OF_STATS)
+    def test_every_option(self, on, use):
+        *leaves, labels = (on(t.detach()) for t in layer((2, 7), 4, 15))
+
+        def step(input, weight, bias, sample_weight):
+            options = {"linear_bias": bias, "sample_weight": sample_weight, "normalizer": 5}
+            options |= {"return_stats": True, **CONSTANTS}
+            results = linear_cross_entropy(input[:, :-1], weight, labels[:, 1:], **options)
+            return USES_OF_STATS[use](*results)
+
+        leaves = [t.requires_grad_() for t in (*leaves, on(torch.rand(6)))]
+        assert_same_when_compiled(step, leaves, "aot_eager")
+
+    def test_one_graph_serves_every_shape_with_eager_bits(self, on):
+        function = compiled_once(linear_cross_entropy)
+        for tokens, hidden, classes in [(12, 4, 15), (9, 6, 21)]:
+            input, weight, _, labels = (on(t.detach()) for t in layer((tokens,), hidden, classes))
+            leaves = input.requires_grad_(), weight.requires_grad_()
+            with torch.autocast(input.device.type, torch.bfloat16):
+                losses = (
+                    function(*leaves, labels),
+                    linear_cross_entropy(*leaves, labels, skip_ignored=False),
+                )
+            grads = [torch.autograd.grad(loss, leaves) for loss in losses]
+            torch.testing.assert_close(*zip(losses, grads, strict=True), rtol=0, atol=0)
+
+    def test_a_second_backward_and_a_second_derivative_after_export(self, on):
+        input, _, _, labels = (on(t.detach()) for t in layer((6,), 2, 8, torch.float64))
+        module = LinearCrossEntropyLoss(
+            2, 8, dtype=input.dtype, device=input.device, return_stats=True
+        )
+        file = io.BytesIO()
+        torch.export.save(torch.export.export(module, (input, labels)), file)
+        exported = torch.export.load(file).module()
+
+        def function(input):
+            return fused(
+                input, labels, function=lambda *tensors, **_: exported(*tensors), return_stats=True
+            )
+
+        assert torch.autograd.gradcheck(function, input.requires_grad_())
+        assert torch.autograd.gradgradcheck(function, input)
+
+    @pytest.mark.cuda
+    def test_reduce_overhead(self):
+        torch.compiler.reset()
+        counters.clear()
+        function = compiled(linear_cross_entropy, "inductor", mode="reduce-overhead")
+        for _ in range(4):
+            with torch.device("cuda"):
+                *leaves, _, labels = layer((12,), 8, 15)
+            losses = function(*leaves, labels), linear_cross_entropy(*leaves, labels)
+            grads = [torch.autograd.grad(loss, leaves) for loss in losses]
+            torch.testing.assert_close(*zip(losses, grads, strict=True))
+        assert not counters["inductor"]["cudagraph_skips"]
+
+
 @pytest.mark.parametrize("make_target", [labels_for, probabilities_for])
 def test_one_graph_serves_every_shape(on, make_target):
     def step(input, target, weight, count):
         options = {"weight": weight, "label_smoothing": 0.1, "dim": -1, "normalizer": count}
         return cross_entropy(input[:, :-1], target, inplace_backward=True, **options)
 
-    counter = CompileCounterWithBackend("inductor")
-    function = compiled(step, counter, dynamic=True)
+    function = compiled_once(step)
     for shape, count in [((2, 6, 7), 9), ((3, 9, 130), 11), ((5, 4, 1001), 12)]:
         input = peaked(shape)
         arguments = (
@@ -80,7 +186,6 @@ def test_one_graph_serves_every_shape(on, make_target):
         losses = [run(*arguments, count) for run in (function, step)]
         grads = [torch.autograd.grad(loss, arguments[0]) for loss in losses]
         torch.testing.assert_close(*zip(losses, grads, strict=True), rtol=0, atol=0)
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
@@ -163,14 +268,17 @@ def test_a_bad_label_is_reported(on):
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_loss_and_grad(on, backend):
     def step(input, labels, total):
-        loss, grad = loss_and_grad(input, labels, grad_scale=2)
+        twice = torch.full_like(labels, 2)
+        loss, grad = loss_and_grad(
+            input / 2, labels, logit_scale=2, sample_weight=twice, grad_scale=0.5
+        )
         loss_and_grad(input, labels, out=total, accumulate=True, reduction="sum")
         loss_and_grad(input, labels, out=input, normalizer=1)
         return loss, grad
 
     input, total = on(X), on(G)
     loss, grad = compiled(step, backend)(input, on(Y), total)
-    assert_near(loss, 0.907606)
+    assert_near(loss / 2, 0.907606)
     for result in (grad, total / 2, input):
         assert_near(result, G)
 
@@ -226,6 +334,16 @@ def test_an_exported_program_never_drops_a_tangent(on):
         exported(forward_ad.make_dual(input, input), labels)
 
 
+def test_programs_exported_by_the_first_release_find_their_operators(on):
+    operators, options = torch.ops.softmax_xent, (1, -100, 0.0, SUM, True, torch.float32)
+    input, out = on(X).requires_grad_(), on(X)
+    for for_backward in (), (True,):
+        loss, _ = operators.loss.default(input, on(Y), None, None, *options, *for_backward)
+        assert_near(torch.autograd.grad(loss, input)[0], G)
+    operators.loss_and_grad.default(on(X), on(Y), None, None, out, on(1.0), False, *options)
+    assert_near(out, G)
+
+
 def operator_calls(on, reduction, soft):
     input = on(peaked((4, 5, 3)))
     target = on((probabilities_for if soft else labels_for)(input.cpu()))
@@ -236,18 +354,29 @@ def operator_calls(on, reduction, soft):
     upstream, out = torch.ones_like(loss), torch.zeros_like(input)
     leaves = [t.clone().requires_grad_(soft or t is input) for t in (input, target, weight)]
     first, last = (input, target, state), (-100, 0.1, weight)
+    weights, rows = on(torch.rand(4, 3)), on(torch.zeros(4, 3))
+    extended = options._replace(return_stats=True, **CONSTANTS)
+    layer = [on(torch.rand(shape)) for shape in [(4, 2), (5, 3, 2), (5, 3)]]
+    linear = target, weight, weights, None, 0b100111, torch.float32, None, *extended
     return [
         ("forward", *first, loss, None, recipe.choices | _kernels.LOSS, *last),
         ("backward", *first, upstream, out, recipe.choices | _kernels.GRADIENT, *last),
-        ("loss", *leaves, None, *options),
-        ("loss", *leaves, None, *options, True),
+        (
+            "walk", *first, recipe.choices | _kernels.LOSS, -100, 0.1, *CONSTANTS.values(),
+            weight, weights, None, None, loss, None, rows, *[None] * 6, 0, 0,
+        ),
+        ("loss", *leaves, None, *options[:6]),
+        ("results", *leaves, None, None, True, *options),
+        ("results", *leaves, None, weights.clone().requires_grad_(), True, *extended),
         *(
-            ("gradient", i, input, target, weight, upstream, state, *options)
+            ("gradient", i, *first[:2], weight, weights, state, upstream, None, weights, *extended)
             for i in range(3 if soft else 1)
         ),
-        ("loss_and_grad", input, target, weight, None, out, on(2.0), True, *options),
+        ("loss_and_grad", input, target, weight, None, out, on(2.0), True, *extended[:9], weights),
+        ("linear_results", *(t.clone().requires_grad_() for t in layer), *linear),
+        ("linear_gradients", on([0.0]), upstream, weights, None, *layer, *linear),
         ("vetted_labels", on([[0, 1], [-100, 4]]).T, 5, -100),
-    ]
+    ]  # fmt: skip
 
 
 @pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])

@@ -7,7 +7,7 @@ import torch
 from conftest import PLANS
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from oracle import FLOATS, check, labels_for, peaked, probabilities_for
+from oracle import FLOATS, check, check_with_stats, labels_for, peaked, probabilities_for
 from torch.nn import functional
 
 from softmax_xent import _C, check_labels, cross_entropy
@@ -58,6 +58,12 @@ def valid_calls(draw):
         options["normalizer"] = draw(st.sampled_from([1, 2.5, 1000]))
     if draw(st.integers(0, 7)) == 7:
         input, options["from_logits"] = (torch.rand(input.shape) + 0.01).to(dtype), False
+    elif draw(st.booleans()):
+        options["logit_scale"] = draw(st.sampled_from([1.0, 0.25, 1.25]))
+        options["softcap"] = draw(st.sampled_from([None, None, 15.0, 100.0]))
+        options["z_loss"] = draw(st.sampled_from([0.0, 0.01]))
+    if draw(st.integers(0, 3)) == 3:
+        options["sample_weight"] = laid_out(draw, torch.randn(shape[draw(st.integers(0, 1)) :]))
 
     if draw(st.integers(0, 2)) == 2:
         target = probabilities_for(input, dim, draw(st.sampled_from([dtype, *FLOATS])))
@@ -81,7 +87,8 @@ def test_values_against_float64(planned_device, data):
     sets = _C.instruction_sets()
     _C.force_instruction_set(sets[data.draw(st.integers(0, 5)) % len(sets)])
     input, target, options = data.draw(valid_calls())
-    check(input, target, **options)
+    with_stats = options.get("from_logits", True) and data.draw(st.integers(0, 3)) == 3
+    (check_with_stats if with_stats else check)(input, target, **options)
 
 
 @st.composite

@@ -4,12 +4,14 @@ import pytest
 import torch
 from oracle import (
     FLOATS,
+    KINDS,
     assert_matches,
     check,
     exact,
     labels_for,
     peaked,
     probabilities_for,
+    target_of,
     through_autograd,
 )
 
@@ -30,16 +32,6 @@ SHAPES = [
     (2, 1100, 37),  # too many classes for a full tile
     (40, 6, 3),  # too short an inner axis to coalesce
 ]
-KINDS = ["labels", "weighted", "smoothed", "smoothed_weighted", "soft", "soft_with_options"]
-
-
-def target_of(kind, input, dim=1):
-    options = {}
-    if "weighted" in kind or "options" in kind:
-        options["weight"] = torch.rand(input.shape[dim], dtype=input.dtype) + 0.25
-    if "smoothed" in kind or "options" in kind:
-        options["label_smoothing"] = 0.1
-    return (probabilities_for if "soft" in kind else labels_for)(input, dim), options
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

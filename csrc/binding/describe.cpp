@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "core/slice.h"
+
 namespace xent::binding {
 namespace {
 
@@ -120,19 +122,46 @@ class Describer {
   std::vector<Axis> axes_;
 };
 
+void describe_rows(const RowTensors& tensors, const Describer& describer, Problem& problem) {
+  const auto data = [&](const Tensor* tensor, const char* name, bool written, DType dtype,
+                        int64_t each = 1) -> void* {
+    if (tensor == nullptr) return nullptr;
+    const AnyArray array = describer.flat(*tensor, name, problem.rows * each, written);
+    require(array.dtype == dtype, name);
+    return array.data;
+  };
+  const DType wide = accumulator_of(problem.logits.dtype);
+  const bool has_stats = tensors.argmax != nullptr;
+  require(has_stats == (tensors.logsumexp != nullptr) && has_stats == (tensors.entropy != nullptr),
+          "argmax");
+  problem.extras.rows = {
+      data(tensors.sample_weight, "sample_weight", false, wide),
+      data(tensors.logsumexp_upstream, "logsumexp_upstream", false, wide),
+      data(tensors.entropy_upstream, "entropy_upstream", false, wide),
+      data(tensors.bare_loss, "bare_loss", true, wide),
+      data(tensors.logsumexp, "logsumexp", true, wide),
+      data(tensors.entropy, "entropy", true, wide),
+      static_cast<int64_t*>(data(tensors.argmax, "argmax", true, DType::kInt64))};
+  problem.extras.carries = data(tensors.carries, "carries", true, wide, kCarryValues);
+}
+
 }  // namespace
 
 void describe(const Tensors& tensors, int64_t class_axis, Problem& problem) {
   Describer describer(tensors.input, class_axis);
   problem.rows = describer.rows();
   problem.classes = describer.classes();
+  problem.all_classes = std::max(problem.all_classes, problem.classes);
+  require(problem.extras.first_class <= problem.all_classes - problem.classes, "first_class");
+  require(!problem.is_slice() || problem.pass == Pass::kLoss || problem.pass == Pass::kGradient,
+          "all_classes");
   problem.logits = describer.per_class(tensors.input, "input", &Offsets::logits);
   problem.target = is_floating(dtype_of(tensors.target, "target"))
                        ? describer.per_class(tensors.target, "target", &Offsets::target)
                        : Operand{describer.per_row(tensors.target, "target", &Offsets::target)};
 
   if (tensors.weight) {
-    const AnyArray weight = describer.flat(*tensors.weight, "weight", problem.classes, false);
+    const AnyArray weight = describer.flat(*tensors.weight, "weight", problem.all_classes, false);
     require(weight.dtype == accumulator_of(problem.logits.dtype), "weight");
     problem.weight = weight.data;
   }
@@ -163,6 +192,7 @@ void describe(const Tensors& tensors, int64_t class_axis, Problem& problem) {
   const AnyArray state = describer.flat(tensors.state, "state", room, true);
   require(state.dtype == DType::kFloat64, "state");
   problem.state = state.as<State>();
+  describe_rows(tensors.rows, describer, problem);
   problem.layout = describer.layout();
 }
 

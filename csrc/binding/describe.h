@@ -11,6 +11,17 @@ namespace xent::binding {
 using torch::stable::Tensor;
 
 // A pointer is null where the call has no such tensor.
+struct RowTensors {
+  const Tensor* sample_weight = nullptr;
+  const Tensor* logsumexp_upstream = nullptr;
+  const Tensor* entropy_upstream = nullptr;
+  const Tensor* bare_loss = nullptr;
+  const Tensor* logsumexp = nullptr;
+  const Tensor* entropy = nullptr;
+  const Tensor* argmax = nullptr;
+  const Tensor* carries = nullptr;
+};
+
 struct Tensors {
   const Tensor& input;
   const Tensor& target;
@@ -20,6 +31,7 @@ struct Tensors {
   const Tensor* upstream;
   const Tensor* loss;
   const Tensor* output;
+  RowTensors rows = {};
 };
 
 // Fills in the arrays of a problem whose options are set. The Python layer words the errors that

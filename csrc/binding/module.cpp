@@ -11,6 +11,7 @@
 #include "binding/bad_label.h"
 #include "binding/controls.h"
 #include "core/problem.h"
+#include "core/slice.h"
 #include "cpu/run.h"
 #include "cuda/run.h"
 
@@ -72,6 +73,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("ROWS_OF_LARGEST_STATE") = kMaxPartials - kSparePartials;
   module.attr("MAX_STRIDED_RANK") = RowLayout::kMaxRank + 1;
   module.attr("STATE_DOUBLES") = state_doubles(0);
+  module.attr("CARRY_VALUES") = kCarryValues;
   module.attr("CACHED_BYTES") = cuda::kCachedBytes;
 
   module.def("has_bad_label", &has_bad_label);

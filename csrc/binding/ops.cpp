@@ -71,14 +71,15 @@ class Digits {
   int64_t rest_;
 };
 
-void run(const Tensors& tensors, int64_t choices, int64_t ignore_index, double smoothing) {
+void run(const Tensors& tensors, int64_t choices, int64_t ignore_index, double smoothing,
+         Problem problem = {}) {
   Digits digits(choices);
-  Problem problem;
   problem.pass = digits.take(Pass::kGradientUnlessGuessed);
   problem.derivative = digits.take(Derivative::kWeightPerRow);
   problem.accumulate = digits.take(true);
   problem.from_logits = digits.take(true);
   problem.reduction = digits.take(Reduction::kSum);
+  problem.extras.keeps_stats = digits.take(true);
   problem.ignore_index = ignore_index;
   problem.smoothing = smoothing;
   describe(tensors, digits.rest(), problem);
@@ -107,6 +108,32 @@ void backward(const Tensor& input, const Tensor& target, const Tensor& state,
       ignore_index, smoothing);
 }
 
+// Any pass with any options. The two above spare a plain call the parsing of all these.
+void walk(const Tensor& input, const Tensor& target, const Tensor& state, int64_t choices,
+          int64_t ignore_index, double smoothing, double logit_scale, double softcap, double z_loss,
+          const MaybeTensor& weight, const MaybeTensor& sample_weight, const MaybeTensor& upstream,
+          const MaybeTensor& output, const MaybeTensor& loss, const MaybeTensor& normalizer,
+          const MaybeTensor& bare_loss, const MaybeTensor& logsumexp, const MaybeTensor& entropy,
+          const MaybeTensor& argmax, const MaybeTensor& logsumexp_upstream,
+          const MaybeTensor& entropy_upstream, const MaybeTensor& carries, int64_t first_class,
+          int64_t all_classes) {
+  if (first_class < 0 || first_class > all_classes || all_classes > kMaxClasses) {
+    throw std::invalid_argument("softmax_xent: an operator's slice is out of range");
+  }
+  Problem problem;
+  problem.all_classes = static_cast<int32_t>(all_classes);
+  problem.extras.first_class = static_cast<int32_t>(first_class);
+  problem.extras.set_transform(logit_scale, softcap);
+  problem.extras.z_loss = z_loss;
+  const RowTensors rows{given(sample_weight),    given(logsumexp_upstream),
+                        given(entropy_upstream), given(bare_loss),
+                        given(logsumexp),        given(entropy),
+                        given(argmax),           given(carries)};
+  run({input, target, state, given(weight), given(normalizer), given(upstream), given(loss),
+       given(output), rows},
+      choices, ignore_index, smoothing, problem);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY(softmax_xent, library) {
@@ -118,16 +145,25 @@ STABLE_TORCH_LIBRARY(softmax_xent, library) {
   library.def(
       "backward(Tensor input, Tensor target, Tensor(a!) state, Tensor upstream, Tensor(b!) output, "
       "int choices, int ignore_index, float smoothing, Tensor? weight=None) -> ()");
+  library.def(
+      "walk(Tensor input, Tensor target, Tensor(a!) state, int choices, int ignore_index, "
+      "float smoothing, float logit_scale, float softcap, float z_loss, Tensor? weight, "
+      "Tensor? sample_weight, Tensor? upstream, Tensor(b!)? output, Tensor(c!)? loss, "
+      "Tensor? normalizer, Tensor(d!)? bare_loss, Tensor(e!)? logsumexp, Tensor(f!)? entropy, "
+      "Tensor(g!)? argmax, Tensor? logsumexp_upstream, Tensor? entropy_upstream, "
+      "Tensor(h!)? carries, int first_class, int all_classes) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(softmax_xent, CPU, library) {
   library.impl("forward", TORCH_BOX(&forward));
   library.impl("backward", TORCH_BOX(&backward));
+  library.impl("walk", TORCH_BOX(&walk));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(softmax_xent, CUDA, library) {
   library.impl("forward", TORCH_BOX(&forward));
   library.impl("backward", TORCH_BOX(&backward));
+  library.impl("walk", TORCH_BOX(&walk));
 }
 
 }  // namespace xent::binding

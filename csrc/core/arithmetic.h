@@ -46,9 +46,32 @@ struct Exponential {
   }
 };
 
+// Beyond this, tanh is as accurate from an exponential.
+constexpr double kTanhSeriesLimit = 0.55;
+
+// Chebyshev fits of (tanh(u)/u − 1)/u² in u², which leave tanh relative errors of 4e-9 and 3e-18.
+template <class T, class V>
+XENT_INLINE V tanh_series(V u) {
+  const V square = u * u;
+  const auto horner = [&](T first, auto... others) XENT_INLINE_LAMBDA {
+    V sum = first - V{};
+    ((sum = sum * square + static_cast<T>(others)), ...);
+    return sum * square * u + u;
+  };
+  if constexpr (sizeof(T) == 4) {
+    return horner(-6.61022783e-3F, 2.13093887e-2, -5.39094288e-2, 0.133331137, -0.33333332);
+  } else {
+    return horner(-2.060276537636634e-5, 8.5113136855776712e-5, -2.3463474108872371e-4,
+                  5.8893605200740578e-4, -1.455661830100716e-3, 3.5921103786890239e-3,
+                  -8.8632343978143548e-3, 2.1869488493666942e-2, -5.3968253967434015e-2,
+                  0.13333333333332715, -0.33333333333333333);
+  }
+}
+
 template <class V>
 struct Math {
   using Scalar = V;
+  using Whole = std::conditional_t<sizeof(V) == 8, int64_t, int32_t>;
 
   // `b`, if `a` is NaN. A GPU has one instruction for floats only.
   static XENT_INLINE V max(V a, V b) {
@@ -56,6 +79,10 @@ struct Math {
     return a > b ? a : b;
   }
 
+  static XENT_INLINE Whole bits_of(V x) { return bit_cast<Whole>(x); }
+  static XENT_INLINE V with_bits(Whole bits) { return bit_cast<V>(bits); }
+  static XENT_INLINE V abs(V x) { return std::fabs(x); }
+  static XENT_INLINE V with_sign_of(V magnitude, V x) { return std::copysign(magnitude, x); }
   static XENT_INLINE V log(V x) { return std::log(x); }
   static XENT_INLINE V log1p(V x) { return std::log1p(x); }
 
@@ -67,22 +94,34 @@ struct Math {
     return dividend / divisor;
   }
 
+  // For the same range, to 1 ulp.
+  static XENT_INLINE V reciprocal(V x) {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_same_v<V, float>) {
+      asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+      return x;
+    } else
+#endif
+      return 1 / x;
+  }
+
   static XENT_INLINE double to_exponent(double low) {
     return bit_cast<double>(bit_cast<uint64_t>(low) << 52);
   }
 
-  // For x <= 0. Exactly 1 at 0; results below the normal range may be 0.
-  static XENT_INLINE V exp(V x) {
+  // exp(rate·x) for x <= 0. Exactly 1 at 0; results below the normal range may be 0. A GPU
+  // multiplies x by log₂e in any case, so there the rate costs nothing.
+  static XENT_INLINE V exp(V x, V rate = 1) {
 #ifdef __CUDA_ARCH__
     if constexpr (std::is_same_v<V, float>) {
       float result;
-      asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504F));
+      asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * (rate * 1.44269504F)));
       return result;
     } else {
-      return Exponential<V>::template of<Math>(x);
+      return Exponential<V>::template of<Math>(x * rate);
     }
 #else
-    return std::exp(x);
+    return std::exp(x * rate);
 #endif
   }
 };

@@ -25,6 +25,11 @@ struct Label {
 
   XENT_INLINE bool kept() const { return status == RowStatus::kKept; }
 
+  XENT_INLINE Label within_slice(const Problem& problem) const {
+    const int32_t local = index - problem.extras.first_class;
+    return {status, local >= 0 && local < problem.classes ? local : -1, weight};
+  }
+
   XENT_INLINE Acc loss_given(Acc kept_loss) const {
     if (kept()) return kept_loss;
     return status == RowStatus::kIgnored ? Acc{0} : static_cast<Acc>(NAN);
@@ -36,7 +41,7 @@ XENT_INLINE Label<Acc> interpret_label(const Problem& problem, int64_t value) {
   const bool ignored = value == problem.ignore_index;
   // As unsigned numbers, negative labels are too large.
   const bool kept =
-      !ignored & (static_cast<uint64_t>(value) < static_cast<uint32_t>(problem.classes));
+      !ignored & (static_cast<uint64_t>(value) < static_cast<uint32_t>(problem.all_classes));
   const auto* weights = static_cast<const Acc*>(problem.weight);
   Acc weight = kept ? 1 : 0;
   if (kept & (weights != nullptr)) weight = weights[value];
@@ -64,7 +69,7 @@ XENT_INLINE Acc read_label_logit(const Problem& problem, const Offsets& row,
 }
 
 XENT_INLINE BadLabel describe_bad_label(const Problem& problem, const Offsets& row) {
-  return {read_integer(problem.target, row.target), row.position, problem.classes};
+  return {read_integer(problem.target, row.target), row.position, problem.all_classes};
 }
 
 }  // namespace xent

@@ -66,9 +66,45 @@ constexpr int64_t state_doubles(int64_t rows) {
   return static_cast<int64_t>(sizeof(State) / sizeof(double)) + 2 * room_for_partials(rows);
 }
 
+// Each has an accumulator for each row, in the order of the unreduced loss. Any may be null.
+struct RowArrays {
+  const void* sample_weight = nullptr;
+  const void* logsumexp_upstream = nullptr;
+  const void* entropy_upstream = nullptr;
+  void* bare_loss = nullptr;  // before the sample weight, whose gradient it gives
+  void* logsumexp = nullptr;  // this and the next two come together
+  void* entropy = nullptr;
+  int64_t* argmax = nullptr;
+};
+
+// What a plain call leaves as it is.
+struct Extras {
+  double logit_scale = 1;
+  // The softmax takes z = rate·v, where v is x, or under a cap tanh(steepness·x / 2).
+  double rate = 1;
+  double steepness = 0;
+  double z_loss = 0;
+  bool capped = false;
+  bool keeps_stats = false;  // a guess and its backward pass agree on it, to share a kernel
+  RowArrays rows;
+
+  // For a slice of the classes: where it starts, and what the rows have come to (see slice.h).
+  int32_t first_class = 0;
+  void* carries = nullptr;
+
+  // A `softcap` of 0 is none.
+  void set_transform(double scale, double softcap) {
+    logit_scale = scale;
+    capped = softcap > 0;
+    rate = capped ? softcap : scale;
+    steepness = capped ? 2 * scale / softcap : 0;
+  }
+};
+
 struct Problem {
   int64_t rows = 0;
   int32_t classes = 0;
+  int32_t all_classes = 0;  // more than `classes` in a slice; labels and weights go by these
 
   Operand logits;
   Operand target;                // labels if its dtype is an integer, else probabilities
@@ -89,8 +125,11 @@ struct Problem {
   bool has_normalizer = false;
   bool accumulate = false;
 
-  RowLayout layout;  // last, since most of it is seldom read
+  // Last, since most of their fields are seldom read.
+  RowLayout layout;
+  Extras extras;
 
+  XENT_INLINE bool is_slice() const { return all_classes > classes; }
   XENT_INLINE bool has_labels() const { return !is_floating(target.dtype); }
   XENT_INLINE bool has_plain_labels() const {
     return layout.rank == 1 && target.dtype == DType::kInt64;

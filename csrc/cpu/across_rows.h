@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/formula.h"
+#include "core/row_arrays.h"
 #include "cpu/convert.h"
 #include "cpu/walk.h"
 
@@ -73,11 +74,14 @@ class AcrossRows {
     Element<V> batch[kCount];
     XENT_UNROLL
     for (int i = 0; i < kCount; ++i) batch[i] = element(first, index + i, row);
-    formula_.absorb(record, batch, [&](V(&terms)[kCount]) XENT_INLINE_LAMBDA {
+    const auto hide_label = [&](V(&terms)[kCount]) XENT_INLINE_LAMBDA {
       XENT_UNROLL
       for (int i = 0; i < kCount; ++i) {
         terms[i] = load(label_indices_ + row) == first + index + i ? V{} : terms[i];
       }
+    };
+    formula_.absorb(record, batch, hide_label, [&](int i) XENT_INLINE_LAMBDA {
+      return Vector<Index<Acc>>{} + (first + index + i);
     });
   }
 
@@ -99,13 +103,13 @@ class AcrossRows {
   // a large one is rounded, and in a long row those errors can all point one way.
   XENT_INLINE void carry(RowRecord part, int first, int vector) {
     constexpr int kGroup = kDepth * kDepth;
-    if (first % kGroup != 0) part.merge(groups_[vector]);
+    if (first % kGroup != 0) part.merge(groups_[vector], formula_.rate());
     const int end = first + kDepth;
     if (end % kGroup != 0 && end < problem_.classes) {
       groups_[vector] = part;
       return;
     }
-    if (first >= kGroup) part.merge(records_[vector]);
+    if (first >= kGroup) part.merge(records_[vector], formula_.rate());
     records_[vector] = part;
   }
 
@@ -127,15 +131,53 @@ class AcrossRows {
     }
   }
 
+  XENT_INLINE int64_t position_of(int row) const {
+    return origin_.position + row * strides_.position;
+  }
+
+  XENT_INLINE V read_rows(const void* array, int row, Acc if_absent) const {
+    V values = splat<V>(if_absent);
+    if (!may_scale(kProfile) || array == nullptr) return values;
+    for (int lane = 0; lane < std::min(kWidth, rows_ - row); ++lane) {
+      values[lane] = read_row(array, position_of(row + lane), if_absent);
+    }
+    return values;
+  }
+
+  XENT_INLINE void write_rows(int row, V bare_loss) const {
+    const RowArrays& arrays = problem_.extras.rows;
+    const int lanes = std::min(kWidth, rows_ - row);
+    for (int lane = 0; arrays.bare_loss != nullptr && lane < lanes; ++lane) {
+      write_bare_loss(arrays, position_of(row + lane), bare_loss[lane]);
+    }
+    if (arrays.argmax == nullptr) return;
+    const V logsumexp = formula_.logsumexp(summaries_[row / kWidth]);
+    const V entropy = formula_.entropy(summaries_[row / kWidth]);
+    const auto argmax = records_[row / kWidth].leader.index();
+    for (int lane = 0; lane < lanes; ++lane) {
+      const RowStats<Acc> stats{logsumexp[lane], entropy[lane], argmax[lane]};
+      write_stats(arrays, position_of(row + lane),
+                  kept_[row + lane] != 0 ? stats : RowStats<Acc>{});
+    }
+  }
+
   double finish_rows() {
+    const RowArrays& arrays = problem_.extras.rows;
     for (int row = 0; row < padded_; row += kWidth) {
-      const Element<V> label{load(label_logits_ + row), V{}, load(label_weights_ + row)};
+      const Element<V> label{load(label_logits_ + row), V{}, load(label_weights_ + row),
+                             Element<V>::floor_if(problem_.has_labels())};
       const RowRecord& record = records_[row / kWidth];
       const V scale = scales_each_row(problem_) ? load(scales_ + row) : splat<V>(output_.scale);
-      const Summary<V> summary = formula_.summarise(record, label, scale);
+      const V sample_weight = read_rows(arrays.sample_weight, row, 1);
+      const Upstream<V> upstream{scale * sample_weight,
+                                 read_rows(arrays.logsumexp_upstream, row, 0),
+                                 read_rows(arrays.entropy_upstream, row, 0)};
+      const Summary<V> summary = formula_.summarise(record, label, upstream);
       summaries_[row / kWidth] = summary;
       label_outputs_[row / kWidth] = formula_.label_output(summary, label);
-      store(values_ + row, load(kept_ + row) == 0 ? V{} : formula_.loss(record, summary, label));
+      const V loss = formula_.loss(record, summary, label);
+      store(values_ + row, load(kept_ + row) == 0 ? V{} : loss * sample_weight);
+      if constexpr (RowRecord::kHasStats) write_rows(row, load(kept_ + row) == 0 ? V{} : loss);
     }
     if (problem_.computes_loss() && !problem_.sums_loss()) {
       scatter({problem_.loss, origin_.position, strides_.position, rows_}, values_);

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "core/formula.h"
+#include "core/row_arrays.h"
+#include "core/slice.h"
 #include "cpu/convert.h"
 
 namespace xent::cpu::XENT_ISA {
@@ -22,16 +24,22 @@ class AlongClasses {
     double total = 0;
     for (int64_t index = first; index < end; ++index) {
       const Offsets row = problem_.layout.locate(index);
-      const Label<Acc> label = read_label<Acc>(problem_, row);
+      const Label<Acc> label = read_label<Acc>(problem_, row).within_slice(problem_);
       Acc loss = 0;
+      RowStats<Acc> stats;
       if (label.kept()) {
-        loss = walk_row(row, label);
+        loss = walk_row(row, label, stats);
       } else if (output_.wanted && !problem_.accumulate) {
         write_zeros(row);
       }
+      if (!problem_.computes_loss()) continue;
+      if constexpr (may_scale(kProfile)) {
+        write_bare_loss(arrays(), row.position, loss);
+        if (arrays().argmax != nullptr) write_stats(arrays(), row.position, stats);
+        if (label.kept()) loss *= read_row(arrays().sample_weight, row.position, Acc{1});
+      }
       total += loss;
-      if (problem_.computes_loss() && !problem_.sums_loss())
-        write(problem_.loss, row.position, loss);
+      if (!problem_.sums_loss()) write(problem_.loss, row.position, loss);
     }
     return total;
   }
@@ -50,15 +58,21 @@ class AlongClasses {
     const Acc* targets;
     const Acc* weights;
     int first;
+    int length;
     int padded;
 
     XENT_INLINE Element<V> at(int index) const {
       Element<V> element = Element<V>::of(load(logits + index));
       if (may_read_targets(kProfile) && targets != nullptr) element.target = load(targets + index);
       if (spreads_mass(kProfile) && weights != nullptr) element.weight = load(weights + index);
+      if (may_cap(kProfile) && length < padded) {
+        element.floor = Element<V>::floor_if(count_from<Acc>(index) < length);
+      }
       return element;
     }
   };
+
+  XENT_INLINE const RowArrays& arrays() const { return problem_.extras.rows; }
 
   XENT_INLINE Run run_of(const Operand& array, int64_t row, int first) const {
     // The loose end is a chunk of its own, so that the rest needs no padding.
@@ -70,7 +84,7 @@ class AlongClasses {
   XENT_INLINE Chunk read_chunk(const Offsets& row, int first, int& length) {
     const Run logits = run_of(problem_.logits, row.logits, first);
     length = logits.length;
-    Chunk chunk{nullptr, nullptr, nullptr, first, round_up(length, kWidth)};
+    Chunk chunk{nullptr, nullptr, nullptr, first, length, round_up(length, kWidth)};
     chunk.logits = view<Acc>(logits, chunk.padded, -INFINITY, logits_);
     if (reads_targets<kProfile>(problem_)) {
       chunk.targets =
@@ -78,7 +92,8 @@ class AlongClasses {
     }
     if (reads_weights<kProfile>(problem_)) {
       const AnyArray weights{const_cast<void*>(problem_.weight), kDTypeOf<Acc>};
-      chunk.weights = view<Acc>({weights, first, 1, length}, chunk.padded, 0, weights_);
+      chunk.weights = view<Acc>({weights, problem_.extras.first_class + first, 1, length},
+                                chunk.padded, 0, weights_);
     } else if (spreads_mass(kProfile) && length < chunk.padded) {
       // Padding has no weight.
       for (int i = 0; i < kWidth; ++i) weights_[i] = i < length ? 1 : 0;
@@ -87,16 +102,36 @@ class AlongClasses {
     return chunk;
   }
 
-  Acc walk_row(const Offsets& row, const Label<Acc>& label) {
-    const Element<V> at_label{splat<V>(read_label_logit(problem_, row, label)), V{},
-                              splat<V>(label.weight)};
-    const RowRecord record = sum_classes(row, label.index);
+  XENT_INLINE Upstream<V> upstream_of(const Offsets& row) const {
     const Acc scale = scales_each_row(problem_) ? scale_of_row<Acc>(problem_, row) : output_.scale;
-    const Summary<V> summary = formula_.summarise(record, at_label, splat<V>(scale));
+    if constexpr (!may_scale(kProfile)) return {splat<V>(scale), V{}, V{}};
+    return {splat<V>(scale * read_row(arrays().sample_weight, row.position, Acc{1})),
+            splat<V>(read_row(arrays().logsumexp_upstream, row.position, Acc{0})),
+            splat<V>(read_row(arrays().entropy_upstream, row.position, Acc{0}))};
+  }
+
+  // Returns the loss before the sample weight.
+  Acc walk_row(const Offsets& row, const Label<Acc>& label, RowStats<Acc>& stats) {
+    const bool is_slice = kProfile == Profile::kGeneral && problem_.is_slice();
+    const V label_logit = splat<V>(read_label_logit(problem_, row, label));
+    const bool sums = !is_slice || problem_.computes_loss();
+    Carry<kProfile, V> whole{sums ? sum_classes(row, label.index) : RowRecord::empty(),
+                             label_logit};
+    if (is_slice) whole.join(problem_, row.position, label.index >= 0, formula_.rate());
+
+    const Element<V> at_label{whole.label_logit, V{}, splat<V>(label.weight),
+                              Element<V>::floor_if(problem_.has_labels())};
+    const Summary<V> summary = formula_.summarise(whole.record, at_label, upstream_of(row));
     if (output_.wanted) {
       write_output(row, summary, label.index, formula_.label_output(summary, at_label)[0]);
     }
-    return problem_.computes_loss() ? formula_.loss(record, summary, at_label)[0] : 0;
+    if constexpr (RowRecord::kHasStats) {
+      if (arrays().argmax != nullptr) {
+        stats = {formula_.logsumexp(summary)[0], formula_.entropy(summary)[0],
+                 whole.record.leader.index()[0]};
+      }
+    }
+    return problem_.computes_loss() ? formula_.loss(whole.record, summary, at_label)[0] : 0;
   }
 
   template <int kCount>
@@ -109,17 +144,18 @@ class AlongClasses {
       XENT_UNROLL
       for (int i = 0; kKeepsTerms && i < kCount; ++i) store(terms_ + index + i * kWidth, terms[i]);
       if (__builtin_expect(label < index || label >= index + kCount * kWidth, true)) return;
-      Vector<Index<Acc>> classes;
-      for (int lane = 0; lane < kWidth; ++lane) classes[lane] = lane;
       XENT_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        terms[i] = classes == label - index - i * kWidth ? V{} : terms[i];
+        terms[i] = count_from<Acc>(0) == label - index - i * kWidth ? V{} : terms[i];
       }
     };
+    const auto class_of = [&](int i) XENT_INLINE_LAMBDA {
+      return count_from<Acc>(problem_.extras.first_class + index + i * kWidth);
+    };
     if constexpr (kKeepsTerms) {
-      formula_.add(record, batch, take_terms);
+      formula_.add(record, batch, take_terms, class_of);
     } else {
-      formula_.absorb(record, batch, take_terms);
+      formula_.absorb(record, batch, take_terms, class_of);
     }
   }
 
@@ -156,14 +192,14 @@ class AlongClasses {
       if constexpr (kKeepsTerms) {
         part.add_sums(record);
       } else if (first > 0) {
-        part.merge(record);
+        part.merge(record, formula_.rate());
       }
       record = part;
     }
     if constexpr (kKeepsTerms) {
       Lanes<Acc>{}.sum(record.rest);
     } else {
-      record.merge_across(Lanes<Acc>{});
+      record.merge_across(Lanes<Acc>{}, formula_.rate());
     }
     return record;
   }

@@ -36,18 +36,38 @@ XENT_INLINE void store(T* to, Vector<T> vector) {
   memcpy(to, &vector, sizeof vector);
 }
 
+// The lanes' own numbers, from `first` on.
+template <class T>
+XENT_INLINE Vector<Index<T>> count_from(int first) {
+  Vector<Index<T>> numbers;
+  for (int lane = 0; lane < kLanes<T>; ++lane) numbers[lane] = lane;
+  return numbers + first;
+}
+
 template <class T>
 struct VectorMath {
   using Scalar = T;
+  using Whole = Vector<Index<T>>;
   using V = Vector<T>;
   using Word = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
   using Words = Vector<Word>;
 
   static XENT_INLINE V max(V a, V b) { return a > b ? a : b; }
 
-  static XENT_INLINE V divide(V dividend, V divisor) { return dividend / divisor; }
+  static XENT_INLINE Whole bits_of(V x) { return reinterpret_cast<Whole>(x); }
+  static XENT_INLINE V with_bits(Whole bits) { return reinterpret_cast<V>(bits); }
+  static XENT_INLINE V abs(V x) { return from_bits(bits(x) & ~kSign); }
 
-  static XENT_INLINE V exp(V x) { return Exponential<T>::template of<VectorMath>(x); }
+  static XENT_INLINE V with_sign_of(V magnitude, V x) {
+    return from_bits(bits(abs(magnitude)) | (bits(x) & kSign));
+  }
+
+  static XENT_INLINE V divide(V dividend, V divisor) { return dividend / divisor; }
+  static XENT_INLINE V reciprocal(V x) { return 1 / x; }
+
+  static XENT_INLINE V exp(V x, V rate) {
+    return Exponential<T>::template of<VectorMath>(x * rate);
+  }
   static XENT_INLINE V to_exponent(V low) { return from_bits(bits(low) << kMantissaBits); }
 
   // n·ln(2) + 2·atanh((m − 1)/(m + 1)), for x = 2^n·m with m in [√½, √2).
@@ -75,6 +95,7 @@ struct VectorMath {
   using Limits = std::numeric_limits<T>;
   static constexpr bool kSingle = sizeof(T) == 4;
   static constexpr int kMantissaBits = Limits::digits - 1;
+  static constexpr Word kSign = Word{1} << (8 * sizeof(T) - 1);
   static constexpr Word kBias = Limits::max_exponent - 1;
   static constexpr T kInfinity = Limits::infinity();
   static constexpr T kNaN = Limits::quiet_NaN();

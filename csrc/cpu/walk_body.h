@@ -14,7 +14,7 @@ constexpr int kShortRow = 64;
 inline bool suits_panels(const Problem& problem) {
   const Axis& inner = problem.layout.axes[0];
   const bool inner_class_axis = inner.strides.logits < problem.logits.class_stride;
-  return problem.classes > 0 && inner.size >= 4 &&
+  return problem.classes > 0 && !problem.is_slice() && inner.size >= 4 &&
          (inner_class_axis || problem.classes < kShortRow);
 }
 

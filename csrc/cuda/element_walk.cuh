@@ -20,7 +20,7 @@ struct ElementWalk {
   using Acc = typename V::Acc;
 
   // Enough loads in flight to hide their latency.
-  static constexpr int kBatch = V::kProfile == Profile::kGeneral || sizeof(Acc) == 8 ? 4 : 8;
+  static constexpr int kBatch = V::kProfile >= Profile::kFull || sizeof(Acc) == 8 ? 4 : 8;
 
   const Problem& problem;
   Logits logits;
@@ -31,7 +31,7 @@ struct ElementWalk {
 
   template <bool kLabelIsBlank = false>
   __device__ __forceinline__ void absorb(Row<V>& row) const {
-    if (!row.kept()) return;
+    if (!row.sums()) return;
     for_each_batch<kBatch>(lane, [&](const auto& batch, int first) {
       row.template absorb<kLabelIsBlank>(batch, first, lanes);
     });
@@ -69,9 +69,7 @@ struct ElementWalk {
     if (reads_targets<V::kProfile>(problem)) {
       element.target = read<Acc>(targets.array, targets.offset(index));
     }
-    if (reads_weights<V::kProfile>(problem)) {
-      element.weight = static_cast<const Acc*>(problem.weight)[index];
-    }
+    if (reads_weights<V::kProfile>(problem)) element.weight = V::weights(problem)[index];
     return element;
   }
 

@@ -24,12 +24,29 @@ bool every_array(const Problem& problem, const Test& test) {
          (problem.output.data == nullptr || test(problem.output.class_stride, strides.output));
 }
 
+// The least work that the plan's kernel is compiled for, and that covers the problem's.
+Profile compiled_profile(const Plan& plan, const Problem& problem) {
+  const Profile least = profile_of(problem);
+  if (least == Profile::kLabel || least == Profile::kGeneral) return least;
+  if (plan.kernel == Kernel::kStrided) return Profile::kGeneral;
+  if (problem.is_slice()) return least <= Profile::kCapped ? least : Profile::kFull;
+  // The three after kLabel are for vocabularies, whose rows take whole blocks.
+  const bool takes_blocks =
+      (plan.kernel == Kernel::kStaged || plan.kernel == Kernel::kStreamed) && !plan.within_warp();
+  if (spreads_mass(least) || takes_blocks) return least;
+  return least == Profile::kScaled ? Profile::kSmoothed : Profile::kFull;
+}
+
 bool suits(const Plan& plan, const Problem& problem) {
   if (plan.kernel == Kernel::kStrided) return true;
   if (plan.profile == Profile::kGeneral) return false;
+  if (problem.is_slice()) {
+    const bool one_type = problem.has_labels() || problem.target.dtype == problem.logits.dtype;
+    if (plan.kernel != Kernel::kStreamed || !one_type) return false;
+  }
   const bool contiguous = every_array(problem, [](int64_t across, int64_t) { return across == 1; });
   if (plan.kernel == Kernel::kHeld) {
-    return contiguous && problem.has_plain_labels() && plan.profile <= Profile::kSmoothed &&
+    return contiguous && problem.has_plain_labels() && !reads_weights<Profile::kFull>(problem) &&
            !problem.accumulate && problem.reduction != Reduction::kNone &&
            (plan.within_warp() || plan.lanes >= kWarpSize);
   }
@@ -57,11 +74,17 @@ TeamShape shape_of_team(const Plan& plan) {
   return team;
 }
 
+template <class Acc>
+int64_t record_bytes(Profile profile) {
+  return may_keep_stats(profile) ? sizeof(Record<Profile::kGeneral, Acc>)
+                                 : sizeof(Record<Profile::kDense, Acc>);
+}
+
 int64_t board_bytes(const Plan& plan, const Problem& problem) {
   const int64_t posts = int64_t{plan.team.warps} * plan.cluster;
-  const auto record = static_cast<int64_t>(problem.logits.dtype == DType::kFloat64
-                                               ? sizeof(Record<Profile::kGeneral, double>)
-                                               : sizeof(Record<Profile::kGeneral, float>));
+  const int64_t record = problem.logits.dtype == DType::kFloat64
+                             ? record_bytes<double>(plan.profile)
+                             : record_bytes<float>(plan.profile);
   const auto inbox = static_cast<int64_t>(sizeof(uint64_t));
   return posts > 1 ? 2 * (inbox + posts * plan.team.per_block * record) : 0;
 }
@@ -123,7 +146,8 @@ bool hold_rows(Plan& plan, const Problem& problem) {
   const int needed = ceil_div(std::min(plan.slice, problem.classes), plan.lanes);
   plan.held = plan.within_warp() ? kHeldWithinWarp : kHeldAcrossWarps;
   if (needed <= kFewHeld) plan.held = kFewHeld;
-  if (needed > plan.held && !plan.within_warp() && has_whole_packs(problem)) {
+  const bool may_pack = !plan.within_warp() && plan.profile != Profile::kFull;
+  if (needed > plan.held && may_pack && has_whole_packs(problem)) {
     plan.held = elements_in_held_packs(problem);
   }
   return needed <= plan.held && plan.threads <= kMostHoldingThreads && problem.rows > 0 &&
@@ -145,10 +169,7 @@ int footprint(const Plan& plan) {
 }
 
 bool lay_out(Plan& plan, const Problem& problem, const Device& device) {
-  plan.profile = profile_of(problem);
-  if (plan.kernel == Kernel::kStrided && plan.profile != Profile::kLabel) {
-    plan.profile = Profile::kGeneral;
-  }
+  plan.profile = compiled_profile(plan, problem);
   const bool launchable = is_power_of_two(plan.threads) && is_power_of_two(plan.lanes) &&
                           is_power_of_two(plan.cluster) && plan.lanes <= plan.threads &&
                           plan.threads >= kWarpSize && plan.threads <= kMaxThreads &&
@@ -170,8 +191,9 @@ bool lay_out(Plan& plan, const Problem& problem, const Device& device) {
 }
 
 std::string to_string(const Plan& plan) {
-  static constexpr const char* kProfiles[] = {"label", "smoothed", "smoothed_weighted", "dense",
-                                              "general"};
+  static constexpr const char* kProfiles[] = {"label", "scaled",   "capped",
+                                              "stats", "smoothed", "smoothed_weighted",
+                                              "dense", "full",     "general"};
   std::ostringstream text;
   text << "kernel=" << kKernelNames[static_cast<int>(plan.kernel)]
        << " profile=" << kProfiles[static_cast<int>(plan.profile)] << " threads=" << plan.threads

@@ -50,7 +50,7 @@ class HeldRow {
 
   __device__ __forceinline__ Row<V> summed() {
     Row<V> row(job_, formula_, output_, index_, present(), label_);
-    row.fetch_label_logit(logits(), 1);
+    row.fetch(logits(), 1);
     row.share_max(part_.max(), team_);
     part_.add_to(row);
     row.share_sums(team_);
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kMostHoldingThreads, 1)
   if (threadIdx.x == 0) slot = own_slot;
 
   Row<V> row = held.summed();
-  Totals totals = team.leads() ? Totals{row.loss(), row.weight()} : Totals{};
+  Totals totals = team.leads() ? Totals{row.conclude(), row.weight()} : Totals{};
   totals = sum_over_block<true>({totals.loss, gridDim.x > 1 ? counted : totals.weight});
 
   const State state = begin_forward(problem, totals.weight, slot);

@@ -55,7 +55,7 @@ class HeldElements {
   __device__ __forceinline__ bool has(int i) const { return i * step_ < left_; }
 
   __device__ __forceinline__ Element<Acc> element(int i) const {
-    return {widen(held_[i]), 0, has(i) ? Acc{1} : Acc{0}};
+    return {widen(held_[i]), 0, has(i) ? Acc{1} : Acc{0}, Element<Acc>::floor_if(has(i))};
   }
 
   const int step_;

@@ -41,13 +41,42 @@ const void* held_elements(const Plan& plan) {
 template <class V>
 const void* held_kernel(const Plan& plan) {
   if (plan.within_warp()) return held_elements<V, Span::kWarp, kHeldWithinWarp>(plan);
-  if (plan.held <= kHeldAcrossWarps) return held_elements<V, Span::kAny, kHeldAcrossWarps>(plan);
-  return held_pass<V, Span::kAny, HeldPacks<V>>(plan);
+  if constexpr (V::kProfile != Profile::kFull) {
+    if (plan.held > kHeldAcrossWarps) return held_pass<V, Span::kAny, HeldPacks<V>>(plan);
+  }
+  return held_elements<V, Span::kAny, kHeldAcrossWarps>(plan);
+}
+
+// Its work for each element dwarfs what a known span saves for each row.
+template <class V>
+const void* full_kernel(const Plan& plan) {
+  return plan.kernel == Kernel::kTiled ? reinterpret_cast<const void*>(tiled_rows<V, Span::kAny>)
+                                       : contiguous_kernel<V, Span::kAny>(plan);
+}
+
+template <class T, Profile kProfile>
+const void* streamed_slices() {
+  return reinterpret_cast<const void*>(
+      contiguous_rows<Variant<T, kProfile, T, true>, Span::kAny, false>);
 }
 
 template <class T>
+const void* slice_kernel(const Plan& plan) {
+  if constexpr (sizeof(T) == 2) {
+    if (plan.profile == Profile::kCapped) return streamed_slices<T, Profile::kCapped>();
+  }
+  if (plan.profile == Profile::kScaled) return streamed_slices<T, Profile::kScaled>();
+  if (plan.profile == Profile::kFull) return streamed_slices<T, Profile::kFull>();
+  return reinterpret_cast<const void*>(strided_rows<Variant<T, Profile::kGeneral, T, true>>);
+}
+
+// `compiled_profile` in geometry.cpp keeps a plan to what is here.
+template <class T>
 const void* walking_kernel(const Problem& problem, const Plan& plan) {
+  using Wide = Accumulator<T>;
+  if (problem.is_slice()) return slice_kernel<T>(plan);
   if (plan.kernel == Kernel::kHeld) {
+    if (plan.profile == Profile::kFull) return held_kernel<Variant<T, Profile::kFull>>(plan);
     return plan.profile == Profile::kLabel ? held_kernel<Variant<T, Profile::kLabel>>(plan)
                                            : held_kernel<Variant<T, Profile::kSmoothed>>(plan);
   }
@@ -56,15 +85,26 @@ const void* walking_kernel(const Problem& problem, const Plan& plan) {
                ? reinterpret_cast<const void*>(strided_rows<Variant<T, Profile::kLabel>>)
                : reinterpret_cast<const void*>(strided_rows<Variant<T, Profile::kGeneral>>);
   }
+  if constexpr (sizeof(T) == 2) {
+    if (plan.profile == Profile::kCapped) {
+      return contiguous_kernel<Variant<T, Profile::kCapped>, Span::kBlock>(plan);
+    }
+  }
+  const bool wide_targets = !problem.has_labels() && problem.target.dtype != problem.logits.dtype;
   switch (plan.profile) {
     case Profile::kLabel: return tuned_kernel<Variant<T, Profile::kLabel>>(plan);
+    case Profile::kScaled:
+      return contiguous_kernel<Variant<T, Profile::kScaled>, Span::kBlock>(plan);
+    case Profile::kStats: return contiguous_kernel<Variant<T, Profile::kStats>, Span::kBlock>(plan);
     case Profile::kSmoothed: return tuned_kernel<Variant<T, Profile::kSmoothed>>(plan);
     case Profile::kSmoothedWeighted:
       return tuned_kernel<Variant<T, Profile::kSmoothedWeighted>>(plan);
+    case Profile::kDense:
+      return wide_targets ? tuned_kernel<Variant<T, Profile::kDense, Wide>>(plan)
+                          : tuned_kernel<Variant<T, Profile::kDense>>(plan);
     default:
-      return problem.target.dtype == problem.logits.dtype
-                 ? tuned_kernel<Variant<T, Profile::kDense>>(plan)
-                 : tuned_kernel<Variant<T, Profile::kDense, Accumulator<T>>>(plan);
+      return wide_targets ? full_kernel<Variant<T, Profile::kFull, Wide>>(plan)
+                          : full_kernel<Variant<T, Profile::kFull>>(plan);
   }
 }
 

@@ -25,7 +25,7 @@ struct PackWalk {
 
   // The packs follow the logits' alignment, so the order of the sums depends on nothing else.
   __device__ __forceinline__ void absorb(Row<V>& row) const {
-    if (!row.kept()) return;
+    if (!row.sums()) return;
     const Peeled<Logit> run(logits, length, alignment);
     if (others_are_plain(run)) {
       absorb_packs<true>(row, run);
@@ -74,7 +74,7 @@ struct PackWalk {
   }
 
   __device__ __forceinline__ const Acc* weights() const {
-    return static_cast<const Acc*>(problem.weight) + first_class;
+    return V::weights(problem) + first_class;
   }
 
   // Whether the loops may take the targets and the weights without looking at their alignment.
@@ -154,8 +154,7 @@ struct PackWalk {
       const auto loaded = load_packs<kPlain, kPlain, kPacks>(run, first);
       for_each_pack<kPlain>(loaded, run, first, [&](const auto& batch, int index) {
         Acc values[kSize];
-        XENT_UNROLL
-        for (int i = 0; i < kSize; ++i) values[i] = row.output(batch[i]);
+        row.outputs(batch, values);
         if (!kPlain && problem.accumulate) {
           Pack<Logit> old;
           old.load_aligned(output + index);

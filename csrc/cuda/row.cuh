@@ -3,6 +3,8 @@
 
 #include "core/formula.h"
 #include "core/label.h"
+#include "core/row_arrays.h"
+#include "core/slice.h"
 #include "core/steps.h"
 #include "cuda/kernels.h"
 #include "cuda/team.cuh"
@@ -11,12 +13,22 @@
 namespace xent::cuda {
 
 // What a kernel is compiled for.
-template <class LogitType, Profile kVariantProfile, class TargetType = LogitType>
+template <class LogitType, Profile kVariantProfile, class TargetType = LogitType,
+          bool kForSlices = false>
 struct Variant {
   using Logit = LogitType;
   using Target = TargetType;
   using Acc = Accumulator<Logit>;
   static constexpr Profile kProfile = kVariantProfile;
+  static constexpr bool kSliced = kForSlices;
+
+  static __device__ __forceinline__ int first_class(const Problem& problem) {
+    return kSliced ? problem.extras.first_class : 0;
+  }
+
+  static __device__ __forceinline__ const Acc* weights(const Problem& problem) {
+    return static_cast<const Acc*>(problem.weight) + first_class(problem);
+  }
 };
 
 // A row's label as it is stored. Kernels ask for it early, since the row's loads depend on it.
@@ -40,6 +52,7 @@ class Row {
       : job_(job), formula_(formula), output_(output), index_(index), present_(present) {
     if (!reads_targets<V::kProfile>(problem())) {
       label_ = interpret_label<Acc>(problem(), label);
+      if constexpr (V::kSliced) label_ = label_.within_slice(problem());
     } else if (present) {
       label_ = no_label<Acc>(problem());
     }
@@ -49,21 +62,26 @@ class Row {
   __device__ __forceinline__ int label() const { return label_.index; }
   __device__ __forceinline__ Acc weight() const { return label_.weight; }
 
+  __device__ __forceinline__ bool sums() const {
+    return kept() && (!V::kSliced || problem().computes_loss());
+  }
+
   // Adding the zeros of a row that does not count would change nothing.
   __device__ __forceinline__ bool writes() const {
     return output_.wanted && (kept() || (present_ && !problem().accumulate));
   }
 
+  // The label's logit and the sample weight.
   template <class Index>
-  __device__ __forceinline__ void fetch_label_logit(const typename V::Logit* logits,
-                                                    Index class_stride) {
+  __device__ __forceinline__ void fetch(const typename V::Logit* logits, Index class_stride) {
     if (label_.index >= 0) label_logit_ = logits[label_.index * class_stride];
+    if (may_scale(V::kProfile)) sample_weight_ = own_value(arrays().sample_weight, 1);
   }
 
   // Starts the loads that `finish` needs. Call it while the row's own are in flight.
   template <class Index>
   __device__ __forceinline__ void prepare(const typename V::Logit* logits, Index class_stride) {
-    fetch_label_logit(logits, class_stride);
+    fetch(logits, class_stride);
     scale_ = output_.scale;
     if (scales_each_row(problem()) && kept()) scale_ = scale_of_row<Acc>(problem(), offsets());
   }
@@ -71,48 +89,55 @@ class Row {
   // After `prepare`, on a copy that no other thread reads: −inf in the label's place hides its term
   // once, where otherwise every element would be compared with it.
   __device__ __forceinline__ void blank_label(typename V::Logit* copy, int class_stride) {
-    static_assert(!spreads_mass(V::kProfile), "the label's logit would be missed in the dot");
+    static_assert(V::kProfile == Profile::kLabel, "other profiles need the label's logit there");
     if (label_.index < 0) return;
     record_.max = Math<Acc>::max(widen(label_logit_), record_.max);
     write(copy, label_.index * class_stride, static_cast<Acc>(-INFINITY));
   }
 
-  __device__ __forceinline__ void make_room_for(Acc logit) { record_.make_room_for(logit); }
+  __device__ __forceinline__ void make_room_for(Acc logit) {
+    formula_.make_room_for(record_, logit);
+  }
 
   // The batch is the classes `first`, `first + step` and so on. `add` needs room made for them.
   template <int kCount>
   __device__ __forceinline__ void add(const Element<Acc> (&batch)[kCount], int first) {
     const auto position = static_cast<unsigned>(label_.index - first);
-    formula_.add(record_, batch, [&](Acc(&terms)[kCount]) {
+    const auto hide_label = [&](Acc(&terms)[kCount]) {
       if (XENT_SELDOM(position < kCount)) hide(terms, position, 1);
-    });
+    };
+    formula_.add(record_, batch, hide_label, classes_from(first, 1));
   }
 
   template <int kCount>
   __device__ __forceinline__ void add(const Element<Acc> (&batch)[kCount], int first, int step) {
-    formula_.add(record_, batch,
-                 [&](Acc(&terms)[kCount]) { hide(terms, label_.index - first, step); });
+    const auto hide_label = [&](Acc(&terms)[kCount]) { hide(terms, label_.index - first, step); };
+    formula_.add(record_, batch, hide_label, classes_from(first, step));
   }
 
   template <bool kLabelIsBlank = false, int kCount>
   __device__ __forceinline__ void absorb(const Element<Acc> (&batch)[kCount], int first, int step) {
-    formula_.absorb(record_, batch, [&](Acc(&terms)[kCount]) {
+    const auto hide_label = [&](Acc(&terms)[kCount]) {
       if (!kLabelIsBlank) hide(terms, label_.index - first, step);
-    });
+    };
+    formula_.absorb(record_, batch, hide_label, classes_from(first, step));
   }
 
   template <Span kSpan>
   __device__ __forceinline__ void finish(Team<kSpan>& team, Totals& totals) {
     // A block's threads agree on whether their row counts, so together they can skip the merge.
     if (kSpan != Span::kBlock || kept()) {
-      // The merge must wait for the label's logit, which another thread may overwrite after it.
-      if (may_have_labels(V::kProfile) && kSpan != Span::kThread)
-        record_.make_room_for(at_label().logit);
-      team.merge(record_);
-      summary_ = formula_.summarise(record_, at_label(), scale_);
+      if (!V::kSliced || problem().computes_loss()) {
+        // The merge must wait for the label's logit, which another thread may overwrite after it.
+        if (may_have_labels(V::kProfile) && kSpan != Span::kThread) make_room_for(at_label().logit);
+        team.merge(record_, formula_.rate());
+      }
+      // Only one thread may read what it is about to replace.
+      if (V::kSliced && kept() && (team.leads() || !problem().computes_loss())) join_slices();
+      rescale(scale_);
     }
     if (!team.leads() || !present_ || !problem().computes_loss()) return;
-    const Acc value = loss();
+    const Acc value = conclude();
     if (problem().reduction == Reduction::kNone) {
       write(problem().loss, offsets().position, value);
     } else {
@@ -121,10 +146,23 @@ class Row {
     }
   }
 
-  // For one thread of the team, since it also reports a label out of range.
-  __device__ __forceinline__ Acc loss() const {
+  // Returns the loss, writes the row's other results, and reports a label out of range. For one
+  // thread of the team.
+  __device__ __forceinline__ Acc conclude() const {
     if (label_.status == RowStatus::kBadLabel) report_bad_label(job_, index_);
-    return label_.loss_given(formula_.loss(record_, summary_, at_label()));
+    const Acc loss = formula_.loss(record_, summary_, at_label());
+    if constexpr (!may_scale(V::kProfile)) return label_.loss_given(loss);
+    if (arrays().bare_loss != nullptr && present_) {
+      write_bare_loss(arrays(), offsets().position, kept() ? loss : 0);
+    }
+    if constexpr (may_keep_stats(V::kProfile)) {
+      if (arrays().argmax != nullptr && present_) {
+        const RowStats<Acc> stats{formula_.logsumexp(summary_), formula_.entropy(summary_),
+                                  record_.leader.index()};
+        write_stats(arrays(), offsets().position, kept() ? stats : RowStats<Acc>{});
+      }
+    }
+    return label_.loss_given(loss * sample_weight_);
   }
 
   // In place of `absorb` and `finish`, for a team that holds the whole row: this, then `add` with
@@ -135,7 +173,7 @@ class Row {
     largest.merge({own});
     largest.merge({at_label().logit});  // as in `finish`
     team.merge(largest);
-    record_.max = largest.max;
+    record_.max = formula_.value_of(largest.max);
   }
 
   template <Span kSpan>
@@ -148,12 +186,23 @@ class Row {
     rescale(0);
   }
 
-  // For a scale that was not known when the row was summed.
+  // Once the row has been summed; again, for a scale that was not known then.
   __device__ __forceinline__ void rescale(Acc scale) {
-    summary_ = formula_.summarise(record_, at_label(), scale);
+    Upstream<Acc> upstream{scale * sample_weight_, 0, 0};
+    if constexpr (may_keep_stats(V::kProfile)) {
+      upstream.logsumexp = own_value(arrays().logsumexp_upstream, 0);
+      upstream.entropy = own_value(arrays().entropy_upstream, 0);
+    }
+    summary_ = formula_.summarise(record_, at_label(), upstream);
   }
 
-  // A walk writes this for every class of a kept row, and then `label_output` over the label's.
+  // A walk writes these for every class of a kept row, and then `label_output` over the label's.
+  template <int kCount>
+  __device__ __forceinline__ void outputs(const Element<Acc> (&batch)[kCount],
+                                          Acc (&values)[kCount]) const {
+    formula_.outputs(summary_, batch, values);
+  }
+
   __device__ __forceinline__ Acc output(const Element<Acc>& element) const {
     return formula_.output(summary_, element);
   }
@@ -166,8 +215,29 @@ class Row {
   __device__ __forceinline__ const Problem& problem() const { return job_.problem; }
   __device__ __forceinline__ Offsets offsets() const { return problem().layout.locate(index_); }
 
+  __device__ __forceinline__ const RowArrays& arrays() const { return problem().extras.rows; }
+
+  __device__ __forceinline__ Acc own_value(const void* array, Acc if_absent) const {
+    return array != nullptr && kept() ? read_row(array, offsets().position, if_absent) : if_absent;
+  }
+
   __device__ __forceinline__ Element<Acc> at_label() const {
-    return {label_.index >= 0 ? widen(label_logit_) : -INFINITY, 0, label_.weight};
+    const bool known = label_.index >= 0 || label_is_carried_;
+    return {known ? widen(label_logit_) : -INFINITY, 0, label_.weight,
+            Element<Acc>::floor_if(known)};
+  }
+
+  __device__ __forceinline__ auto classes_from(int first, int step) const {
+    first += V::first_class(problem());
+    return [first, step](int i) { return first + i * step; };
+  }
+
+  __device__ __forceinline__ void join_slices() {
+    Carry<V::kProfile, Acc> whole{record_, at_label().logit};
+    whole.join(problem(), offsets().position, label_.index >= 0, formula_.rate());
+    record_ = whole.record;
+    label_logit_ = narrow<typename V::Logit>(whole.label_logit);
+    label_is_carried_ = problem().has_labels();
   }
 
   template <int kCount>
@@ -187,7 +257,9 @@ class Row {
   const bool present_;
   Label<Acc> label_;
   typename V::Logit label_logit_{};
+  bool label_is_carried_ = false;
   Acc scale_ = 0;
+  Acc sample_weight_ = 1;
   typename RowFormula::RowRecord record_ = RowFormula::RowRecord::empty();
   Summary<Acc> summary_{};
 };

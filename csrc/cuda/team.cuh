@@ -92,14 +92,15 @@ class Team {
   }
 
   // Leaves the whole row's record in every thread. By then, all that went into it has been read.
-  template <class RowRecord>
-  __device__ __forceinline__ void merge(RowRecord& record) {
+  // `rate` is there if the record's merges take one.
+  template <class RowRecord, class... Rate>
+  __device__ __forceinline__ void merge(RowRecord& record, Rate... rate) {
     if (kSpan != Span::kBlock && lanes() == 1 && blocks() == 1) return;
     const WarpGroup group{kSpan == Span::kBlock ? kWarpSize - 1 : shape().warp_mask};
-    record.merge_across(group);
+    record.merge_across(group, rate...);
     if (spans_warps() || blocks() > 1) {
-      exchange(record);
-      record.merge_across(group);
+      exchange(record, rate...);
+      record.merge_across(group, rate...);
     } else {
       __syncwarp();
     }
@@ -117,8 +118,8 @@ class Team {
   }
 
   // Each warp posts its record to every block; its members then share out the team's records.
-  template <class RowRecord>
-  __device__ __forceinline__ void exchange(RowRecord& record) {
+  template <class RowRecord, class... Rate>
+  __device__ __forceinline__ void exchange(RowRecord& record, Rate... rate) {
     const int member_bits = kSpan == Span::kBlock ? 5 : shape().member_bits;
     const int members = 1 << member_bits;
     const int member = lane() & (members - 1);
@@ -153,7 +154,9 @@ class Team {
     };
     record = member < posts ? read_post(member) : RowRecord::empty();
     XENT_NO_UNROLL
-    for (int post = member + members; post < posts; post += members) record.merge(read_post(post));
+    for (int post = member + members; post < posts; post += members) {
+      record.merge(read_post(post), rate...);
+    }
   }
 
   template <class RowRecord, class Visit>

@@ -25,7 +25,7 @@ inline int exit_code() { return failures == 0 ? 0 : 1; }
 inline Problem shaped(int64_t outer, int32_t classes, int64_t inner, DType dtype, Pass pass) {
   Problem problem;
   problem.rows = outer * inner;
-  problem.classes = classes;
+  problem.classes = problem.all_classes = classes;
   problem.pass = pass;
   problem.logits = {{nullptr, dtype}, inner, outer * classes * inner};
   problem.output = problem.logits;

@@ -1,0 +1,99 @@
+// From logits x to what the softmax takes: z = scale·x, and then z = cap·tanh(z / cap).
+// Records hold v = z / rate, and only differences of v meet the rate, so a scale rounds no logit.
+#pragma once
+
+#include "core/arithmetic.h"
+#include "core/problem.h"
+#include "core/profile.h"
+
+namespace xent {
+
+template <class V, int kCount>
+struct Transformed {
+  V values[kCount];  // v
+  V slopes[kCount];  // dz/dx, without the part that all classes share
+};
+
+template <Profile kProfile, class V>
+class Transform {
+ public:
+  XENT_INLINE explicit Transform(const Extras& extras)
+      : rate_(splat<V>(may_scale(kProfile) ? extras.rate : 1)),
+        steepness_(splat<V>(extras.steepness)),
+        extras_(extras) {}
+
+  XENT_INLINE bool caps() const {
+    return kProfile == Profile::kCapped || (may_cap(kProfile) && extras_.capped);
+  }
+
+  XENT_INLINE V rate() const { return may_scale(kProfile) ? rate_ : splat<V>(1); }
+
+  XENT_INLINE V shared_slope() const { return caps() ? 4 * splat<V>(extras_.logit_scale) : rate(); }
+
+  // With d = exp(−2|u|): tanh |u| = (1 − d) / (1 + d), and its slope is 4·d / (1 + d)², which
+  // unlike 1 − tanh² keeps its precision where the cap saturates.
+  template <int kCount>
+  XENT_INLINE Transformed<V, kCount> of(const V (&logits)[kCount]) const {
+    Transformed<V, kCount> result;
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      result.values[i] = logits[i];
+      result.slopes[i] = splat<V>(1);
+    }
+    if (!caps()) return result;
+
+    V decays[kCount];
+    V inverses[kCount];
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      decays[i] = Math<V>::exp(-Math<V>::abs(logits[i]), steepness_);
+      inverses[i] = 1 + decays[i];
+    }
+    invert(inverses);
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      V magnitude = (1 - decays[i]) * inverses[i];
+      if constexpr (!kQuick) {
+        const V u = Math<V>::abs(logits[i]) * (steepness_ / 2);
+        magnitude = u < static_cast<Scalar>(kTanhSeriesLimit) ? tanh_series<Scalar>(u) : magnitude;
+      }
+      // The sign comes last. A product could fuse with a later subtraction, and equal logits would
+      // then not cancel.
+      result.values[i] = Math<V>::with_sign_of(magnitude, logits[i]);
+      result.slopes[i] = decays[i] * inverses[i] * inverses[i];
+    }
+    return result;
+  }
+
+  XENT_INLINE V value_of(V logit) const {
+    const V logits[] = {logit};
+    return of(logits).values[0];
+  }
+
+ private:
+  using Scalar = typename Math<V>::Scalar;
+  static constexpr bool kQuick = kProfile == Profile::kCapped;
+
+  // Exponentials and reciprocals share a unit that bounds a capped walk, so two share a reciprocal.
+  template <int kCount>
+  static XENT_INLINE void invert(V (&values)[kCount]) {
+    if constexpr (kQuick && kCount % 2 == 0) {
+      XENT_UNROLL
+      for (int i = 0; i < kCount; i += 2) {
+        const V first = values[i];
+        const V both = Math<V>::reciprocal(first * values[i + 1]);
+        values[i] = both * values[i + 1];
+        values[i + 1] = both * first;
+      }
+    } else {
+      XENT_UNROLL
+      for (V& value : values) value = Math<V>::reciprocal(value);
+    }
+  }
+
+  V rate_;
+  V steepness_;
+  const Extras& extras_;
+};
+
+}  // namespace xent

@@ -1,0 +1,120 @@
+"""The function that users call: its checks, and the choice of the way in."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softmax_xent import _C, _checks, _routing
+from softmax_xent._linear import autograd
+from softmax_xent._linear.call import Needs, Operands, Settings, logits_like
+from softmax_xent._stats import present
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: object = None,
+    sample_weight: Tensor | None = None,
+    normalizer: float | Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    loss_dtype: torch.dtype | None = None,
+    return_stats: bool = False,
+    memory_limit: int | None = None,
+    skip_ignored: bool = True,
+) -> Any:
+    """`cross_entropy(F.linear(input, linear_weight, linear_bias), target, dim=-1)`, in a workspace
+    that does not grow with the rows. See `cross_entropy` for the options that the two share.
+
+    Args:
+        options: torch's, which changes no result and is not used.
+        memory_limit: The most bytes of workspace, beyond the returned gradients and one float32
+            copy of the input's.
+        skip_ignored: Lets a large eager call wait for the GPU once, to leave ignored rows out.
+    """
+    logits = logits_like(input, linear_weight, _check_layer(input, linear_weight, linear_bias))
+    facts = _checks.gather_facts(
+        logits, target, weight, normalizer,
+        -100 if ignore_index is None else ignore_index, reduction, label_smoothing,
+        input.dim() - 1, True, loss_dtype, logit_scale, softcap, z_loss, return_stats,
+    )  # fmt: skip
+    _check_target(target, logits, input.dim() - 1, ignore_index)
+    checked = _checks.check_facts(*facts)
+    _checks.check_flags(skip_ignored=skip_ignored)
+    if memory_limit is not None:
+        memory_limit = _checks.as_integer("memory_limit", memory_limit)
+    if normalizer is not None:
+        normalizer = _checks.check_number("normalizer", normalizer, logits)
+    if sample_weight is not None:
+        sample_weight = _checks.check_sample_weight(sample_weight, logits, checked.dim)
+    if logits.dim() == 1:
+        target = _checks.target_of_lone_row(target)
+    if logits.dim() > _C.MAX_STRIDED_RANK and not target.is_floating_point():
+        target = target.contiguous()
+
+    operands = Operands(
+        input, linear_weight, linear_bias, target, weight, sample_weight, normalizer
+    )
+    settings = Settings(logits.dtype, memory_limit, skip_ignored, checked)
+    tracing = torch.compiler.is_compiling()
+    if not _routing.suits_kernels(tracing, *operands):
+        operands = operands._replace(target=_routing.vetted(logits, target, checked, tracing))
+        return present(autograd.by_reference(operands, settings))
+    run = autograd.traced if tracing else autograd.eager
+    return present(run(operands, settings, Needs.of(operands)))
+
+
+def _check_layer(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None) -> torch.dtype:
+    """Returns the dtype of the logits."""
+    tensors = {"input": input, "linear_weight": linear_weight}
+    if linear_bias is not None:
+        tensors["linear_bias"] = linear_bias
+    for name, tensor in tensors.items():
+        _checks.check_tensor(name, tensor, input)
+    if input.dim() < 1 or linear_weight.dim() < 2 or input.shape[-1] != linear_weight.shape[-1]:
+        raise RuntimeError(
+            "input must have the shape (..., H) and linear_weight (C, ..., H), but they have "
+            f"{list(input.shape)} and {list(linear_weight.shape)}"
+        )
+    if linear_weight.dim() > 2 and input.dim() == 1:
+        raise RuntimeError(
+            f"input needs a batch axis beside a linear_weight of shape {list(linear_weight.shape)}"
+        )
+    if linear_bias is not None and linear_bias.shape != linear_weight.shape[:-1]:
+        raise RuntimeError(
+            f"linear_bias must have the shape {list(linear_weight.shape[:-1])}, not "
+            f"{list(linear_bias.shape)}"
+        )
+    dtype = _dtype_in_product(input)
+    for name, tensor in tensors.items():
+        if _dtype_in_product(tensor) != dtype:
+            raise RuntimeError(f"{name} is {tensor.dtype}, but input is {input.dtype}")
+    return dtype
+
+
+def _dtype_in_product(tensor: Tensor) -> torch.dtype:
+    device = tensor.device.type
+    castable = tensor.is_floating_point() and tensor.dtype != torch.float64
+    cast = castable and _checks.under_autocast(device)
+    return torch.get_autocast_dtype(device) if cast else tensor.dtype
+
+
+def _check_target(target: Tensor, logits: Tensor, dim: int, ignore_index: int | None) -> None:
+    """Where torch's function of this name differs from its `cross_entropy`."""
+    if target.shape == logits.shape:
+        if ignore_index is not None:
+            raise RuntimeError("ignore_index must be None when target holds class probabilities")
+    elif dim > 1 and target.shape[:dim] != logits.shape[:dim]:
+        raise RuntimeError(
+            f"target has shape {list(target.shape)}, which does not start with the batch axes of "
+            f"input, {list(logits.shape[:dim])}"
+        )

@@ -1,0 +1,239 @@
+"""The forward and the backward pass: the loss kernels on each tile, and what lies between tiles."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from softmax_xent import _C, _kernels
+from softmax_xent._kernels import Extras, Part, Recipe, RowResults
+from softmax_xent._linear import lift, tiling
+from softmax_xent._linear.call import Needs, Operands, Settings, logits_like
+from softmax_xent._linear.sums import Sums, add_column_sums
+from softmax_xent._linear.tiles import Tile, Tiles, take_tokens
+from softmax_xent._options import NONE, accumulator, row_shape
+from softmax_xent._stats import BLANK_STATS
+
+
+@dataclass
+class Memo:
+    """What forward leaves for backward."""
+
+    needs: Needs
+    tiling: tiling.Tiling
+    state: Tensor  # holds the reduction's factor
+    kept: Tensor | None  # the tokens that are multiplied, unless all are
+    carries: Tensor | None = None
+    bare_loss: Tensor | None = None
+    # Backward uses these two up. Without them it repeats forward's steps, to the same bits.
+    tile: Tile | None = None
+    sums: Sums | None = None
+
+    def release(self) -> tuple[Tile | None, Sums | None]:
+        held, self.tile, self.sums = (self.tile, self.sums), None, None
+        return held
+
+
+def _prepare(operands: Operands, settings: Settings, needs: Needs) -> Memo:
+    sizes, limit = tiling.Sizes.of(operands, settings, needs), settings.memory_limit
+    if limit is not None:
+        tiling.check_limit(sizes, limit)
+    logits = logits_like(operands.input, operands.linear_weight, settings.dtype)
+    # Before the tiles, which would report a label's position within themselves.
+    state = _kernels.count_labels(
+        logits, operands.target, operands.weight, operands.normalizer, settings.options
+    )
+    kept = None
+    if sizes.may_skip:
+        kept = _is_counted(operands.target, sizes, settings).nonzero()[:, 0]
+        kept = kept if len(kept) < sizes.tokens else None
+    count = sizes.tokens if kept is None else len(kept)
+    return Memo(needs, tiling.choose(sizes, count, limit), state, kept)
+
+
+def _is_counted(labels: Tensor, sizes: tiling.Sizes, settings: Settings) -> Tensor:
+    counted = labels.long() != settings.options.ignore_index
+    return counted.reshape(sizes.tokens, sizes.positions).any(1)
+
+
+class Passes:
+    """Here an array with a value for each row has the shape (kept tokens, positions)."""
+
+    def __init__(
+        self, operands: Operands, settings: Settings, needs: Needs, memo: Memo | None = None
+    ) -> None:
+        self.memo = memo = memo or _prepare(operands, settings, needs)
+        self._operands, self._settings, self._options = operands, settings, settings.options
+        self._tiling, self._sizes = memo.tiling, memo.tiling.sizes
+        self._logits = logits_like(operands.input, operands.linear_weight, settings.dtype)
+        self._wide = accumulator(settings.dtype)
+        self._sample_weight = self._of_kept(operands.sample_weight)
+        self._labels = ignored = None
+        if not operands.target.is_floating_point():
+            self._labels = self._of_kept(operands.target.long())
+            if not self._sizes.may_skip:
+                ignored = ~_is_counted(operands.target, self._sizes, settings)[:, None]
+        self._tiles = Tiles(operands, memo.tiling, memo.kept, ignored)
+
+    def forward(self, holds: bool) -> list[Tensor]:
+        """Returns the loss and any stats. With `holds`, the memo gets what saves backward work."""
+        losses, stats = self._walk_forward(holds)
+        stats = [self._of_all(stat, blank) for stat, blank in zip(stats, BLANK_STATS, strict=False)]
+        if self._options.reduction == NONE:
+            loss = self._of_all(losses, 0)
+        else:
+            loss = losses.sum(dtype=torch.float64) * self.memo.state[0]
+            if (normalizer := self._operands.normalizer) is not None:
+                loss *= torch.where(normalizer == 0, torch.nan, 1)
+        # A copy, since autograd forbids editing a view that a Function returns.
+        return [loss.to(self._options.loss_dtype, copy=True), *(stat.clone() for stat in stats)]
+
+    def backward(self, upstream: Tensor | None, *of_stats: Tensor | None) -> list[Tensor | None]:
+        """Returns a gradient or None for each of the operands."""
+        memo, operands, needs = self.memo, self._operands, self.memo.needs
+        extras = Extras.of_backward(self._sample_weight, *map(self._of_kept, of_stats))
+        scale = memo.state.new_zeros(())
+        if upstream is not None:
+            scale = self._keep(upstream) if upstream.dim() else upstream
+            scale = _kernels.row_scale(scale, memo.state, self._options)
+        if (self._tiling.is_sliced and memo.carries is None) or (
+            needs.sample_weight and memo.bare_loss is None
+        ):
+            self._walk_forward(holds=False)
+
+        grad_target = grad_weight = grad_sample_weight = None
+        if self._tiling.is_early and upstream is not None and not extras.has_upstreams:
+            if memo.sums is None:
+                self._walk_forward(holds=True)
+            _, sums = memo.release()
+            assert sums is not None
+            sums.scale = upstream if sums.scale is None else upstream * sums.scale
+        else:
+            sums, grad_target, grad_weight = self._walk_backward(scale, extras)
+        if memo.bare_loss is not None:
+            grad = _kernels.sample_weight_gradient(memo.bare_loss, scale)
+            grad_sample_weight = self._of_all(grad, 0)
+        grad_linear_weight = sums.weight_gradient(operands.linear_weight)
+        return [
+            sums.input_gradient(operands.input, memo.kept),
+            grad_linear_weight,
+            sums.bias_gradient(operands.linear_bias),
+            grad_target,
+            grad_weight,
+            grad_sample_weight,
+            None,
+        ]
+
+    def _walk_forward(self, holds: bool) -> tuple[Tensor, list[Tensor]]:
+        memo, shape = self.memo, (self._tiling.kept, self._sizes.positions)
+        losses = self._logits.new_empty(shape, dtype=self._wide)
+        bare_loss, stats = RowResults.empty(
+            losses, shape, memo.needs.sample_weight, self._options.return_stats
+        )
+        extras = Extras(self._sample_weight, RowResults(bare_loss, stats))
+        if self._tiling.is_sliced:
+            memo.carries = losses.new_empty(*shape, _C.CARRY_VALUES)
+        sums = scale = None
+        if holds and self._tiling.is_early:
+            sums, scale = self._new_sums(memo.state[0], extras, is_early=True)
+
+        def visit(tile: Tile) -> None:
+            logits, target, recipe, own_extras = self._kernel_arguments(tile, extras)
+            which_pass = _kernels.LOSS if sums is None else _kernels.LOSS_AND_GRADIENT
+            call = logits, target, self._operands.weight, None, recipe, own_extras
+            grad = None if sums is None else logits
+            losses[tile.rows] = _kernels.forward(which_pass, *call, grad, scale)[0]
+            if sums is not None:
+                sums.add(tile)
+            elif holds and self._tiling.is_one_tile and any(memo.needs[:5]):
+                memo.tile = tile
+
+        self._tiles.for_each(visit)
+        # Only now: if a tile runs out of memory, a later backward must not find half a sum.
+        memo.bare_loss, memo.sums = bare_loss, sums
+        return losses, list(stats)
+
+    def _walk_backward(
+        self, scale: Tensor, extras: Extras
+    ) -> tuple[Sums, Tensor | None, Tensor | None]:
+        """Also returns the gradients of the target and of the class weights."""
+        operands, needs, sizes = self._operands, self.memo.needs, self._sizes
+        held = self.memo.release()[0]
+        sums, lifted_scale = self._new_sums(scale, extras, is_early=False)
+        lifted = extras
+        if sums.scale is not None:
+            of_logsumexp, of_entropy = (
+                upstream if upstream is None else upstream / sums.scale
+                for upstream in (extras.logsumexp_upstream, extras.entropy_upstream)
+            )
+            lifted = Extras.of_backward(extras.sample_weight, of_logsumexp, of_entropy)
+        by_class = sizes.classes, sizes.positions
+        grad_target = operands.target.new_empty(sizes.tokens, *by_class) if needs.target else None
+        grad_weight = scale.new_zeros(by_class, dtype=self._wide) if needs.weight else None
+
+        def derive(tile: Tile, derivative: int, output: Tensor | None = None) -> Tensor:
+            own_scale, all_extras = (lifted_scale, lifted) if output is None else (scale, extras)
+            logits, target, recipe, own_extras = self._kernel_arguments(tile, all_extras)
+            upstream = own_scale.expand(self._tiling.kept, sizes.positions)[tile.rows]
+            call = logits, target, operands.weight, upstream, self.memo.state, recipe, own_extras
+            output = logits if output is None else output
+            return _kernels.backward(_kernels.GRADIENT, *call, output, derivative)
+
+        def visit(tile: Tile) -> None:
+            if grad_target is not None:
+                derive(tile, _kernels.OF_TARGET, grad_target[tile.rows, tile.classes])
+            if grad_weight is not None:
+                terms = grad_weight.new_empty(len(tile.logits), *grad_weight[tile.classes].shape)
+                derive(tile, _kernels.OF_WEIGHT, terms)
+                add_column_sums(grad_weight[tile.classes].flatten(), terms.flatten(1))
+            if needs.through_logits:
+                derive(tile, _kernels.OF_LOGITS)
+                sums.add(tile)
+
+        if held is not None:
+            visit(held)
+        elif any(needs[:5]):
+            self._tiles.for_each(visit)
+        weight = operands.weight
+        return (
+            sums,
+            None if grad_target is None else grad_target.view(operands.target.shape),
+            None if grad_weight is None or weight is None else grad_weight.sum(1).to(weight.dtype),
+        )
+
+    def _new_sums(self, scale: Tensor, extras: Extras, is_early: bool) -> tuple[Sums, Tensor]:
+        """Also returns the upstream gradient to give the kernels in place of `scale`."""
+        sizes, device = self._sizes, self._logits.device
+        lifts = sizes.dtype == torch.float16 or (is_early and sizes.dtype == torch.bfloat16)
+        if not lifts or self._tiling.kept * sizes.classes * sizes.positions == 0:
+            return Sums(self._tiling, device, None), scale
+        scale = scale.double()
+        factor = lift.choose(scale, extras, self._operands, self._settings, is_early)
+        return Sums(self._tiling, device, 1 / factor), scale * factor
+
+    def _kernel_arguments(
+        self, tile: Tile, extras: Extras
+    ) -> tuple[Tensor, Tensor, Recipe, Extras]:
+        rows, classes, dim = tile.rows, tile.classes, self._options.dim
+        logits = tile.logits.unflatten(1, (classes.stop - classes.start, self._sizes.positions))
+        if self._labels is not None:
+            target = self._labels[rows]
+        else:
+            target = self._operands.target.narrow(dim, classes.start, logits.shape[1])
+            target = take_tokens(target, dim, rows).reshape(logits.shape)
+        options = self._options._replace(dim=1, reduction=NONE, loss_dtype=self._wide)
+        part = Part(self.memo.carries, classes.start, self._sizes.classes)
+        return logits, target, Recipe.of(logits.shape, options), extras.of_tile(rows, part)
+
+    def _of_kept(self, values: Tensor | None) -> Tensor | None:
+        return None if values is None else self._keep(values)
+
+    def _keep(self, values: Tensor) -> Tensor:
+        values, kept = values.reshape(self._sizes.tokens, self._sizes.positions), self.memo.kept
+        return values.contiguous() if kept is None else values.index_select(0, kept)
+
+    def _of_all(self, values: Tensor, blank: int) -> Tensor:
+        if self.memo.kept is not None:
+            whole = values.new_full((self._sizes.tokens, self._sizes.positions), blank)
+            values = whole.index_copy_(0, self.memo.kept, values)
+        return values.view(row_shape(self._logits.shape, self._options.dim))

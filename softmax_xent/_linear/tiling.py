@@ -1,0 +1,210 @@
+"""How the logits are cut into tiles. A pure function of sizes, with every tuning number.
+
+The figures beside them are an H100's.
+"""
+
+import bisect
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from softmax_xent import _C
+from softmax_xent._linear import lift
+from softmax_xent._linear.call import Needs, Operands, Settings
+from softmax_xent._options import NONE, accumulator
+
+# With this many rows in a tile, adding to the float32 weight gradient hides behind its product.
+_GPU_TILE_ROWS = 4096
+_CPU_TILE_ROWS = 1024
+# Few classes take more rows, or launches would take longer than the products.
+_SMALLEST_TILE_BYTES = 128 << 20
+
+# A tile's side of this length makes the traffic of its float32 sums cost as much as one product.
+_BREAK_EVEN_SIDE = 512
+
+# cuBLAS takes 7 times as long on 50257 columns as on 50256, whatever their pitch. Narrow tiles are
+# bound by their launches instead.
+_WIDE = 1024
+_COLUMN_MULTIPLE = 8
+_PITCH_MULTIPLE = 64
+_SIDE_MULTIPLES = 128, _COLUMN_MULTIPLE, 1
+
+# Multiply-adds that take 30 µs over the three products, which a wait for the GPU would not repay.
+_WORTH_A_WAIT = 1 << 32
+
+
+class Sizes(NamedTuple):
+    """All that the choice depends on."""
+
+    tokens: int
+    classes: int
+    positions: int
+    hidden: int
+    dtype: torch.dtype
+    input_dtype: torch.dtype
+    weight_dtype: torch.dtype
+    on_gpu: bool
+    copies_weight: bool
+    target_copy_bytes: int  # for each logit
+    has_sample_weight: bool
+    has_stats: bool
+    is_reduced: bool
+    may_skip: bool
+    needs: Needs
+
+    @classmethod
+    def of(cls, operands: Operands, settings: Settings, needs: Needs) -> "Sizes":
+        input, weight, target = operands.input, operands.linear_weight, operands.target
+        tokens, soft = math.prod(input.shape[:-1]), target.is_floating_point()
+        may_skip = settings.skip_ignored and not soft
+        if may_skip and input.is_cuda:
+            capturing = torch.cuda.is_current_stream_capturing()
+            may_skip = tokens * weight.numel() >= _WORTH_A_WAIT and not capturing
+        is_dense = weight.is_contiguous() or (weight.dim() == 2 and weight.T.is_contiguous())
+        return cls(
+            tokens,
+            len(weight),
+            math.prod(weight.shape[1:-1]),
+            input.shape[-1],
+            settings.dtype,
+            input.dtype,
+            weight.dtype,
+            input.is_cuda,
+            weight.dtype != settings.dtype or not is_dense,
+            2 * target.itemsize if soft and not target.is_contiguous() else 0,
+            operands.sample_weight is not None,
+            settings.options.return_stats,
+            settings.options.reduction != NONE,
+            may_skip,
+            needs,
+        )
+
+
+class Tiling(NamedTuple):
+    sizes: Sizes
+    kept: int  # the tokens that are multiplied
+    rows: int
+    classes: int
+
+    @property
+    def is_sliced(self) -> bool:
+        return self.classes < self.sizes.classes
+
+    @property
+    def is_one_tile(self) -> bool:
+        return self.rows >= self.kept and not self.is_sliced
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the weight's gradient is one product that needs no scaling afterwards."""
+        return self.is_one_tile and self.sizes.dtype != torch.float16
+
+    @property
+    def is_early(self) -> bool:
+        """Whether forward can sum the gradients, for backward to scale. That saves a product."""
+        sizes, needs = self.sizes, self.sizes.needs
+        if self.is_direct or self.is_sliced or needs.target or needs.weight:
+            return False
+        is_accurate = sizes.dtype.itemsize > 2 or sizes.classes >= lift.fewest_classes(sizes.dtype)
+        return sizes.is_reduced and needs.through_logits and is_accurate
+
+    @property
+    def sums_weight_apart(self) -> bool:
+        sizes = self.sizes
+        rounded_once = self.is_direct and sizes.weight_dtype == sizes.dtype
+        return not rounded_once and sizes.weight_dtype != accumulator(sizes.dtype)
+
+    def row_ranges(self) -> list[slice]:
+        return _ranges(self.kept, self.rows)
+
+    def class_ranges(self) -> list[slice]:
+        return _ranges(self.sizes.classes, self.classes)
+
+    def cost(self) -> float:
+        """In products of the whole size."""
+        products = 3 if self.is_one_tile or self.is_early else 4
+        cut_sides = (self.rows < self.kept) / self.rows + self.is_sliced / self.classes
+        return products + _BREAK_EVEN_SIDE * cut_sides
+
+    def workspace(self) -> int:
+        """A bound on the bytes that either pass allocates, beyond what `memory_limit` exempts."""
+        sizes, needs = self.sizes, self.sizes.needs
+        own, wide = sizes.dtype.itemsize, accumulator(sizes.dtype).itemsize
+        width, all_columns = self.classes * sizes.positions, sizes.classes * sizes.positions
+        logits, inputs, weights = self.rows * width, self.rows * sizes.hidden, width * sizes.hidden
+
+        # Labels, their indices and the kernels' scratch; then losses, weights and upstream values.
+        values = 5 + 8 * sizes.has_sample_weight + 14 * sizes.has_stats
+        per_row = 48 + wide * (values + _C.CARRY_VALUES * self.is_sliced)
+        total = sizes.tokens * sizes.positions * per_row + 2 * wide * _C.STATE_DOUBLES + 1024
+        total += (width + all_columns * (2 + needs.linear_bias + 2 * needs.weight)) * wide
+
+        total += self.rows * (pitch(width) * own + 64) + logits * sizes.target_copy_bytes
+        total += 2 * inputs * max(own, sizes.input_dtype.itemsize) + logits * wide * needs.weight
+        total += weights * (
+            own * sizes.copies_weight + wide * needs.linear_weight * self.sums_weight_apart
+        )
+        if needs.input and sizes.may_skip:  # of float64 sums, only half are exempt
+            total += sizes.tokens * sizes.hidden * (wide - 4)
+        if not sizes.on_gpu:
+            return total + (logits + inputs + weights) * wide * (
+                own < wide and needs.through_logits
+            )
+        # The allocator rounds each tensor up to 512 bytes, and may add up to 1 MiB to a larger one.
+        gradients = sizes.hidden * (2 * sizes.tokens + all_columns) * wide * needs.through_logits
+        return total + (32 << 10) + min((total + gradients) >> 20, 8) * (1 << 20)
+
+
+def pitch(width: int) -> int:
+    return -(-width // _PITCH_MULTIPLE) * _PITCH_MULTIPLE if width >= _WIDE else width
+
+
+def column_runs(width: int) -> list[slice]:
+    """The parts of a tile that are multiplied apart."""
+    even = width - width % _COLUMN_MULTIPLE
+    return [slice(0, even), slice(even, width)] if _WIDE <= even < width else [slice(0, width)]
+
+
+def check_limit(sizes: Sizes, limit: int) -> None:
+    """It judges all the tokens, so that the verdict does not depend on the labels."""
+    tokens, classes = max(sizes.tokens, 1), max(sizes.classes, 1)
+    shapes = (1, 1), (1, classes), (tokens, classes)
+    least = min(Tiling(sizes, tokens, *shape).workspace() for shape in shapes)
+    if limit < least:
+        raise ValueError(f"memory_limit is {limit} bytes, but this call needs at least {least}")
+
+
+@functools.lru_cache(maxsize=256)
+def choose(sizes: Sizes, kept: int, limit: int | None) -> Tiling:
+    tokens, classes = max(kept, 1), max(sizes.classes, 1)
+    row_bytes = max(classes * sizes.positions * sizes.dtype.itemsize, 1)
+    usual_rows = _GPU_TILE_ROWS if sizes.on_gpu else _CPU_TILE_ROWS
+    usual_rows = min(tokens, max(usual_rows, _round_down(_SMALLEST_TILE_BYTES // row_bytes)))
+    usual, whole = Tiling(sizes, kept, usual_rows, classes), Tiling(sizes, kept, tokens, classes)
+    # One tile needs no float32 weight gradient, so it can have more rows in the same memory.
+    if whole.workspace() <= (usual.workspace() if limit is None else limit):
+        return whole
+    if limit is None:
+        return usual
+
+    def longest(most: int, with_side: Callable[[int], Tiling]) -> list[Tiling]:
+        side = bisect.bisect(range(1, most + 1), limit, key=lambda n: with_side(n).workspace())
+        return [with_side(side if side == most else _round_down(side))] if side else []
+
+    fitting = longest(min(usual_rows, tokens - 1), lambda rows: Tiling(sizes, kept, rows, classes))
+    for halvings in range(tokens.bit_length() + 1):
+        rows = -(-tokens >> halvings)
+        fitting += longest(classes - 1, functools.partial(Tiling, sizes, kept, rows))
+    return min(fitting, key=Tiling.cost)
+
+
+def _round_down(side: int) -> int:
+    return next((side - side % step for step in _SIDE_MULTIPLES if side >= step), 0)
+
+
+def _ranges(length: int, step: int) -> list[slice]:
+    """At least one, so that an empty problem is walked like any other."""
+    return [slice(start, min(start + step, length)) for start in range(0, max(length, 1), step)]

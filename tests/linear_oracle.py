@@ -1,0 +1,121 @@
+"""The linear form in torch's own operations, and ways to make ours cut its logits into tiles."""
+
+import contextlib
+import re
+from unittest import mock
+
+import pytest
+import torch
+from torch.nn import functional
+
+from softmax_xent import linear_cross_entropy
+from softmax_xent._linear import tiling
+
+# The most rows and classes in a tile.
+CUTS = {"whole": (None, None), "rows": (5, None), "classes": (None, 7), "both": (5, 7)}
+
+
+@contextlib.contextmanager
+def cut_into(rows, classes):
+    def choose(sizes, kept, limit):
+        sides = (kept, rows), (sizes.classes, classes)
+        return tiling.Tiling(sizes, kept, *(max(min(all, most or all), 1) for all, most in sides))
+
+    with mock.patch.object(tiling, "choose", choose), mock.patch.object(tiling, "_WORTH_A_WAIT", 0):
+        yield
+
+
+def least_limit(*arguments, **options):
+    with pytest.raises(ValueError, match="memory_limit is 0 bytes") as error:
+        linear_cross_entropy(*arguments, **options, memory_limit=0)
+    return int(re.search(r"at least (\d+)", str(error.value))[1])
+
+
+def layer(batch, hidden, classes, dtype=torch.float32, positions=()):
+    """An input, a weight and a bias whose logits are about 3 × normal, and labels."""
+    input, bias = torch.randn(*batch, hidden), torch.randn(classes, *positions)
+    weight = torch.randn(classes, *positions, hidden) * 3 / hidden**0.5
+    labels = torch.randint(classes, (*batch, *positions))
+    labels.view(-1)[1::4] = -100
+    return *(t.to(dtype).requires_grad_() for t in (input, weight, bias)), labels
+
+
+def unfused(
+    input, linear_weight, target, *, linear_bias=None, weight=None, reduction="mean",
+    ignore_index=None, label_smoothing=0.0, sample_weight=1.0, normalizer=None, logit_scale=1.0,
+    softcap=None, z_loss=0.0, return_stats=False, **_,
+):  # fmt: skip
+    """Returns the loss and any differentiable stats, in at least float32."""
+    bias = None if linear_bias is None else linear_bias.flatten()
+    z = functional.linear(input, linear_weight.flatten(0, -2), bias)
+    z = z.to(torch.promote_types(z.dtype, torch.float32)) * logit_scale
+    z = z if softcap is None else softcap * torch.tanh(z / softcap)
+    dim, soft = input.dim() - 1, target.is_floating_point()
+    z = z.unflatten(-1, linear_weight.shape[:-1]).movedim(dim, -1)
+    flat_target = (
+        target.movedim(dim, -1).to(z.dtype).reshape(-1, z.shape[-1])
+        if soft
+        else target.flatten().long()
+    )
+    weight = z.new_ones(z.shape[-1]) if weight is None else weight.to(z.dtype)
+    ignore_index = -100 if ignore_index is None else ignore_index
+    rows = functional.cross_entropy(
+        z.reshape(-1, z.shape[-1]), flat_target, weight,
+        ignore_index=ignore_index, reduction="none", label_smoothing=label_smoothing,
+    ).view(z.shape[:-1])  # fmt: skip
+    kept = torch.ones_like(rows, dtype=torch.bool) if soft else target != ignore_index
+    logsumexp, entropy = z.logsumexp(-1) * kept, -(z.softmax(-1) * z.log_softmax(-1)).sum(-1) * kept
+    loss = (rows + z_loss * logsumexp**2) * sample_weight
+    if reduction != "none":
+        count = normalizer or (rows.numel() if soft else weight[target[kept]].sum())
+        loss = loss.sum() / (count if reduction == "mean" else 1)
+    return (loss, logsumexp, entropy) if return_stats else (loss,)
+
+
+def fused(*arguments, function=linear_cross_entropy, **options):
+    if not options.get("return_stats"):
+        return (function(*arguments, **options),)
+    loss, stats = function(*arguments, **options)
+    return loss, stats.logsumexp, stats.entropy
+
+
+def results_and_gradients(function, arguments, options, upstreams):
+    results = function(*arguments, **options)
+    leaves = [t for t in (*arguments, *options.values()) if getattr(t, "requires_grad", False)]
+    upstreams = [u.to(result.dtype) for u, result in zip(upstreams, results, strict=False)]
+    return *results, *torch.autograd.grad(results[: len(upstreams)], leaves, upstreams)
+
+
+def in_float64(value):
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+        return value
+    return value.detach().double().requires_grad_(value.requires_grad)
+
+
+def error(actual, expected):
+    assert actual.shape == expected.shape
+    return float(
+        (actual.detach() - expected.detach()).norm() / expected.detach().norm().clamp(min=1e-300)
+    )
+
+
+def check_linear(*arguments, upstream=0.75, through_stats=True, autocast=None, **options):
+    """Judges each result and gradient by its norm-wise error against float64.
+
+    Half-precision logits round within the product, so there the bar is unfused torch's error.
+    """
+    wide = list(map(in_float64, arguments)), {k: in_float64(v) for k, v in options.items()}
+    results = unfused(*wide[0], **wide[1])[: 3 if through_stats else 1]
+    upstreams = [upstream * (1 + torch.rand(r.shape) * r.dim()).float() for r in results]
+    expected = results_and_gradients(unfused, *wide, upstreams)
+    dtype = autocast or arguments[0].dtype
+    options = {"loss_dtype": torch.promote_types(dtype, torch.float32)} | options
+    with torch.autocast(arguments[0].device.type, autocast, enabled=autocast is not None):
+        ours = results_and_gradients(fused, arguments, options, upstreams)
+        theirs = results_and_gradients(unfused, arguments, options, upstreams)
+    for place, (our, their, exact) in enumerate(zip(ours, theirs, expected, strict=True)):
+        allowed = 1e-12 if our.dtype == torch.float64 else 1e-5
+        if dtype.itemsize == 2:
+            allowed += 1.1 * error(their, exact)
+        assert our.dtype == their.dtype
+        assert error(our, exact) <= allowed, f"result or gradient {place}"
