@@ -9,12 +9,17 @@ PREPARE := $(PYTHON) tools/prepare_env.py $(VENV)
 BUILD := $(RUN) python setup.py --quiet build_ext --inplace
 CXX_FILES = $(shell find csrc tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo test benchmark install-test cpp-test lint clean
+.PHONY: demo demo-gpt test benchmark install-test cpp-test lint clean
 
 demo:
 	$(PREPARE) demo
 	$(BUILD)
 	$(RUN) python examples/mnist.py $(ARGS)
+
+demo-gpt:
+	$(PREPARE)
+	$(BUILD)
+	$(RUN) python examples/gpt.py $(ARGS)
 
 test:
 	$(PREPARE) test benchmark

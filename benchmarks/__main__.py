@@ -9,15 +9,19 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import contenders, report
-from benchmarks.cases import SUITES
+from benchmarks import contenders, linear, report
+from benchmarks.cases import SUITES, LinearCase
 from benchmarks.measure import measure
 from softmax_xent._self_check import hardware
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    peers = [name for name in contenders.installed() if name != contenders.OURS]
+    peers = [
+        name
+        for name in contenders.installed() | linear.installed()
+        if not name.startswith(contenders.OURS)
+    ]
     device = "cuda" if torch.cuda.is_available() else "cpu"
     suites = [name for name, suite in SUITES.items() if suite.device == device]
     cases = sorted({case.name for suite in SUITES.values() for case in suite.cases})
@@ -27,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="a folder")
     arguments = parser.parse_args()
     if device == "cpu" and any(SUITES[name].device == "cuda" for name in arguments.suites):
-        parser.error("--suites: only cpu can run without a GPU")
+        parser.error("--suites: only cpu and cpu-linear can run without a GPU")
     if find_spec("matplotlib") is None:
         parser.error("the chart needs matplotlib: pip install matplotlib")
     return arguments
@@ -43,7 +47,12 @@ def main() -> None:
         for case in suite.cases:
             if case.name in arguments.cases:
                 print(f"{name}: {case.name}", file=sys.stderr, flush=True)
-                results.append(measure(suite, case, [contenders.OURS, *arguments.peers]))
+                names = [contenders.OURS, *arguments.peers]
+                if isinstance(case, LinearCase):
+                    results.append(linear.measure(suite, case, names))
+                else:
+                    known = [name for name in names if name in contenders.installed()]
+                    results.append(measure(suite, case, known))
         if not results:
             continue
         title = f"{suite.title}: {hardware(suite.device)}, torch {torch.__version__}"

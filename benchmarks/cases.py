@@ -1,7 +1,7 @@
 """The problems that are timed."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,11 @@ class Inputs(NamedTuple):
     options: dict[str, Any]
 
 
+def _labels(classes: int, shape: Sequence[int], ignored: float, device: str) -> Tensor:
+    labels = torch.randint(classes, tuple(shape), device=device)
+    return labels.masked_fill_(torch.rand(labels.shape, device=device) < ignored, -100)
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -26,6 +31,8 @@ class Case:
     ignored: float = 0.0
     weighted: bool = False
     smoothing: float = 0.0
+    sample_weighted: bool = False
+    extras: dict[str, Any] = field(default_factory=dict)  # options that torch's loss lacks
     reduction: str = "mean"
     inplace: bool = False
     gradient: bool = True
@@ -42,9 +49,10 @@ class Case:
         if self.target_dtype:
             target = torch.empty_like(logits, dtype=self.target_dtype).normal_(std=3).softmax(1)
         else:
-            target = torch.randint(classes, logits.shape[:1] + logits.shape[2:], device=device)
-            target[torch.rand(target.shape, device=device) < self.ignored] = -100
-        options: dict[str, Any] = {"reduction": self.reduction}
+            target = _labels(classes, logits.shape[:1] + logits.shape[2:], self.ignored, device)
+        options: dict[str, Any] = {"reduction": self.reduction, **self.extras}
+        if self.sample_weighted:
+            options["sample_weight"] = torch.rand(target.shape, device=device) + 0.5
         if self.weighted:
             options["weight"] = torch.rand(classes, dtype=self.dtype, device=device) + 0.5
         if self.smoothing:
@@ -52,11 +60,30 @@ class Case:
         return Inputs(logits.requires_grad_(self.gradient), target, options)
 
 
+@dataclass(frozen=True)
+class LinearCase:
+    name: str
+    tokens: int
+    hidden: int
+    classes: int
+    dtype: torch.dtype = BF16
+    ignored: float = 0.0
+    quack_chunk: int = 4096
+
+    def make_inputs(self, device: str) -> tuple[Tensor, Tensor, Tensor]:
+        """An input and a weight whose logits are about 3 × normal, and labels."""
+        torch.manual_seed(0)
+        input = torch.randn(self.tokens, self.hidden, dtype=self.dtype, device=device)
+        weight = input.new_empty(self.classes, self.hidden).normal_(std=3 / self.hidden**0.5)
+        labels = _labels(self.classes, [self.tokens], self.ignored, device)
+        return input.requires_grad_(), weight.requires_grad_(), labels
+
+
 class Suite(NamedTuple):
     title: str
     device: str
     clock: str  # a key of timing.CLOCKS
-    cases: list[Case]
+    cases: Sequence[Case | LinearCase]
 
 
 def _channels_last(logits: Tensor) -> Tensor:
@@ -64,6 +91,8 @@ def _channels_last(logits: Tensor) -> Tensor:
 
 
 _LLAMA3 = Case("llama3", (8192, 128256), BF16)
+_SCALED = {"logit_scale": 0.7, "z_loss": 1e-4}
+_LLAMA3_8B = LinearCase("llama3-8b", 8192, 4096, 128256, quack_chunk=8192)  # 4096 fails
 _TINY = [
     Case("few-rows", (16, 151936), BF16),
     Case("imagenet", (1024, 1000), FP32, smoothing=0.1),
@@ -105,6 +134,23 @@ SUITES = {
         Case("gpt2-shifted", (16, 1025, 50257), BF16, view=lambda x: x[:, :-1].transpose(1, 2)),
         Case("gpt2-padded", (16384, 50304), BF16, view=lambda x: x[:, :50257]),
     ]),
+    "extras": Suite("Options that torch's loss lacks", "cuda", "events", [
+        replace(_LLAMA3, name="llama3-scale-z-weights", extras=_SCALED, sample_weighted=True),
+        replace(_LLAMA3, name="llama3-z-smoothing", extras={"z_loss": 1e-4}, smoothing=0.1),
+        replace(_LLAMA3, name="llama3-softcap", extras={"softcap": 30.0}),
+        replace(_LLAMA3, name="llama3-stats", extras={"return_stats": True}),
+        replace(
+            _LLAMA3, name="llama3-everything", sample_weighted=True, smoothing=0.1,
+            extras={"softcap": 30.0, "return_stats": True, **_SCALED},
+        ),
+    ]),
+    "linear": Suite("Linear layer and loss", "cuda", "events", [
+        _LLAMA3_8B,
+        replace(_LLAMA3_8B, name="llama3-8b-half-ignored", ignored=0.5),
+        LinearCase("gemma2-2b", 8192, 2304, 256000),
+        LinearCase("qwen-0.5b", 16384, 896, 151936),
+        LinearCase("gpt2", 16384, 768, 50257),
+    ]),
     "host": Suite("Tiny GPU calls, by the host's clock", "cuda", "host", _TINY),
     "cpu": Suite("CPU", "cpu", "host", [
         Case("llama2-fp32", (1024, 32000), FP32),
@@ -113,5 +159,8 @@ SUITES = {
         Case("short-rows", (1048576, 10), FP32),
         Case("cityscapes", (2, 19, 512, 1024), FP32),
         Case("mnist", (100, 10), FP32),
+    ]),
+    "cpu-linear": Suite("Linear layer and loss, on the CPU", "cpu", "host", [
+        LinearCase("small-gpt", 2048, 128, 50257, FP32),
     ]),
 }  # fmt: skip

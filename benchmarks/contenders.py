@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch.nn import functional
 import softmax_xent
 from benchmarks.cases import Case, Inputs
 
-Loss = Callable[..., Tensor]
+Loss = Callable[..., Any]
 Step = Callable[[], object]
 
 OURS = "softmax_xent"
@@ -20,6 +21,33 @@ OURS = "softmax_xent"
 
 class Unsupported(Exception):
     """The implementation has no such feature."""
+
+
+def torch_loss(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    reduction: str,
+    sample_weight: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    return_stats: bool = False,
+    **options: Any,
+) -> Any:
+    """What a user of torch writes for the options that it lacks, where every row counts alike."""
+    z = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    z = z if logit_scale == 1 else z * logit_scale
+    z = z if softcap is None else softcap * torch.tanh(z / softcap)
+    rows = functional.cross_entropy(z, target, reduction="none", **options)
+    rows = rows + z_loss * z.logsumexp(1).square() if z_loss else rows
+    rows = rows if sample_weight is None else rows * sample_weight
+    loss = rows.mean() if reduction == "mean" else rows
+    if not return_stats:
+        return loss
+    z = z.detach()
+    logsumexp = z.logsumexp(1)
+    return loss, (logsumexp, logsumexp - (z.softmax(1) * z).sum(1), z.argmax(1))
 
 
 def training_step(
@@ -32,7 +60,8 @@ def training_step(
 
     def step() -> tuple[Tensor, Tensor | None]:
         leaf = _Intermediate.apply(logits) if case.inplace else logits
-        loss = scaled = loss_function(leaf, target, **options)
+        result = loss_function(leaf, target, **options)
+        loss = scaled = result[0] if isinstance(result, tuple) else result
         if not case.gradient:
             return loss, None
         if case.reduction == "none":
@@ -54,6 +83,8 @@ class _Intermediate(torch.autograd.Function):
 
 def _needs_plain_rows(case: Case, inputs: Inputs) -> None:
     logits = inputs.logits
+    if case.extras or case.sample_weighted:
+        raise Unsupported
     if not logits.is_cuda or logits.dim() != 2 or case.target_dtype or not logits.is_contiguous():
         raise Unsupported
 
@@ -61,14 +92,22 @@ def _needs_plain_rows(case: Case, inputs: Inputs) -> None:
 def _ours(case: Case, inputs: Inputs) -> list[Loss]:
     if case.inplace:
         return [partial(softmax_xent.cross_entropy, inplace_backward=True)]
-    return [_compile(softmax_xent.cross_entropy) if case.compiled else softmax_xent.cross_entropy]
+    return [
+        compile_for_each_shape(softmax_xent.cross_entropy)
+        if case.compiled
+        else softmax_xent.cross_entropy
+    ]
+
+
+def _torch(case: Case, inputs: Inputs) -> list[Loss]:
+    return [torch_loss if case.extras or case.sample_weighted else functional.cross_entropy]
 
 
 def _compiled(case: Case, inputs: Inputs) -> list[Loss]:
-    return [_compile(functional.cross_entropy)]
+    return [compile_for_each_shape(*_torch(case, inputs))]
 
 
-def _compile(loss: Loss) -> Loss:
+def compile_for_each_shape(loss: Loss) -> Loss:
     # Every shape gets its own graph, and keeps it for the rest of the process.
     limits = torch._dynamo.config
     limits.recompile_limit = limits.accumulated_recompile_limit = 10_000
@@ -95,7 +134,7 @@ def installed() -> dict[str, Callable[[Case, Inputs], list[Loss]]]:
     """Each name gives the settings to try, of which the fastest counts."""
     contenders: dict[str, Callable[[Case, Inputs], list[Loss]]] = {
         OURS: _ours,
-        "torch": lambda case, inputs: [functional.cross_entropy],
+        "torch": _torch,
         "torch.compile": _compiled,
     }
     if find_spec("liger_kernel"):

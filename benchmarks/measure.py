@@ -1,11 +1,12 @@
 """Checks our result on a case, then times every implementation on it."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from benchmarks import contenders, timing
 from benchmarks.cases import Case, Inputs, Suite
@@ -15,10 +16,24 @@ from benchmarks.cases import Case, Inputs, Suite
 class Result:
     case: str
     shape: str
-    copy_ms: float
+    floor_ms: float
     ms: dict[str, float] = field(default_factory=dict)
     extra_bytes: dict[str, int] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    floor: str = "copy"  # the least that any implementation must do
+
+    @contextmanager
+    def trying(self, name: str) -> Iterator[None]:
+        """A peer's failure is a result, and ours an error."""
+        try:
+            yield
+        except contenders.Unsupported:
+            pass
+        except Exception as error:
+            if name.startswith(contenders.OURS):
+                raise
+            self.failures[name] = f"{type(error).__name__}: {str(error)[:200]}"
+            print(f"{name} failed on {self.case}: {self.failures[name]}", file=sys.stderr)
 
 
 def verify(case: Case, inputs: Inputs) -> None:
@@ -47,13 +62,16 @@ def verify(case: Case, inputs: Inputs) -> None:
         part = slice(start, start + batch)
         wide = logits.detach()[part].double().requires_grad_()
         labels = target[part].double() if case.target_dtype else target[part]
-        rows = functional.cross_entropy(
-            wide, labels, weight, reduction="none", label_smoothing=case.smoothing
-        )
+        of_part = options | {"weight": weight, "reduction": "none", "return_stats": False}
+        if case.sample_weighted:
+            of_part["sample_weight"] = options["sample_weight"][part]
+        rows = contenders.torch_loss(wide, labels, **of_part)
         losses.append(rows.detach())
         if grad is not None:
             (expected,) = torch.autograd.grad(rows.sum() * scale, wide)
-            _assert_close(grad[part], expected, wide.detach().softmax(1) * scale)
+            z = wide.detach() * options.get("logit_scale", 1)
+            z = cap * torch.tanh(z / cap) if (cap := options.get("softcap")) else z
+            _assert_close(grad[part], expected, z.softmax(1) * scale)
     total = torch.cat(losses) if case.reduction == "none" else torch.cat(losses).sum() / count
     _assert_close(loss.detach(), total, total)
 
@@ -74,13 +92,13 @@ def measure(suite: Suite, case: Case, names: list[str]) -> Result:
     shape = "×".join(map(str, dense.shape)) + " " + str(case.dtype).removeprefix("torch.")
     result = Result(case.name, shape, clock(dense.clone))
     if suite.clock == "graph":  # a graph's copy node is slower than a plain copy at some sizes
-        result.copy_ms = min(result.copy_ms, timing.by_events(dense.clone))
+        result.floor_ms = min(result.floor_ms, timing.by_events(dense.clone))
     del dense
 
     rivals = {}
     for name in names:
         inputs = case.make_inputs(suite.device)  # some overwrite their logits
-        try:
+        with result.trying(name):
             if name == "Liger" and suite.clock == "graph":  # it waits for the GPU
                 continue
             losses = contenders.installed()[name](case, inputs)
@@ -90,12 +108,5 @@ def measure(suite: Suite, case: Case, names: list[str]) -> Result:
                 rivals[name] = best
             if suite.device == "cuda":
                 result.extra_bytes[name] = timing.extra_memory(best)
-        except contenders.Unsupported:
-            continue
-        except Exception as error:
-            if name == contenders.OURS:
-                raise
-            result.failures[name] = f"{type(error).__name__}: {str(error)[:200]}"
-            print(f"{name} failed on {case.name}: {result.failures[name]}", file=sys.stderr)
     result.ms.update(zip(rivals, timing.by_host_in_turns(list(rivals.values())), strict=True))
     return result

@@ -15,8 +15,8 @@ def _milliseconds(value: float) -> str:
 
 
 def table(results: list[Result]) -> str:
-    names = _names(results)
-    rows = [["case", "logits", "copy", *names, "× copy", "× faster than the best peer"]]
+    names, floor = _names(results), results[0].floor
+    rows = [["case", "shape", floor, *names, f"× {floor}", "× faster than the best peer"]]
     for result in results:
         cells = [
             _milliseconds(result.ms[name]) if name in result.ms
@@ -24,9 +24,9 @@ def table(results: list[Result]) -> str:
             for name in names
         ]  # fmt: skip
         ours = result.ms[OURS]
-        peers = [ms for name, ms in result.ms.items() if name != OURS]
-        ratios = [f"{ours / result.copy_ms:.2f}", f"{min(peers) / ours:.2f}" if peers else "–"]
-        rows.append([result.case, result.shape, _milliseconds(result.copy_ms), *cells, *ratios])
+        peers = [ms for name, ms in result.ms.items() if not name.startswith(OURS)]
+        ratios = [f"{ours / result.floor_ms:.2f}", f"{min(peers) / ours:.2f}" if peers else "–"]
+        rows.append([result.case, result.shape, _milliseconds(result.floor_ms), *cells, *ratios])
     return _markdown(rows)
 
 
@@ -54,11 +54,11 @@ def chart(results: list[Result], title: str, path: Path) -> None:
     for offset, name in enumerate(names):
         timed = [(index, r) for index, r in enumerate(results) if name in r.ms]
         positions = [index + (offset - (len(names) - 1) / 2) * width for index, _ in timed]
-        bars = axes.bar(positions, [r.ms[name] / r.copy_ms for _, r in timed], width, label=name)
+        bars = axes.bar(positions, [r.ms[name] / r.floor_ms for _, r in timed], width, label=name)
         axes.bar_label(bars, fmt="%.2f" if name == OURS else "%.1f", fontsize=6.5)
     axes.axhline(1, color="black", linewidth=0.6, linestyle="--")
     axes.set_xticks(range(len(results)), [r.case for r in results], rotation=15)
-    axes.set(title=title, ylabel="time ÷ one copy of the logits")
+    axes.set(title=title, ylabel=f"time ÷ {results[0].floor}")
     figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
     figure.savefig(path, dpi=110)
 
@@ -78,7 +78,7 @@ def sweep_chart(results: dict[str, dict[str, dict[int, Result]]], title: str, pa
             for name in _names(list(points.values())):
                 timed = {value: r.ms[name] for value, r in points.items() if name in r.ms}
                 axes.loglog(list(timed), list(timed.values()), ".-", ms=3, lw=1, label=name)
-            copies = [r.copy_ms for r in points.values()]
+            copies = [r.floor_ms for r in points.values()]
             axes.loglog(list(points), copies, "k--", lw=0.6, label="copy")
             axes.set_xlabel(axis)
     handles, labels = grid[0][0].get_legend_handles_labels()

@@ -1,15 +1,17 @@
-"""python -m softmax_xent, the benchmark, and a build that lacks its CUDA kernels."""
+"""python -m softmax_xent, the benchmark, the GPT example, and a build without CUDA."""
 
 import json
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 import softmax_xent
-from benchmarks import cases, measure, report, sweep
+from benchmarks import cases, linear, measure, report, sweep
 from softmax_xent import _C, _kernels, _self_check
 
 
@@ -58,6 +60,38 @@ def test_benchmark_refuses_to_time_a_wrong_result():
     suite = cases.SUITES["cpu"]
     with pytest.raises(AssertionError, match="not timed"):
         measure.measure(suite, suite.cases[-1], ["softmax_xent"])
+
+
+def test_linear_benchmark_times_only_a_right_result(monkeypatch):
+    suite, case = (
+        cases.SUITES["cpu-linear"],
+        cases.LinearCase("tiny", 20, 8, 50, torch.float32, 0.5),
+    )
+    names = ["softmax_xent", "torch", "F.linear_cross_entropy"]
+    result = linear.measure(suite, case, names)
+    assert result.ms.keys() == {linear.OURS_WITH_LIMIT, *names} & linear.installed().keys()
+    assert "| GEMMs |" in report.table([result])
+    right = softmax_xent.linear_cross_entropy
+    monkeypatch.setattr(softmax_xent, "linear_cross_entropy", partial(right, logit_scale=1.001))
+    with pytest.raises(AssertionError, match="not timed"):
+        linear.measure(suite, case, names)
+
+
+def test_benchmark_checks_the_options_that_torch_lacks():
+    for case in cases.SUITES["extras"].cases:
+        case = replace(case, shape=(8, 300))
+        measure.verify(case, case.make_inputs("cpu"))
+
+
+def test_gpt_example_learns_a_file_alike_in_every_way(tmp_path):
+    (tmp_path / "text").write_text("the same few words, again and again. " * 20)
+    sizes = ["--steps", 5, "--batch", 2, "--context", 8, "--layers", 1]
+    result = run_module("examples.gpt", "--device", "cpu", "--text", tmp_path / "text", *sizes)
+    assert result.returncode == 0, result.stderr
+    rows = {line[:16].strip(): line[16:].split() for line in result.stdout.splitlines()}
+    assert float(rows["7"][2]) < float(rows["0"][2])
+    assert len(rows["tokens a second"]) == len(rows["peak MiB"]) == 3
+    assert "at most 0.00% apart" in result.stdout
 
 
 @pytest.mark.cuda
