@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,7 +63,11 @@ def verify(case: Case, inputs: Inputs) -> None:
         part = slice(start, start + batch)
         wide = logits.detach()[part].double().requires_grad_()
         labels = target[part].double() if case.target_dtype else target[part]
-        of_part = options | {"weight": weight, "reduction": "none", "return_stats": False}
+        of_part: dict[str, Any] = options | {
+            "weight": weight,
+            "reduction": "none",
+            "return_stats": False,
+        }
         if case.sample_weighted:
             of_part["sample_weight"] = options["sample_weight"][part]
         rows = contenders.torch_loss(wide, labels, **of_part)

@@ -41,10 +41,10 @@ class CrossEntropy(torch.autograd.Function):
         target: Tensor,
         weight: Tensor | None,
         normalizer: Tensor | None,
-        recipe: Recipe,
-        inplace_backward: bool,
         sample_weight: Tensor | None,
+        settings: tuple[Recipe, bool],  # as one, since autograd looks at each argument
     ) -> Any:
+        recipe, inplace_backward = settings
         which_pass, grad, guess, extras = _kernels.LOSS, None, None, NO_EXTRAS
         inplace = inplace_backward and _may_overwrite(input, target, weight, sample_weight)
         # The pass depends on the problem alone, so the loss's bits never depend on the guess.
@@ -54,42 +54,38 @@ class CrossEntropy(torch.autograd.Function):
                 grad = guess.grad
         if sample_weight is not None or recipe.has_extras:
             extras = Extras.of_forward(
-                input, sample_weight, recipe.options, ctx.needs_input_grad[6]
+                input, sample_weight, recipe.options, ctx.needs_input_grad[4]
             )
         loss, state = _kernels.forward(
             which_pass, input, target, weight, normalizer, recipe, extras, grad
         )
         ctx.save_for_backward(input, target, weight, normalizer, sample_weight)
-        bare_loss, stats = extras.results
-        ctx.call, ctx.guess = (recipe, state, inplace, bare_loss), guess
-        if not stats:
+        ctx.call, ctx.guess = (recipe, state, inplace, extras.results.bare_loss), guess
+        if extras is NO_EXTRAS or not extras.results.stats:
             return loss
         ctx.set_materialize_grads(False)  # stats that are only logged must not spoil the guess
-        return loss, *stats
+        return loss, *extras.results.stats
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None, *of_stats: Tensor | None) -> tuple[Any, ...]:
+    def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
         input, target, weight, normalizer, sample_weight = ctx.saved_tensors
         recipe, state, inplace, bare_loss = ctx.call
         needs = ctx.needs_input_grad
         # Autograd clones a gradient that anybody else refers to, and a second backward must not
         # write to one that it has handed out.
         guess, ctx.guess = ctx.guess, None
-        if needs_reference(upstream, *of_stats):
+        if needs_reference(upstreams):
+            function = partial(_reference.results, options=recipe.options)
             tensors = input, target, weight, normalizer, sample_weight
-            *grads, grad_sample_weight = _reference.gradients(
-                partial(_reference.results, options=recipe.options),
-                tensors, (*needs[:4], needs[6]), (upstream, *of_stats),
-            )  # fmt: skip
-            return *grads, None, None, grad_sample_weight
+            return *_reference.gradients(function, tensors, needs[:5], upstreams), None
 
-        extras, grad_sample_weight = NO_EXTRAS, None
-        if sample_weight is not None or of_stats:
-            extras = Extras.of_backward(sample_weight, *of_stats)
+        upstream, extras, grad_sample_weight = upstreams[0], NO_EXTRAS, None
+        if sample_weight is not None or recipe.has_extras:
+            extras = Extras.of_backward(sample_weight, *upstreams[1:])
         if upstream is None:
             upstream = state.new_zeros(())
             recipe = Recipe.of(input.shape, recipe.options.without_denominator())
-        elif needs[6]:
+        elif needs[4]:
             scale = _kernels.row_scale(upstream, state, recipe.options)
             grad_sample_weight = _kernels.sample_weight_gradient(bare_loss, scale)
 
@@ -99,15 +95,15 @@ class CrossEntropy(torch.autograd.Function):
         if not needs[0]:
             grad = None
         elif guess is not None:
-            spoilt = of_stats and extras.has_upstreams
+            spoilt = extras is not NO_EXTRAS and extras.has_upstreams
             which_pass = _kernels.GRADIENT if spoilt else _kernels.GRADIENT_UNLESS_GUESSED
             grad = _kernels.backward(which_pass, *call, guess.grad)
-        elif inplace and _is_last_use(input, upstream, *of_stats):
+        elif inplace and _is_last_use(input, *upstreams):
             grad = _kernels.backward(_kernels.GRADIENT, *call, input.detach())
             torch.autograd.graph.increment_version(input)
         else:
             grad = _kernels.backward(_kernels.GRADIENT, *call, torch.empty_like(input))
-        return grad, grad_target, grad_weight, None, None, None, grad_sample_weight
+        return grad, grad_target, grad_weight, None, grad_sample_weight, None
 
 
 # Function.apply only adds a check for torch.func, which never comes this way, and microseconds.
@@ -119,7 +115,7 @@ def _is_last_use(input: Tensor, *upstreams: Tensor | None) -> bool:
     return not retained and not _overlaps(input, *upstreams)
 
 
-def needs_reference(*upstreams: Tensor | None) -> bool:
+def needs_reference(upstreams: tuple[Tensor | None, ...]) -> bool:
     """Whether somebody looks into this backward pass: a second derivative, or a transform."""
     for upstream in upstreams:
         if upstream is not None and (

@@ -59,9 +59,8 @@ def cross_entropy(
     if type(inplace_backward) is not bool:
         _checks.check_flags(inplace_backward=inplace_backward)
     tracing = is_compiling()
-    suits_kernels = _routing.suits_kernels(
-        tracing, input, target, weight, normalizer, sample_weight
-    )
+    tensors = input, target, weight, normalizer, sample_weight
+    suits_kernels = _routing.suits_kernels(input, tensors, tracing)
     recipe = _checked_recipe(facts) if suits_kernels and not tracing else None
     options = _checks.check_facts(*facts) if recipe is None else recipe.options
     rank = input.dim()
@@ -83,7 +82,7 @@ def cross_entropy(
         _kernels.before_cuda_call()
     if is_grad_enabled():
         results = _eager.apply(
-            input, target, weight, normalizer, recipe, inplace_backward, sample_weight
+            input, target, weight, normalizer, sample_weight, (recipe, inplace_backward)
         )
         return present(results) if return_stats else results
     extras = _kernels.NO_EXTRAS
@@ -140,7 +139,8 @@ def loss_and_grad(
         scale = _checks.check_number("grad_scale", grad_scale, input)
         _checks.check_out(out, accumulate, input)
         tracing = is_compiling()
-        if _routing.suits_kernels(tracing, input, target, weight, normalizer, sample_weight, out):
+        tensors = input, target, weight, normalizer, sample_weight, out
+        if _routing.suits_kernels(input, tensors, tracing):
             run = _traced.one_pass if tracing else _one_pass.by_kernels
         else:
             run, target = _one_pass.by_reference, _routing.vetted(input, target, options, tracing)

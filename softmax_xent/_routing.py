@@ -8,19 +8,19 @@ from torch.autograd import forward_ad
 from softmax_xent import _C, _traced
 from softmax_xent._options import Options
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def _is_plain(tensor: Tensor | None, tracing: bool) -> bool:
+def _is_plain(tensor: Tensor, tracing: bool) -> bool:
     # torch.export passes tensors of its own types.
     return type(tensor) in _PLAIN_TYPES or (tracing and not hasattr(tensor, "__tensor_flatten__"))
 
 
-def suits_kernels(tracing: bool, input: Tensor, *others: Tensor | None) -> bool:
+def suits_kernels(input: Tensor, tensors: tuple[Tensor | None, ...], tracing: bool) -> bool:
     if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
-    for tensor in input, *others:
-        if type(tensor) not in _PLAIN_TYPES and not _is_plain(tensor, tracing):
+    for tensor in tensors:
+        if tensor is not None and type(tensor) is not Tensor and not _is_plain(tensor, tracing):
             return False
     return input.is_cuda or input.is_cpu
 

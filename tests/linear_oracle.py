@@ -118,4 +118,4 @@ def check_linear(*arguments, upstream=0.75, through_stats=True, autocast=None, *
         if dtype.itemsize == 2:
             allowed += 1.1 * error(their, exact)
         assert our.dtype == their.dtype
-        assert error(our, exact) <= allowed, f"result or gradient {place}"
+        assert error(our, exact) <= allowed, f"{place}: {error(our, exact)} > {allowed}"

@@ -130,8 +130,8 @@ def test_backward_frees_what_forward_held(planned_device):
     input, weight, _, labels = layer((16,), 40, 500)
     with Meter() as meter:
         loss = linear_cross_entropy(input, weight, labels)
-        torch.autograd.grad(loss, (input, weight))
-    assert meter.bytes < 16 * 500
+        grads = torch.autograd.grad(loss, (input, weight))
+    assert meter.bytes - sum(grad.nbytes for grad in grads) < 16 * 500
 
 
 def variants(tokens, hidden, classes, dtype):

@@ -20,7 +20,9 @@ from oracle import (
     labels_for,
     peaked,
     probabilities_for,
+    softmax_of,
     target_of,
+    through_autograd,
     without_a_guess,
 )
 from torch.autograd import gradcheck, gradgradcheck
@@ -184,22 +186,23 @@ class TestHardRows:
 
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
     def test_confident_whether_right_or_wrong(self, device, classes, dtype):
-        input, labels = torch.zeros(6, classes, dtype=dtype), torch.tensor([1, 2] * 3)
-        input[:, 1] = 40
-        for options in ({}, {"logit_scale": 0.7}, {"softcap": 30.0}):
+        input, labels = torch.zeros(40, classes, dtype=dtype), torch.tensor([1, 2] * 20)
+        input[:, 1] = torch.linspace(36, 46, 40)
+        for options in ({}, {"logit_scale": 0.7}, {"softcap": 30.0}, {"softcap": 100.0}):
+            expected, _ = exact(input, labels, reduction="none", **options)
             options |= {"reduction": "none", "loss_dtype": torch.float32}
-            loss, _, entropy = results_of(input, labels, **options)
-            alone = cross_entropy(input, labels, **options)
-            del options["loss_dtype"]
-            expected, _ = exact(input, labels, **options)
-            for actual in (loss, alone):
-                assert_matches(actual, expected, dtype)
-            assert 0 < entropy[0] < 1e-5
-            assert_stats_match(
-                cross_entropy(input, labels, return_stats=True, **options)[1],
-                input,
-                labels,
-                **options,
+            loss, stats = cross_entropy(input, labels, return_stats=True, **options)
+            alone, grad = through_autograd(input, labels, **options)
+            assert_matches(loss, expected, dtype)
+            assert_matches(alone, expected, dtype)
+            assert_stats_match(stats, input, labels, **options)
+            # The label's tiny gradient is the others' with the sign turned, but for the slopes.
+            slopes = softmax_of(
+                input.double(), options.get("logit_scale", 1), options.get("softcap")
+            ).slope
+            of_z = grad / slopes
+            torch.testing.assert_close(
+                -of_z[::2, 1], of_z[::2, 0] * (classes - 1), rtol=1e-2, atol=0
             )
 
     @pytest.mark.parametrize("mask", [-math.inf, torch.finfo(torch.float32).min])
@@ -215,7 +218,7 @@ class TestHardRows:
             input = torch.full((5, classes), -math.inf, dtype=dtype)
             for target in (torch.zeros(5, dtype=torch.long), torch.full(input.shape, 1 / classes)):
                 loss = cross_entropy(input, target, softcap=3.0, loss_dtype=torch.float32)
-                assert_near(loss, math.log(classes), 1e-5)
+                assert_matches(loss, exact(torch.zeros_like(input), target)[0], dtype)
 
     def test_nan_stays_nan(self, device, classes):
         input, labels = peaked((5, classes), torch.bfloat16), torch.zeros(5, dtype=torch.long)

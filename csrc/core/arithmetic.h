@@ -81,6 +81,8 @@ struct Math {
 
   static XENT_INLINE Whole bits_of(V x) { return bit_cast<Whole>(x); }
   static XENT_INLINE V with_bits(Whole bits) { return bit_cast<V>(bits); }
+  static XENT_INLINE V multiply_add(V a, V b, V c) { return std::fma(a, b, c); }
+
   static XENT_INLINE V abs(V x) { return std::fabs(x); }
   static XENT_INLINE V with_sign_of(V magnitude, V x) { return std::copysign(magnitude, x); }
   static XENT_INLINE V log(V x) { return std::log(x); }

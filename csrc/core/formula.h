@@ -189,7 +189,7 @@ class Formula {
       if constexpr (!may_read_targets(kProfile)) {
         const V term = term_of(shift);
         V value = term * (row.mass * row.scale_over_sum + row.lift);
-        if constexpr (spreads_mass(kProfile)) value -= share(batch[i]) * row.scale;
+        if constexpr (spreads_mass(kProfile)) value -= batch[i].weight * (spread_ * row.scale);
         values[i] = with_entropy(value, row, term, shift) * shifts.slopes[i];
       } else if (derivative() == Derivative::kLogits) {
         values[i] = gradient(row, batch[i].logit, shift, share(batch[i])) * shifts.slopes[i];

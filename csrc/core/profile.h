@@ -1,5 +1,5 @@
 // The closed list of per-element work that kernels are compiled for.
-// Whatever costs once a row is a run-time value, which only the plainest profile goes without.
+// Whatever costs once a row is a run-time value, which only the two plainest go without.
 #pragma once
 
 #include <cstdint>
@@ -10,10 +10,11 @@ namespace xent {
 
 enum class Profile : uint8_t {
   kLabel,             // all of a row's target mass lies on its label
-  kScaled,            // and, as in all below, a logit scale, z-loss and sample weights
+  kScaled,            // and a logit scale, z-loss and sample weights
   kCapped,            // kScaled under a small softcap, on halves
   kStats,             // kScaled with the entropy and the argmax
-  kSmoothed,          // kScaled with an equal share of the mass on every class
+  kOnlySmoothed,      // kLabel with an equal share of the mass on every class
+  kSmoothed,          // kScaled with that share
   kSmoothedWeighted,  // or a share that follows the class weights
   kDense,             // probability targets, in the logits' type or its accumulator's
   kFull,              // any mix of the above, decided at run time
@@ -24,7 +25,9 @@ enum class Profile : uint8_t {
 // two float32 ulps of a z of 16.
 constexpr double kLargestQuickCap = 64;
 
-XENT_INLINE constexpr bool may_scale(Profile profile) { return profile != Profile::kLabel; }
+XENT_INLINE constexpr bool may_scale(Profile profile) {
+  return profile != Profile::kLabel && profile != Profile::kOnlySmoothed;
+}
 
 XENT_INLINE constexpr bool may_cap(Profile profile) {
   return profile == Profile::kCapped || profile >= Profile::kFull;
@@ -34,7 +37,9 @@ XENT_INLINE constexpr bool may_keep_stats(Profile profile) {
   return profile == Profile::kStats || profile >= Profile::kFull;
 }
 
-XENT_INLINE constexpr bool spreads_mass(Profile profile) { return profile >= Profile::kSmoothed; }
+XENT_INLINE constexpr bool spreads_mass(Profile profile) {
+  return profile >= Profile::kOnlySmoothed;
+}
 
 XENT_INLINE constexpr bool may_read_weights(Profile profile) {
   return profile >= Profile::kSmoothedWeighted;
@@ -71,18 +76,19 @@ XENT_INLINE Profile profile_of(const Problem& problem) {
   if (odd_target || !problem.from_logits || problem.derivative != Derivative::kLogits) {
     return Profile::kGeneral;
   }
+  const bool plain = extras.rate == 1 && extras.z_loss == 0 &&
+                     extras.rows.sample_weight == nullptr && !problem.is_slice();
   if (spreads_mass(problem)) {
     if (extras.capped || extras.keeps_stats) return Profile::kFull;
     if (!problem.has_labels()) return Profile::kDense;
-    return problem.weight != nullptr ? Profile::kSmoothedWeighted : Profile::kSmoothed;
+    if (problem.weight != nullptr) return Profile::kSmoothedWeighted;
+    return plain ? Profile::kOnlySmoothed : Profile::kSmoothed;
   }
   if (extras.capped) {
     const bool quick = size_of(logits) == 2 && extras.rate <= kLargestQuickCap;
     return quick && !extras.keeps_stats ? Profile::kCapped : Profile::kFull;
   }
   if (extras.keeps_stats) return Profile::kStats;
-  const bool plain = extras.rate == 1 && extras.z_loss == 0 &&
-                     extras.rows.sample_weight == nullptr && !problem.is_slice();
   return plain ? Profile::kLabel : Profile::kScaled;
 }
 

@@ -43,16 +43,13 @@ class Transform {
     if (!caps()) return result;
 
     V decays[kCount];
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) decays[i] = Math<V>::exp(-Math<V>::abs(logits[i]), steepness_);
     V inverses[kCount];
+    invert_one_plus(decays, inverses);
     XENT_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      decays[i] = Math<V>::exp(-Math<V>::abs(logits[i]), steepness_);
-      inverses[i] = 1 + decays[i];
-    }
-    invert(inverses);
-    XENT_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      V magnitude = (1 - decays[i]) * inverses[i];
+      V magnitude = Math<V>::multiply_add(-decays[i], inverses[i], inverses[i]);
       if constexpr (!kQuick) {
         const V u = Math<V>::abs(logits[i]) * (steepness_ / 2);
         magnitude = u < static_cast<Scalar>(kTanhSeriesLimit) ? tanh_series<Scalar>(u) : magnitude;
@@ -60,7 +57,7 @@ class Transform {
       // The sign comes last. A product could fuse with a later subtraction, and equal logits would
       // then not cancel.
       result.values[i] = Math<V>::with_sign_of(magnitude, logits[i]);
-      result.slopes[i] = decays[i] * inverses[i] * inverses[i];
+      result.slopes[i] = decays[i] * (inverses[i] * inverses[i]);
     }
     return result;
   }
@@ -76,18 +73,18 @@ class Transform {
 
   // Exponentials and reciprocals share a unit that bounds a capped walk, so two share a reciprocal.
   template <int kCount>
-  static XENT_INLINE void invert(V (&values)[kCount]) {
+  static XENT_INLINE void invert_one_plus(const V (&values)[kCount], V (&inverses)[kCount]) {
     if constexpr (kQuick && kCount % 2 == 0) {
       XENT_UNROLL
       for (int i = 0; i < kCount; i += 2) {
-        const V first = values[i];
-        const V both = Math<V>::reciprocal(first * values[i + 1]);
-        values[i] = both * values[i + 1];
-        values[i + 1] = both * first;
+        const V second = 1 + values[i + 1];
+        const V both = Math<V>::reciprocal(Math<V>::multiply_add(values[i], second, second));
+        inverses[i] = both * second;
+        inverses[i + 1] = Math<V>::multiply_add(values[i], both, both);
       }
     } else {
       XENT_UNROLL
-      for (V& value : values) value = Math<V>::reciprocal(value);
+      for (int i = 0; i < kCount; ++i) inverses[i] = Math<V>::reciprocal(1 + values[i]);
     }
   }
 

@@ -56,6 +56,7 @@ struct VectorMath {
 
   static XENT_INLINE Whole bits_of(V x) { return reinterpret_cast<Whole>(x); }
   static XENT_INLINE V with_bits(Whole bits) { return reinterpret_cast<V>(bits); }
+  static XENT_INLINE V multiply_add(V a, V b, V c) { return a * b + c; }
   static XENT_INLINE V abs(V x) { return from_bits(bits(x) & ~kSign); }
 
   static XENT_INLINE V with_sign_of(V magnitude, V x) {

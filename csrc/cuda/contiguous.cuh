@@ -19,13 +19,14 @@ __device__ __forceinline__ const T* stage_slice(const T* slice, int length, cons
 }
 
 template <class V, Span kSpan, bool kStaged>
-__global__ void __launch_bounds__(resident_threads(kStaged, sizeof(typename V::Logit)))
+__global__ void __launch_bounds__(resident_threads(kStaged, sizeof(typename V::Logit), V::kProfile))
     contiguous_rows(const __grid_constant__ Job job) {
   using Logit = typename V::Logit;
   using Target = typename V::Target;
   using Acc = typename V::Acc;
   // 64 bytes a thread in flight, of all arrays together. More would spill registers.
-  constexpr int kDepth = may_read_weights(V::kProfile) ? 2 : 4;
+  constexpr int kFullDepth = V::kProfile == Profile::kFull ? 1 : 2;
+  constexpr int kDepth = may_read_weights(V::kProfile) ? kFullDepth : 4;
   const Problem& problem = job.problem;
   const Plan& plan = job.plan;
   const auto label_of = [&](int64_t index) {
@@ -58,8 +59,10 @@ __global__ void __launch_bounds__(resident_threads(kStaged, sizeof(typename V::L
     if constexpr (kStaged) {
       const int wanted = row.kept() ? length : 0;
       walk.logits = stage_slice(walk.logits, wanted, problem.logits, plan.logits, plan, team);
-      if (reads_targets<V::kProfile>(problem)) {
-        walk.targets = stage_slice(walk.targets, wanted, problem.target, plan.target, plan, team);
+      if constexpr (may_read_targets(V::kProfile)) {
+        const int of_target = reads_targets<V::kProfile>(problem) ? wanted : 0;
+        walk.targets =
+            stage_slice(walk.targets, of_target, problem.target, plan.target, plan, team);
       }
     }
     first_row += plan.clusters * team.per_block();

@@ -30,6 +30,9 @@ Profile compiled_profile(const Plan& plan, const Problem& problem) {
   if (least == Profile::kLabel || least == Profile::kGeneral) return least;
   if (plan.kernel == Kernel::kStrided) return Profile::kGeneral;
   if (problem.is_slice()) return least <= Profile::kCapped ? least : Profile::kFull;
+  // Skipping what is seldom used costs kHeld 0.2 µs, and the other kernels nothing.
+  if (plan.kernel == Kernel::kHeld) return may_scale(least) ? Profile::kFull : least;
+  if (least == Profile::kOnlySmoothed) return Profile::kSmoothed;
   // The three after kLabel are for vocabularies, whose rows take whole blocks.
   const bool takes_blocks =
       (plan.kernel == Kernel::kStaged || plan.kernel == Kernel::kStreamed) && !plan.within_warp();
@@ -51,8 +54,8 @@ bool suits(const Plan& plan, const Problem& problem) {
            (plan.within_warp() || plan.lanes >= kWarpSize);
   }
   if (plan.kernel != Kernel::kTiled) {
-    const int most =
-        resident_threads(plan.kernel == Kernel::kStaged, size_of(problem.logits.dtype));
+    const int most = resident_threads(plan.kernel == Kernel::kStaged, size_of(problem.logits.dtype),
+                                      plan.profile);
     return contiguous && plan.threads <= most && (plan.within_warp() || plan.lanes == plan.threads);
   }
   // A tile's gradient is rounded before it is stored, so adding it would round twice.
@@ -191,9 +194,9 @@ bool lay_out(Plan& plan, const Problem& problem, const Device& device) {
 }
 
 std::string to_string(const Plan& plan) {
-  static constexpr const char* kProfiles[] = {"label", "scaled",   "capped",
-                                              "stats", "smoothed", "smoothed_weighted",
-                                              "dense", "full",     "general"};
+  static constexpr const char* kProfiles[] = {
+      "label", "scaled", "capped", "stats", "only_smoothed", "smoothed", "smoothed_weighted",
+      "dense", "full",   "general"};
   std::ostringstream text;
   text << "kernel=" << kKernelNames[static_cast<int>(plan.kernel)]
        << " profile=" << kProfiles[static_cast<int>(plan.profile)] << " threads=" << plan.threads

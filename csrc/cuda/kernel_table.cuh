@@ -78,7 +78,7 @@ const void* walking_kernel(const Problem& problem, const Plan& plan) {
   if (plan.kernel == Kernel::kHeld) {
     if (plan.profile == Profile::kFull) return held_kernel<Variant<T, Profile::kFull>>(plan);
     return plan.profile == Profile::kLabel ? held_kernel<Variant<T, Profile::kLabel>>(plan)
-                                           : held_kernel<Variant<T, Profile::kSmoothed>>(plan);
+                                           : held_kernel<Variant<T, Profile::kOnlySmoothed>>(plan);
   }
   if (plan.kernel == Kernel::kStrided) {
     return plan.profile == Profile::kLabel

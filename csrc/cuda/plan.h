@@ -24,9 +24,11 @@ constexpr int kHeldPacks = 16;
 constexpr int kMostHoldingThreads = 512;
 
 // The threads of kStaged or kStreamed that a multiprocessor has registers for. With any fewer
-// registers, float64 spills in its inner loop, and staging leaves no L1 for that.
-XENT_INLINE constexpr int resident_threads(bool staged, int element_bytes) {
-  return staged && element_bytes == 8 ? 768 : kMaxThreads;
+// registers, float64, a cap and the stats spill in their inner loops, and staging leaves no L1 for
+// that.
+XENT_INLINE constexpr int resident_threads(bool staged, int element_bytes, Profile profile) {
+  const bool heavy = element_bytes == 8 || may_cap(profile) || may_keep_stats(profile);
+  return staged && heavy ? 768 : kMaxThreads;
 }
 
 // Labels that one thread of the counting kernel has in flight.

@@ -45,7 +45,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
         memo: Memo = ctx.memo
-        if _eager.needs_reference(*upstreams):
+        if _eager.needs_reference(upstreams):
             memo.release()
             return *_reference_gradients(ctx, upstreams), None, None
         passes = Passes(Operands(*ctx.saved_tensors), ctx.settings, memo.needs, memo)

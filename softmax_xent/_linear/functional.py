@@ -66,7 +66,7 @@ def linear_cross_entropy(
     )
     settings = Settings(logits.dtype, memory_limit, skip_ignored, checked)
     tracing = torch.compiler.is_compiling()
-    if not _routing.suits_kernels(tracing, *operands):
+    if not _routing.suits_kernels(input, operands, tracing):
         operands = operands._replace(target=_routing.vetted(logits, target, checked, tracing))
         return present(autograd.by_reference(operands, settings))
     run = autograd.traced if tracing else autograd.eager

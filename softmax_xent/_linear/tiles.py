@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from softmax_xent._linear.call import Operands
 from softmax_xent._linear.tiling import Tiling, column_runs, pitch
@@ -50,19 +51,28 @@ class Tiles:
 
     def for_each(self, visit: Callable[[Tile], object]) -> None:
         tiling = self._tiling
-        size = tiling.rows * pitch(tiling.classes * tiling.sizes.positions)
+        size = tiling.rows * tiling.widest_pitch
         memory = self._operands.input.new_empty(size, dtype=self._dtype)
         for classes in tiling.class_ranges():
-            linear_weight = self._linear_weight(classes)
+            layer = self._layer(classes)
             for rows in tiling.row_ranges():
-                visit(self._tile(rows, classes, linear_weight, memory))
-            del linear_weight  # before the next is made
+                visit(self._tile(rows, classes, *layer, memory))
+            del layer  # before the next is made
 
-    def _linear_weight(self, classes: slice) -> Tensor:
-        part = self._operands.linear_weight[classes]
-        if self._tiling.sizes.copies_weight:
-            part = part.new_empty(part.shape, dtype=self._dtype).copy_(part)
-        return part.flatten(0, -2)
+    def _layer(self, classes: slice) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias of some columns. Beside a bias, both are padded to the pitch:
+        torch adds a bias before it rounds only where the result is contiguous."""
+        weight, bias = self._operands.linear_weight[classes], self._operands.linear_bias
+        width, hidden = weight.shape[:-1].numel(), weight.shape[-1]
+        padded = width if bias is None else pitch(width)
+        if bias is not None:
+            bias = functional.pad(bias[classes].flatten().to(self._dtype), (0, padded - width))
+        if padded == width and not self._tiling.sizes.copies_weight:
+            return weight.flatten(0, -2), bias
+        copy = weight.new_empty(padded, hidden, dtype=self._dtype)
+        copy[:width].view(weight.shape).copy_(weight)
+        copy[width:].zero_()
+        return copy, bias
 
     def _input(self, rows: slice) -> Tensor:
         whole = self._operands.input
@@ -74,15 +84,17 @@ class Tiles:
         input = input.to(self._dtype)  # frees the copy before
         return input.contiguous()
 
-    def _tile(self, rows: slice, classes: slice, linear_weight: Tensor, memory: Tensor) -> Tile:
-        input, bias = self._input(rows), self._operands.linear_bias
-        width = len(linear_weight)
-        logits = memory.as_strided((len(input), width), (pitch(width), 1))
-        if bias is not None:
-            bias = bias[classes].flatten().to(self._dtype)
-        for run in column_runs(width):
-            if bias is None:
-                torch.mm(input, linear_weight[run].T, out=logits[:, run])
-            else:
-                torch.addmm(bias[run], input, linear_weight[run].T, out=logits[:, run])
-        return Tile(rows, classes, input, linear_weight, logits)
+    def _tile(
+        self, rows: slice, classes: slice, weight: Tensor, bias: Tensor | None, memory: Tensor
+    ) -> Tile:
+        input, width = (
+            self._input(rows),
+            (classes.stop - classes.start) * self._tiling.sizes.positions,
+        )
+        logits = memory[: len(input) * pitch(width)].view(len(input), pitch(width))
+        if bias is None:
+            for run in column_runs(width):
+                torch.mm(input, weight[run].T, out=logits[:, run])
+        else:
+            torch.addmm(bias, input, weight.T, out=logits)
+        return Tile(rows, classes, input, weight[:width], logits[:, :width])

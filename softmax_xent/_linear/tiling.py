@@ -48,6 +48,7 @@ class Sizes(NamedTuple):
     weight_dtype: torch.dtype
     on_gpu: bool
     copies_weight: bool
+    may_pad_weight: bool
     target_copy_bytes: int  # for each logit
     has_sample_weight: bool
     has_stats: bool
@@ -64,16 +65,19 @@ class Sizes(NamedTuple):
             capturing = torch.cuda.is_current_stream_capturing()
             may_skip = tokens * weight.numel() >= _WORTH_A_WAIT and not capturing
         is_dense = weight.is_contiguous() or (weight.dim() == 2 and weight.T.is_contiguous())
+        positions = math.prod(weight.shape[1:-1])
+        has_odd_tiles = positions > 1 or pitch(len(weight)) != len(weight)
         return cls(
             tokens,
             len(weight),
-            math.prod(weight.shape[1:-1]),
+            positions,
             input.shape[-1],
             settings.dtype,
             input.dtype,
             weight.dtype,
             input.is_cuda,
             weight.dtype != settings.dtype or not is_dense,
+            has_odd_tiles and operands.linear_bias is not None,
             2 * target.itemsize if soft and not target.is_contiguous() else 0,
             operands.sample_weight is not None,
             settings.options.return_stats,
@@ -112,6 +116,11 @@ class Tiling(NamedTuple):
         return sizes.is_reduced and needs.through_logits and is_accurate
 
     @property
+    def widest_pitch(self) -> int:
+        width = self.classes * self.sizes.positions
+        return width + _PITCH_MULTIPLE * (width >= _WIDE)
+
+    @property
     def sums_weight_apart(self) -> bool:
         sizes = self.sizes
         rounded_once = self.is_direct and sizes.weight_dtype == sizes.dtype
@@ -133,7 +142,7 @@ class Tiling(NamedTuple):
         """A bound on the bytes that either pass allocates, beyond what `memory_limit` exempts."""
         sizes, needs = self.sizes, self.sizes.needs
         own, wide = sizes.dtype.itemsize, accumulator(sizes.dtype).itemsize
-        width, all_columns = self.classes * sizes.positions, sizes.classes * sizes.positions
+        width, all_columns = self.widest_pitch, sizes.classes * sizes.positions
         logits, inputs, weights = self.rows * width, self.rows * sizes.hidden, width * sizes.hidden
 
         # Labels, their indices and the kernels' scratch; then losses, weights and upstream values.
@@ -142,10 +151,11 @@ class Tiling(NamedTuple):
         total = sizes.tokens * sizes.positions * per_row + 2 * wide * _C.STATE_DOUBLES + 1024
         total += (width + all_columns * (2 + needs.linear_bias + 2 * needs.weight)) * wide
 
-        total += self.rows * (pitch(width) * own + 64) + logits * sizes.target_copy_bytes
+        total += self.rows * 64 + logits * (own + sizes.target_copy_bytes)
         total += 2 * inputs * max(own, sizes.input_dtype.itemsize) + logits * wide * needs.weight
         total += weights * (
-            own * sizes.copies_weight + wide * needs.linear_weight * self.sums_weight_apart
+            own * (sizes.copies_weight or sizes.may_pad_weight)
+            + wide * needs.linear_weight * self.sums_weight_apart
         )
         if needs.input and sizes.may_skip:  # of float64 sums, only half are exempt
             total += sizes.tokens * sizes.hidden * (wide - 4)
@@ -159,13 +169,14 @@ class Tiling(NamedTuple):
 
 
 def pitch(width: int) -> int:
-    return -(-width // _PITCH_MULTIPLE) * _PITCH_MULTIPLE if width >= _WIDE else width
+    is_odd = width >= _WIDE and width % _COLUMN_MULTIPLE
+    return -(-width // _PITCH_MULTIPLE) * _PITCH_MULTIPLE if is_odd else width
 
 
 def column_runs(width: int) -> list[slice]:
     """The parts of a tile that are multiplied apart."""
     even = width - width % _COLUMN_MULTIPLE
-    return [slice(0, even), slice(even, width)] if _WIDE <= even < width else [slice(0, width)]
+    return [slice(0, width)] if pitch(width) == width else [slice(0, even), slice(even, width)]
 
 
 def check_limit(sizes: Sizes, limit: int) -> None:
@@ -192,7 +203,7 @@ def choose(sizes: Sizes, kept: int, limit: int | None) -> Tiling:
 
     def longest(most: int, with_side: Callable[[int], Tiling]) -> list[Tiling]:
         side = bisect.bisect(range(1, most + 1), limit, key=lambda n: with_side(n).workspace())
-        return [with_side(side if side == most else _round_down(side))] if side else []
+        return [with_side(_round_down(side))] if side else []
 
     fitting = longest(min(usual_rows, tokens - 1), lambda rows: Tiling(sizes, kept, rows, classes))
     for halvings in range(tokens.bit_length() + 1):
