@@ -132,7 +132,9 @@ def measure(suite: Suite, case: LinearCase, names: list[str]) -> Result:
             steps[name] = step
 
     if suite.device == "cuda":
-        turns = [[timing.by_events(step) for step in steps.values()] for _ in range(TURNS)]
+        turns = [
+            [timing.by_events_under_load(step) for step in steps.values()] for _ in range(TURNS)
+        ]
         times = [statistics.median(own) for own in zip(*turns, strict=True)]
     else:
         times = timing.by_host_in_turns(list(steps.values()), TURNS)

@@ -33,6 +33,17 @@ def by_events(step: Step, repeats: int = 20) -> float:
     return float(statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])))
 
 
+def by_events_under_load(step: Step, seconds: float = 0.6) -> float:
+    """Products reach a GPU's power limit. Its clock then follows the last half second's work, so a
+    step would seem quicker after a frugal one."""
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        step()
+        step()
+        torch.cuda.synchronize()
+    return by_events(step)
+
+
 def by_graph(step: Step, repeats: int = 50) -> float:
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())

@@ -133,11 +133,14 @@ class Passes:
         extras = Extras(self._sample_weight, RowResults(bare_loss, stats))
         if self._tiling.is_sliced:
             memo.carries = losses.new_empty(*shape, _C.CARRY_VALUES)
-        sums = scale = None
-        if holds and self._tiling.is_early:
-            sums, scale = self._new_sums(memo.state[0], extras, is_early=True)
+        is_early, sums, scale = holds and self._tiling.is_early, None, None
 
         def visit(tile: Tile) -> None:
+            nonlocal sums, scale
+            if (
+                is_early and sums is None
+            ):  # no sooner, since the GPU may be idle until the first tile
+                sums, scale = self._new_sums(memo.state[0], extras, is_early=True)
             logits, target, recipe, own_extras = self._kernel_arguments(tile, extras)
             which_pass = _kernels.LOSS if sums is None else _kernels.LOSS_AND_GRADIENT
             call = logits, target, self._operands.weight, None, recipe, own_extras
