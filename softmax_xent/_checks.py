@@ -116,7 +116,7 @@ def check_facts(
             "target has the shape of input, so it must hold class probabilities in a floating "
             f"point dtype, but it is {target_dtype}"
         )
-    dim = _class_axis(dim, len(shape))
+    dim = class_axis(dim, len(shape))
     if dtype not in FLOAT_DTYPES:
         raise NotImplementedError(f"input must be float16, bfloat16, float32 or float64: {dtype}")
     if shape[dim] > _C.MAX_CLASSES:
@@ -287,7 +287,7 @@ def _check_extras(
             raise ValueError(f"{name} needs logits, but from_logits is False")
 
 
-def _class_axis(dim: int | None, rank: int) -> int:
+def class_axis(dim: int | None, rank: int) -> int:
     if rank == 0:
         raise IndexError("input has no dimensions, so it has no class axis")
     if dim is None:

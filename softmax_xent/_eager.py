@@ -11,11 +11,11 @@ from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from softmax_xent import _guess, _kernels, _memory, _reference
-from softmax_xent._kernels import NO_EXTRAS, Extras, Recipe
+from softmax_xent._kernels import NO_EXTRAS, Extras, Part, Recipe
 from softmax_xent._options import NONE
 
 
-def _may_overwrite(input: Tensor, *others: Tensor | None) -> bool:
+def may_overwrite(input: Tensor, *others: Tensor | None) -> bool:
     """Whether autograd's version check would catch anybody who still needs the logits."""
     producer = (input if input._base is None else input._base).grad_fn
     if producer is None or _guess.under_saved_tensor_hooks() or _memory.may_overlap_itself(input):
@@ -46,7 +46,7 @@ class CrossEntropy(torch.autograd.Function):
     ) -> Any:
         recipe, inplace_backward = settings
         which_pass, grad, guess, extras = _kernels.LOSS, None, None, NO_EXTRAS
-        inplace = inplace_backward and _may_overwrite(input, target, weight, sample_weight)
+        inplace = inplace_backward and may_overwrite(input, target, weight, sample_weight)
         # The pass depends on the problem alone, so the loss's bits never depend on the guess.
         if recipe.options.reduction != NONE and ctx.needs_input_grad[0]:
             which_pass = _kernels.LOSS_AND_GUESS
@@ -60,7 +60,7 @@ class CrossEntropy(torch.autograd.Function):
             which_pass, input, target, weight, normalizer, recipe, extras, grad
         )
         ctx.save_for_backward(input, target, weight, normalizer, sample_weight)
-        ctx.call, ctx.guess = (recipe, state, inplace, extras.results.bare_loss), guess
+        ctx.call, ctx.guess = (recipe, state, inplace, extras.results.bare_loss, None), guess
         if extras is NO_EXTRAS or not extras.results.stats:
             return loss
         ctx.set_materialize_grads(False)  # stats that are only logged must not spoil the guess
@@ -69,7 +69,7 @@ class CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
         input, target, weight, normalizer, sample_weight = ctx.saved_tensors
-        recipe, state, inplace, bare_loss = ctx.call
+        recipe, state, inplace, bare_loss, part = ctx.call
         needs = ctx.needs_input_grad
         # Autograd clones a gradient that anybody else refers to, and a second backward must not
         # write to one that it has handed out.
@@ -80,8 +80,8 @@ class CrossEntropy(torch.autograd.Function):
             return *_reference.gradients(function, tensors, needs[:5], upstreams), None
 
         upstream, extras, grad_sample_weight = upstreams[0], NO_EXTRAS, None
-        if sample_weight is not None or recipe.has_extras:
-            extras = Extras.of_backward(sample_weight, *upstreams[1:])
+        if sample_weight is not None or recipe.has_extras or part:
+            extras = Extras.of_backward(sample_weight, *upstreams[1:])._replace(part=part or Part())
         if upstream is None:
             upstream = state.new_zeros(())
             recipe = Recipe.of(input.shape, recipe.options.without_denominator())

@@ -70,6 +70,8 @@ def cross_entropy(
         sample_weight = _checks.check_sample_weight(sample_weight, input, options.dim)
 
     if not suits_kernels:
+        if way := _routing.for_dtensors(tensors):
+            return present(way.results(input, target, weight, normalizer, sample_weight, options))
         target = _routing.vetted(input, target, options, tracing)
         return present(
             _reference.results(input, target, weight, normalizer, sample_weight, options)
@@ -142,6 +144,8 @@ def loss_and_grad(
         tensors = input, target, weight, normalizer, sample_weight, out
         if _routing.suits_kernels(input, tensors, tracing):
             run = _traced.one_pass if tracing else _one_pass.by_kernels
+        elif way := _routing.for_dtensors(tensors):
+            run = way.one_pass
         else:
             run, target = _one_pass.by_reference, _routing.vetted(input, target, options, tracing)
         return run(

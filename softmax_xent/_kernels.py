@@ -82,6 +82,7 @@ class Part(NamedTuple):
     """Where the logits lie, if they are a slice of the classes. See csrc/core/slice.h."""
 
     carries: Tensor | None = None
+    other_carries: Tensor | None = None
     first_class: int = 0
     all_classes: int = 0
 
@@ -121,7 +122,7 @@ class Extras(NamedTuple):
             RowResults(cut(self.results.bare_loss), [stat[rows] for stat in self.results.stats]),
             cut(self.logsumexp_upstream),
             cut(self.entropy_upstream),
-            part._replace(carries=cut(part.carries)),
+            part._replace(carries=cut(part.carries), other_carries=cut(part.other_carries)),
         )
 
     @property

@@ -1,5 +1,8 @@
 """Which calls the kernels can take, and what the others need before they go to the reference."""
 
+import sys
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active
@@ -23,6 +26,16 @@ def suits_kernels(input: Tensor, tensors: tuple[Tensor | None, ...], tracing: bo
         if tensor is not None and type(tensor) is not Tensor and not _is_plain(tensor, tracing):
             return False
     return input.is_cuda or input.is_cpu
+
+
+def for_dtensors(tensors: tuple[Tensor | None, ...]) -> Any:
+    """The module for them, if there are any. Importing it takes most of a second."""
+    dtensor = sys.modules.get("torch.distributed.tensor")
+    if dtensor is None or not any(isinstance(tensor, dtensor.DTensor) for tensor in tensors):
+        return None
+    from softmax_xent import _dtensor
+
+    return _dtensor
 
 
 def vetted(input: Tensor, target: Tensor, options: Options, tracing: bool) -> Tensor:

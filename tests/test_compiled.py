@@ -363,7 +363,7 @@ def operator_calls(on, reduction, soft):
         ("backward", *first, upstream, out, recipe.choices | _kernels.GRADIENT, *last),
         (
             "walk", *first, recipe.choices | _kernels.LOSS, -100, 0.1, *CONSTANTS.values(),
-            weight, weights, None, None, loss, None, rows, *[None] * 6, 0, 0,
+            weight, weights, None, None, loss, None, rows, *[None] * 7, 0, 0,
         ),
         ("loss", *leaves, None, *options[:6]),
         ("results", *leaves, None, None, True, *options),

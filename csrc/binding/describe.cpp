@@ -143,6 +143,12 @@ void describe_rows(const RowTensors& tensors, const Describer& describer, Proble
       data(tensors.entropy, "entropy", true, wide),
       static_cast<int64_t*>(data(tensors.argmax, "argmax", true, DType::kInt64))};
   problem.extras.carries = data(tensors.carries, "carries", true, wide, kCarryValues);
+  if (tensors.other_carries != nullptr && problem.rows > 0) {
+    const int64_t slices = tensors.other_carries->numel() / (problem.rows * kCarryValues);
+    problem.extras.other_slices = static_cast<int32_t>(slices);
+    problem.extras.other_carries =
+        data(tensors.other_carries, "other_carries", false, wide, slices * kCarryValues);
+  }
 }
 
 }  // namespace

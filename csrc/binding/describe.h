@@ -20,6 +20,7 @@ struct RowTensors {
   const Tensor* entropy = nullptr;
   const Tensor* argmax = nullptr;
   const Tensor* carries = nullptr;
+  const Tensor* other_carries = nullptr;
 };
 
 struct Tensors {

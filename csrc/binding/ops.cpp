@@ -115,8 +115,8 @@ void walk(const Tensor& input, const Tensor& target, const Tensor& state, int64_
           const MaybeTensor& output, const MaybeTensor& loss, const MaybeTensor& normalizer,
           const MaybeTensor& bare_loss, const MaybeTensor& logsumexp, const MaybeTensor& entropy,
           const MaybeTensor& argmax, const MaybeTensor& logsumexp_upstream,
-          const MaybeTensor& entropy_upstream, const MaybeTensor& carries, int64_t first_class,
-          int64_t all_classes) {
+          const MaybeTensor& entropy_upstream, const MaybeTensor& carries,
+          const MaybeTensor& other_carries, int64_t first_class, int64_t all_classes) {
   if (first_class < 0 || first_class > all_classes || all_classes > kMaxClasses) {
     throw std::invalid_argument("softmax_xent: an operator's slice is out of range");
   }
@@ -128,7 +128,8 @@ void walk(const Tensor& input, const Tensor& target, const Tensor& state, int64_
   const RowTensors rows{given(sample_weight),    given(logsumexp_upstream),
                         given(entropy_upstream), given(bare_loss),
                         given(logsumexp),        given(entropy),
-                        given(argmax),           given(carries)};
+                        given(argmax),           given(carries),
+                        given(other_carries)};
   run({input, target, state, given(weight), given(normalizer), given(upstream), given(loss),
        given(output), rows},
       choices, ignore_index, smoothing, problem);
@@ -151,7 +152,7 @@ STABLE_TORCH_LIBRARY(softmax_xent, library) {
       "Tensor? sample_weight, Tensor? upstream, Tensor(b!)? output, Tensor(c!)? loss, "
       "Tensor? normalizer, Tensor(d!)? bare_loss, Tensor(e!)? logsumexp, Tensor(f!)? entropy, "
       "Tensor(g!)? argmax, Tensor? logsumexp_upstream, Tensor? entropy_upstream, "
-      "Tensor(h!)? carries, int first_class, int all_classes) -> ()");
+      "Tensor(h!)? carries, Tensor? other_carries, int first_class, int all_classes) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(softmax_xent, CPU, library) {

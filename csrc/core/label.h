@@ -52,7 +52,7 @@ XENT_INLINE Label<Acc> interpret_label(const Problem& problem, int64_t value) {
 // Probability targets ignore no row, but a row without classes has nothing to count.
 template <class Acc>
 XENT_INLINE Label<Acc> no_label(const Problem& problem) {
-  return {problem.classes > 0 ? RowStatus::kKept : RowStatus::kIgnored};
+  return {problem.all_classes > 0 ? RowStatus::kKept : RowStatus::kIgnored};
 }
 
 template <class Acc>

@@ -88,9 +88,11 @@ struct Extras {
   bool keeps_stats = false;  // a guess and its backward pass agree on it, to share a kernel
   RowArrays rows;
 
-  // For a slice of the classes: where it starts, and what the rows have come to (see slice.h).
+  // For a slice of the classes (see slice.h).
   int32_t first_class = 0;
-  void* carries = nullptr;
+  int32_t other_slices = 0;
+  const void* other_carries = nullptr;  // every row's of one other slice, then of the next
+  void* carries = nullptr;              // may be the same
 
   // A `softcap` of 0 is none.
   void set_transform(double scale, double softcap) {
@@ -129,7 +131,7 @@ struct Problem {
   RowLayout layout;
   Extras extras;
 
-  XENT_INLINE bool is_slice() const { return all_classes > classes; }
+  XENT_INLINE bool is_slice() const { return all_classes > classes || extras.carries != nullptr; }
   XENT_INLINE bool has_labels() const { return !is_floating(target.dtype); }
   XENT_INLINE bool has_plain_labels() const {
     return layout.rank == 1 && target.dtype == DType::kInt64;

@@ -1,6 +1,7 @@
-// A row that is never at hand whole is walked in slices of its classes, from first to last. Each
-// forward pass adds to what the row has come to, and gives the results as if the row ended there.
-// A backward pass sums nothing, and works from what the last forward pass left.
+// A row that is never at hand whole, as in tiles of a product or on several ranks, is walked in
+// slices of its classes. A forward pass joins its slice with what others came to, keeps the result,
+// and gives the loss as if that were the whole row. A backward pass sums nothing, and works from
+// what the last forward pass kept.
 #pragma once
 
 #include <cstdint>
@@ -20,18 +21,21 @@ struct Carry {
   using RowRecord = Record<kProfile, V>;
 
   RowRecord record;
-  V label_logit;
+  V label_logit;  // −inf where the label is in another slice
 
   // Turns what one slice came to into what the row has. In a vector, every lane holds the same.
-  XENT_INLINE void join(const Problem& problem, int64_t position, bool has_label, V rate) {
-    if (problem.extras.carries == nullptr) return;
-    Acc* values = static_cast<Acc*>(problem.extras.carries) + position * kCarryValues;
+  XENT_INLINE void join(const Problem& problem, int64_t position, V rate) {
+    const Extras& extras = problem.extras;
+    if (extras.carries == nullptr) return;
+    Acc* values = static_cast<Acc*>(extras.carries) + position * kCarryValues;
     if (!problem.computes_loss()) return load(values);
-    if (problem.extras.first_class > 0) {
-      Carry earlier{RowRecord::empty(), V{}};
-      earlier.load(values);
-      record.merge(earlier.record, rate);
-      if (!has_label) label_logit = earlier.label_logit;
+    XENT_NO_UNROLL
+    for (int slice = 0; slice < extras.other_slices; ++slice) {
+      Carry other{RowRecord::empty(), V{}};
+      other.load(static_cast<const Acc*>(extras.other_carries) +
+                 (slice * problem.rows + position) * kCarryValues);
+      record.merge(other.record, rate);
+      label_logit = label_logit == splat<V>(-INFINITY) ? other.label_logit : label_logit;
     }
     for_each_value([&](const V& value)
                        XENT_INLINE_LAMBDA { memcpy(values++, &value, sizeof(Acc)); });

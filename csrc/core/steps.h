@@ -15,7 +15,7 @@ XENT_INLINE bool has_zero_normalizer(const Problem& problem) {
 
 // `kept_weight` is Σ weight[label] over the kept rows; only `mean_needs_labels()` reads it.
 XENT_INLINE double reduction_factor(const Problem& problem, double kept_weight) {
-  const double rows = problem.classes > 0 ? static_cast<double>(problem.rows) : NAN;
+  const double rows = problem.all_classes > 0 ? static_cast<double>(problem.rows) : NAN;
   // torch divides the label's term apart from the smoothing's, and the first is 0/0.
   const double weight = kept_weight == 0 && problem.smoothing > 0 ? NAN : kept_weight;
   double denominator = problem.has_labels() ? weight : rows;

@@ -117,7 +117,7 @@ class AlongClasses {
     const bool sums = !is_slice || problem_.computes_loss();
     Carry<kProfile, V> whole{sums ? sum_classes(row, label.index) : RowRecord::empty(),
                              label_logit};
-    if (is_slice) whole.join(problem_, row.position, label.index >= 0, formula_.rate());
+    if (is_slice) whole.join(problem_, row.position, formula_.rate());
 
     const Element<V> at_label{whole.label_logit, V{}, splat<V>(label.weight),
                               Element<V>::floor_if(problem_.has_labels())};

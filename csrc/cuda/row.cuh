@@ -234,7 +234,7 @@ class Row {
 
   __device__ __forceinline__ void join_slices() {
     Carry<V::kProfile, Acc> whole{record_, at_label().logit};
-    whole.join(problem(), offsets().position, label_.index >= 0, formula_.rate());
+    whole.join(problem(), offsets().position, formula_.rate());
     record_ = whole.record;
     label_logit_ = narrow<typename V::Logit>(whole.label_logit);
     label_is_carried_ = problem().has_labels();

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from softmax_xent import _eager, _guess, _kernels, _reference, _traced, _unseen
+from softmax_xent import _eager, _guess, _reference, _shard, _traced, _unseen
 from softmax_xent._linear.call import Needs, Operands, Settings, logits_like
 from softmax_xent._linear.passes import Memo, Passes
 
@@ -46,16 +46,16 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
         memo: Memo = ctx.memo
         if _eager.needs_reference(upstreams):
+            if ctx.settings.shard:
+                _shard.refuse_second_derivatives()
             memo.release()
             return *_reference_gradients(ctx, upstreams), None, None
         passes = Passes(Operands(*ctx.saved_tensors), ctx.settings, memo.needs, memo)
         return *passes.backward(*upstreams[:3]), None, None
 
 
-def eager(operands: Operands, settings: Settings, needs: Needs) -> Sequence[Tensor]:
-    if operands.input.is_cuda:
-        _kernels.before_cuda_call()
-    results: Sequence[Tensor] = _LinearCrossEntropy.apply(*operands, settings, needs)
+def eager(operands: Operands, settings: Settings) -> Sequence[Tensor]:
+    results: Sequence[Tensor] = _LinearCrossEntropy.apply(*operands, settings, Needs.of(operands))
     return results
 
 
@@ -140,6 +140,6 @@ def _backward(ctx: Any, upstreams: list[Tensor | None]) -> tuple[Tensor | None, 
 _results.register_autograd(_backward, setup_context=_save)
 
 
-def traced(operands: Operands, settings: Settings, needs: Needs) -> Sequence[Tensor]:
-    results: list[Tensor] = _results(*operands, _as_bits(needs), *settings.flat())
+def traced(operands: Operands, settings: Settings) -> Sequence[Tensor]:
+    results: list[Tensor] = _results(*operands, _as_bits(Needs.of(operands)), *settings.flat())
     return results[:-1]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from softmax_xent._options import Options
+from softmax_xent._shard import Shard
 
 
 class Operands(NamedTuple):
@@ -44,6 +45,7 @@ class Settings(NamedTuple):
     memory_limit: int | None
     skip_ignored: bool
     options: Options
+    shard: Shard | None = None
 
     def flat(self) -> tuple[Any, ...]:
         return self.dtype, self.memory_limit, *self.options
@@ -58,3 +60,10 @@ def logits_like(input: Tensor, linear_weight: Tensor, dtype: torch.dtype) -> Ten
     """Has the logits' shape, dtype and device, and none of their memory."""
     shape = *input.shape[:-1], *linear_weight.shape[:-1]
     return torch.empty((), dtype=dtype, device=input.device).expand(shape)
+
+
+def whole_logits_like(operands: Operands, settings: Settings) -> Tensor:
+    """With the classes of all ranks."""
+    logits = logits_like(operands.input, operands.linear_weight, settings.dtype)
+    shard = settings.shard
+    return shard.stand_ins(logits, operands.target, settings.options.dim)[0] if shard else logits

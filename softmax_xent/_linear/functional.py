@@ -1,13 +1,15 @@
 """The function that users call: its checks, and the choice of the way in."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from softmax_xent import _C, _checks, _routing
+from softmax_xent import _C, _checks, _kernels, _routing
 from softmax_xent._linear import autograd
-from softmax_xent._linear.call import Needs, Operands, Settings, logits_like
+from softmax_xent._linear.call import Operands, Settings, logits_like
+from softmax_xent._shard import Shard
 from softmax_xent._stats import present
 
 
@@ -41,36 +43,73 @@ def linear_cross_entropy(
             copy of the input's.
         skip_ignored: Lets a large eager call wait for the GPU once, to leave ignored rows out.
     """
-    logits = logits_like(input, linear_weight, _check_layer(input, linear_weight, linear_bias))
-    facts = _checks.gather_facts(
-        logits, target, weight, normalizer,
-        -100 if ignore_index is None else ignore_index, reduction, label_smoothing,
-        input.dim() - 1, True, loss_dtype, logit_scale, softcap, z_loss, return_stats,
+    operands, settings = check(
+        input, linear_weight, target, linear_bias, weight, reduction, ignore_index, label_smoothing,
+        sample_weight, normalizer, logit_scale, softcap, z_loss, loss_dtype, return_stats,
+        memory_limit, skip_ignored,
     )  # fmt: skip
-    _check_target(target, logits, input.dim() - 1, ignore_index)
-    checked = _checks.check_facts(*facts)
+    tracing = torch.compiler.is_compiling()
+    if not _routing.suits_kernels(input, operands, tracing):
+        if way := _routing.for_dtensors(operands):
+            return present(way.linear_results(operands, settings))
+        logits = logits_like(input, linear_weight, settings.dtype)
+        target = _routing.vetted(logits, operands.target, settings.options, tracing)
+        return present(autograd.by_reference(operands._replace(target=target), settings))
+    if tracing:
+        return present(autograd.traced(operands, settings))
+    if input.is_cuda:
+        _kernels.before_cuda_call()
+    return present(autograd.eager(operands, settings))
+
+
+def check(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    linear_bias: Tensor | None,
+    weight: Tensor | None,
+    reduction: str,
+    ignore_index: int | None,
+    label_smoothing: float,
+    sample_weight: Tensor | None,
+    normalizer: float | Tensor | None,
+    logit_scale: float,
+    softcap: float | None,
+    z_loss: float,
+    loss_dtype: torch.dtype | None,
+    return_stats: bool,
+    memory_limit: int | None,
+    skip_ignored: bool,
+    shard_of: Callable[[int], Shard] | None = None,
+) -> tuple[Operands, Settings]:
+    """`shard_of` places a count of classes among those of all ranks."""
+    logits = logits_like(input, linear_weight, _check_layer(input, linear_weight, linear_bias))
+    dim, shard, whole_target = input.dim() - 1, None, target
+    if shard_of is not None:
+        shard = shard_of(len(linear_weight))
+        logits, whole_target = shard.stand_ins(logits, target, dim)
+    facts = _checks.gather_facts(
+        logits, whole_target, weight, normalizer,
+        -100 if ignore_index is None else ignore_index, reduction, label_smoothing,
+        dim, True, loss_dtype, logit_scale, softcap, z_loss, return_stats,
+    )  # fmt: skip
+    _check_target(whole_target, logits, dim, ignore_index)
+    options = _checks.check_facts(*facts)
     _checks.check_flags(skip_ignored=skip_ignored)
     if memory_limit is not None:
         memory_limit = _checks.as_integer("memory_limit", memory_limit)
     if normalizer is not None:
         normalizer = _checks.check_number("normalizer", normalizer, logits)
     if sample_weight is not None:
-        sample_weight = _checks.check_sample_weight(sample_weight, logits, checked.dim)
+        sample_weight = _checks.check_sample_weight(sample_weight, logits, dim)
     if logits.dim() == 1:
         target = _checks.target_of_lone_row(target)
     if logits.dim() > _C.MAX_STRIDED_RANK and not target.is_floating_point():
         target = target.contiguous()
-
-    operands = Operands(
-        input, linear_weight, linear_bias, target, weight, sample_weight, normalizer
+    return (
+        Operands(input, linear_weight, linear_bias, target, weight, sample_weight, normalizer),
+        Settings(logits.dtype, memory_limit, skip_ignored, options, shard),
     )
-    settings = Settings(logits.dtype, memory_limit, skip_ignored, checked)
-    tracing = torch.compiler.is_compiling()
-    if not _routing.suits_kernels(input, operands, tracing):
-        operands = operands._replace(target=_routing.vetted(logits, target, checked, tracing))
-        return present(autograd.by_reference(operands, settings))
-    run = autograd.traced if tracing else autograd.eager
-    return present(run(operands, settings, Needs.of(operands)))
 
 
 def _check_layer(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None) -> torch.dtype:

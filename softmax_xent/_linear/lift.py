@@ -24,15 +24,17 @@ def fewest_classes(dtype: torch.dtype) -> float:
 
 def _largest(values: Tensor) -> Tensor:
     """What is not finite lies in an ignored row, or spoils the result in any case."""
+    if values.numel() == 0:
+        return values.new_zeros((), dtype=torch.float64)
     return values.abs().nan_to_num_(0, 0, 0).max().double()
 
 
 def choose(
     scale: Tensor, extras: Extras, operands: Operands, settings: Settings, is_early: bool
 ) -> Tensor:
-    """For rows whose losses get the upstream gradient `scale`, and for at least one logit."""
-    options, target = settings.options, operands.target
-    log_classes = math.log(len(operands.linear_weight))
+    """For rows whose losses get the upstream gradient `scale`."""
+    options, target, shard = settings.options, operands.target, settings.shard
+    log_classes = math.log1p(shard.all_classes if shard else len(operands.linear_weight))
     rows = _largest(scale if extras.sample_weight is None else scale * extras.sample_weight)
     mass = rows if operands.weight is None else rows * _largest(operands.weight)
 
@@ -40,7 +42,8 @@ def choose(
     bound = mass
     if target.is_floating_point():
         of_token = tuple(range(options.dim, target.dim()))
-        bound = mass * _largest(torch.linalg.vector_norm(target, 1, of_token)).clamp(min=1)
+        total = _largest(torch.linalg.vector_norm(target, 1, of_token))
+        bound = mass * (shard.add_up(total) if shard else total).clamp(min=1)
     if options.z_loss:
         logsumexp = (options.softcap or options.logit_scale * _FLOAT16_MAX) + log_classes
         bound = bound + rows * (2 * options.z_loss * logsumexp)

@@ -8,7 +8,7 @@ from torch import Tensor
 from softmax_xent import _C, _kernels
 from softmax_xent._kernels import Extras, Part, Recipe, RowResults
 from softmax_xent._linear import lift, tiling
-from softmax_xent._linear.call import Needs, Operands, Settings, logits_like
+from softmax_xent._linear.call import Needs, Operands, Settings, whole_logits_like
 from softmax_xent._linear.sums import Sums, add_column_sums
 from softmax_xent._linear.tiles import Tile, Tiles, take_tokens
 from softmax_xent._options import NONE, accumulator, row_shape
@@ -38,7 +38,7 @@ def _prepare(operands: Operands, settings: Settings, needs: Needs) -> Memo:
     sizes, limit = tiling.Sizes.of(operands, settings, needs), settings.memory_limit
     if limit is not None:
         tiling.check_limit(sizes, limit)
-    logits = logits_like(operands.input, operands.linear_weight, settings.dtype)
+    logits = whole_logits_like(operands, settings)
     # Before the tiles, which would report a label's position within themselves.
     state = _kernels.count_labels(
         logits, operands.target, operands.weight, operands.normalizer, settings.options
@@ -65,8 +65,9 @@ class Passes:
         self.memo = memo = memo or _prepare(operands, settings, needs)
         self._operands, self._settings, self._options = operands, settings, settings.options
         self._tiling, self._sizes = memo.tiling, memo.tiling.sizes
-        self._logits = logits_like(operands.input, operands.linear_weight, settings.dtype)
+        self._logits = whole_logits_like(operands, settings)
         self._wide = accumulator(settings.dtype)
+        self._tile_options = self._options._replace(dim=1, reduction=NONE, loss_dtype=self._wide)
         self._sample_weight = self._of_kept(operands.sample_weight)
         self._labels = ignored = None
         if not operands.target.is_floating_point():
@@ -96,7 +97,7 @@ class Passes:
         if upstream is not None:
             scale = self._keep(upstream) if upstream.dim() else upstream
             scale = _kernels.row_scale(scale, memo.state, self._options)
-        if (self._tiling.is_sliced and memo.carries is None) or (
+        if (self._tiling.has_carries and memo.carries is None) or (
             needs.sample_weight and memo.bare_loss is None
         ):
             self._walk_forward(holds=False)
@@ -115,7 +116,7 @@ class Passes:
             grad_sample_weight = self._of_all(grad, 0)
         grad_linear_weight = sums.weight_gradient(operands.linear_weight)
         return [
-            sums.input_gradient(operands.input, memo.kept),
+            sums.input_gradient(operands.input, memo.kept, self._settings.shard),
             grad_linear_weight,
             sums.bias_gradient(operands.linear_bias),
             grad_target,
@@ -131,15 +132,14 @@ class Passes:
             losses, shape, memo.needs.sample_weight, self._options.return_stats
         )
         extras = Extras(self._sample_weight, RowResults(bare_loss, stats))
-        if self._tiling.is_sliced:
-            memo.carries = losses.new_empty(*shape, _C.CARRY_VALUES)
+        if self._tiling.has_carries:
+            memo.carries = losses.new_zeros(*shape, _C.CARRY_VALUES)
         is_early, sums, scale = holds and self._tiling.is_early, None, None
 
         def visit(tile: Tile) -> None:
             nonlocal sums, scale
-            if (
-                is_early and sums is None
-            ):  # no sooner, since the GPU may be idle until the first tile
+            # No sooner, since the GPU may be idle until the first tile.
+            if is_early and sums is None:
                 sums, scale = self._new_sums(memo.state[0], extras, is_early=True)
             logits, target, recipe, own_extras = self._kernel_arguments(tile, extras)
             which_pass = _kernels.LOSS if sums is None else _kernels.LOSS_AND_GRADIENT
@@ -152,6 +152,9 @@ class Passes:
                 memo.tile = tile
 
         self._tiles.for_each(visit)
+        if (shard := self._settings.shard) and memo.carries is not None:
+            call = self._labels, self._operands.weight, None, self._tile_options, extras
+            losses, _ = shard.join(memo.carries, self._settings.dtype, *call)
         # Only now: if a tile runs out of memory, a later backward must not find half a sum.
         memo.bare_loss, memo.sums = bare_loss, sums
         return losses, list(stats)
@@ -197,18 +200,22 @@ class Passes:
             visit(held)
         elif any(needs[:5]):
             self._tiles.for_each(visit)
-        weight = operands.weight
+        if grad_target is not None:
+            grad_target = grad_target.view(operands.target.shape)
+        if grad_weight is None or operands.weight is None:
+            return sums, grad_target, None
+        shard, of_classes = self._settings.shard, grad_weight.sum(1)
         return (
             sums,
-            None if grad_target is None else grad_target.view(operands.target.shape),
-            None if grad_weight is None or weight is None else grad_weight.sum(1).to(weight.dtype),
+            grad_target,
+            (shard.whole_of(of_classes) if shard else of_classes).to(operands.weight.dtype),
         )
 
     def _new_sums(self, scale: Tensor, extras: Extras, is_early: bool) -> tuple[Sums, Tensor]:
         """Also returns the upstream gradient to give the kernels in place of `scale`."""
         sizes, device = self._sizes, self._logits.device
         lifts = sizes.dtype == torch.float16 or (is_early and sizes.dtype == torch.bfloat16)
-        if not lifts or self._tiling.kept * sizes.classes * sizes.positions == 0:
+        if not lifts:
             return Sums(self._tiling, device, None), scale
         scale = scale.double()
         factor = lift.choose(scale, extras, self._operands, self._settings, is_early)
@@ -224,9 +231,13 @@ class Passes:
         else:
             target = self._operands.target.narrow(dim, classes.start, logits.shape[1])
             target = take_tokens(target, dim, rows).reshape(logits.shape)
-        options = self._options._replace(dim=1, reduction=NONE, loss_dtype=self._wide)
-        part = Part(self.memo.carries, classes.start, self._sizes.classes)
-        return logits, target, Recipe.of(logits.shape, options), extras.of_tile(rows, part)
+        carries, shard = self.memo.carries, self._settings.shard
+        first_class = classes.start + (shard.first_class if shard else 0)
+        part = Part(
+            carries, carries if classes.start else None, first_class, self._sizes.all_classes
+        )
+        recipe = Recipe.of(logits.shape, self._tile_options)
+        return logits, target, recipe, extras.of_tile(rows, part)
 
     def _of_kept(self, values: Tensor | None) -> Tensor | None:
         return None if values is None else self._keep(values)

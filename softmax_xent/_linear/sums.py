@@ -6,6 +6,7 @@ from torch import Tensor
 from softmax_xent._linear.tiles import Tile
 from softmax_xent._linear.tiling import Tiling, column_runs
 from softmax_xent._options import accumulator
+from softmax_xent._shard import Shard
 
 
 def _multiply(out: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
@@ -72,17 +73,21 @@ class Sums:
         if self._tiling.is_sliced and tile.rows.stop == self._tiling.kept:
             self._round_weight(columns)
 
-    def input_gradient(self, input: Tensor, kept: Tensor | None) -> Tensor | None:
-        sums, self._input = self._input, None
+    def input_gradient(
+        self, input: Tensor, kept: Tensor | None, shard: Shard | None
+    ) -> Tensor | None:
+        sums, self._input, scale = self._input, None, self._wide_scale()
         if sums is None:
             return None
+        if shard:  # whose ranks may each have another scale
+            sums, scale = shard.add_up(_round_into(sums, sums, scale)), None
         if kept is None:
             result = sums if sums.dtype == input.dtype else self._new(len(sums), input.dtype)
-            return _round_into(result, sums, self._wide_scale()).view(input.shape)
+            return _round_into(result, sums, scale).view(input.shape)
         result = input.new_zeros(self._tiling.sizes.tokens, sums.shape[1])
         for rows in self._tiling.row_ranges():
             part = self._new(rows.stop - rows.start, input.dtype)
-            result.index_copy_(0, kept[rows], _round_into(part, sums[rows], self._wide_scale()))
+            result.index_copy_(0, kept[rows], _round_into(part, sums[rows], scale))
         return result.view(input.shape)
 
     def weight_gradient(self, linear_weight: Tensor) -> Tensor | None:

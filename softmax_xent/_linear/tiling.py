@@ -41,6 +41,8 @@ class Sizes(NamedTuple):
 
     tokens: int
     classes: int
+    all_classes: int  # over all ranks
+    ranks: int  # 0 if the classes are not sharded
     positions: int
     hidden: int
     dtype: torch.dtype
@@ -60,16 +62,20 @@ class Sizes(NamedTuple):
     def of(cls, operands: Operands, settings: Settings, needs: Needs) -> "Sizes":
         input, weight, target = operands.input, operands.linear_weight, operands.target
         tokens, soft = math.prod(input.shape[:-1]), target.is_floating_point()
+        shard, positions = settings.shard, math.prod(weight.shape[1:-1])
+        all_classes, ranks = (shard.all_classes, shard.ranks) if shard else (len(weight), 0)
         may_skip = settings.skip_ignored and not soft
         if may_skip and input.is_cuda:
             capturing = torch.cuda.is_current_stream_capturing()
-            may_skip = tokens * weight.numel() >= _WORTH_A_WAIT and not capturing
+            work = tokens * all_classes * positions * input.shape[-1]  # the same on every rank
+            may_skip = work >= _WORTH_A_WAIT and not capturing
         is_dense = weight.is_contiguous() or (weight.dim() == 2 and weight.T.is_contiguous())
-        positions = math.prod(weight.shape[1:-1])
         has_odd_tiles = positions > 1 or pitch(len(weight)) != len(weight)
         return cls(
             tokens,
             len(weight),
+            all_classes,
+            ranks,
             positions,
             input.shape[-1],
             settings.dtype,
@@ -98,6 +104,10 @@ class Tiling(NamedTuple):
         return self.classes < self.sizes.classes
 
     @property
+    def has_carries(self) -> bool:
+        return self.is_sliced or self.sizes.ranks > 0
+
+    @property
     def is_one_tile(self) -> bool:
         return self.rows >= self.kept and not self.is_sliced
 
@@ -110,7 +120,7 @@ class Tiling(NamedTuple):
     def is_early(self) -> bool:
         """Whether forward can sum the gradients, for backward to scale. That saves a product."""
         sizes, needs = self.sizes, self.sizes.needs
-        if self.is_direct or self.is_sliced or needs.target or needs.weight:
+        if self.is_direct or self.has_carries or needs.target or needs.weight:
             return False
         is_accurate = sizes.dtype.itemsize > 2 or sizes.classes >= lift.fewest_classes(sizes.dtype)
         return sizes.is_reduced and needs.through_logits and is_accurate
@@ -147,9 +157,11 @@ class Tiling(NamedTuple):
 
         # Labels, their indices and the kernels' scratch; then losses, weights and upstream values.
         values = 5 + 8 * sizes.has_sample_weight + 14 * sizes.has_stats
-        per_row = 48 + wide * (values + _C.CARRY_VALUES * self.is_sliced)
+        per_row = 48 + wide * (values + _C.CARRY_VALUES * (self.has_carries + 2 * sizes.ranks))
         total = sizes.tokens * sizes.positions * per_row + 2 * wide * _C.STATE_DOUBLES + 1024
-        total += (width + all_columns * (2 + needs.linear_bias + 2 * needs.weight)) * wide
+        total += (
+            width + sizes.all_classes * sizes.positions * (2 + needs.linear_bias + 3 * needs.weight)
+        ) * wide
 
         total += self.rows * 64 + logits * (own + sizes.target_copy_bytes)
         total += 2 * inputs * max(own, sizes.input_dtype.itemsize) + logits * wide * needs.weight

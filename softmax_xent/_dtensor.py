@@ -1,0 +1,214 @@
+"""DTensor arguments: each rank computes on its own part, by rows or by a slice of the classes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+from torch.distributed import tensor as dtensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
+
+from softmax_xent import _kernels, _sharded
+from softmax_xent._linear import autograd
+from softmax_xent._linear.call import Operands, Settings, logits_like
+from softmax_xent._options import MEAN, NONE, Options, accumulator, row_shape
+from softmax_xent._shard import Shard, warning_of_bad_labels
+
+
+class _SumOverRanks(torch.autograd.Function):
+    """Every rank gets the sum, and its upstream gradient is the same on all."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, group: Any) -> Tensor:
+        total = value.clone()
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream, None
+
+
+def _whole(tensor: Tensor | None) -> Any:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _split_axes(tensor: Tensor, mesh: Any) -> list[int | None]:
+    """For each axis of the mesh, the tensor's axis that it splits in the usual way."""
+    placements = tensor.placements if isinstance(tensor, DTensor) else [Replicate()] * mesh.ndim
+    return [p.dim % tensor.dim() if type(p) is dtensor.Shard else None for p in placements]
+
+
+class _Layout:
+    """Which axis of the logits each axis of the mesh splits."""
+
+    def __init__(
+        self, mesh: Any, splits: list[int | None], logits: Tensor, options: Options
+    ) -> None:
+        dim = options.dim
+        # One group exchanges the rows' records, so any other gathers its classes.
+        of_classes = splits.index(dim) if dim in splits else None
+        self._splits = [None if s == dim and at != of_classes else s for at, s in enumerate(splits)]
+        self._mesh, self._of_classes, self._options = mesh, of_classes, options
+        self._logits = torch.empty((), dtype=logits.dtype, device=logits.device).expand(
+            logits.shape
+        )
+        self._row_axes = [axis for axis in range(logits.dim()) if axis != dim]
+
+    def local(self, tensor: Tensor | None, axes: Sequence[int | None]) -> Any:
+        """This rank's part of a tensor whose axes are those `axes` of the logits."""
+        if tensor is None:
+            return None
+        if not isinstance(tensor, DTensor):
+            tensor = DTensor.from_local(tensor, self._mesh, self._placements([]), run_check=False)
+        elif tensor.device_mesh != self._mesh:
+            raise ValueError(f"a DTensor is on {tensor.device_mesh}, and another on {self._mesh}")
+        placements = self._placements(axes)
+        # Ranks with other rows have other parts of the gradient. Those with other classes add up
+        # their parts within the loss.
+        of_grad = [
+            Partial() if placement == Replicate() and split in self._row_axes else placement
+            for placement, split in zip(placements, self._splits, strict=True)
+        ]
+        if list(tensor.placements) != placements:
+            tensor = tensor.redistribute(placements=placements)
+        return tensor.to_local(grad_placements=of_grad)
+
+    def results(
+        self,
+        run: Callable[
+            [Tensor, Tensor | None, Tensor | None, Tensor | None, Options], Sequence[Tensor]
+        ],
+        target: Tensor,
+        weight: Tensor | None,
+        normalizer: Tensor | None,
+        sample_weight: Tensor | None,
+    ) -> Sequence[Tensor]:
+        """`run` takes this rank's parts of the four tensors, and the options for them."""
+        options, soft = self._options, target.is_floating_point()
+        groups = [
+            self._mesh.get_group(at) for at, s in enumerate(self._splits) if s in self._row_axes
+        ]
+        wide = options._replace(
+            loss_dtype=torch.promote_types(options.loss_dtype, accumulator(self._logits.dtype))
+        )
+        own_weight, own_sample_weight = (
+            self.local(weight, [None]),
+            self.local(sample_weight, self._row_axes),
+        )
+
+        def on_all_ranks(target: Tensor) -> Sequence[Tensor]:
+            divisor = _whole(normalizer)
+            if groups:  # on a GPU, this is also how every rank learns of a bad label
+                plain = options._replace(smoothing=0.0)
+                factor = _kernels.count_labels(self._logits, target, own_weight, None, plain)[0]
+                divisor = 1 / factor if divisor is None and options.reduction == MEAN else divisor
+            part = self.local(target, range(self._logits.dim()) if soft else self._row_axes)
+            loss, *stats = run(part, own_weight, divisor, own_sample_weight, wide)
+            for group in groups if options.reduction != NONE else ():
+                loss = _SumOverRanks.apply(loss, group)
+            return [self._spread(result) for result in (loss.to(options.loss_dtype), *stats)]
+
+        return warning_of_bad_labels(
+            on_all_ranks, self._logits, target if soft else _whole(target), options
+        )
+
+    def shard(self, classes: int) -> Shard | None:
+        if self._of_classes is None:
+            return None
+        all_classes = self._logits.shape[self._options.dim]
+        return Shard.of(classes, all_classes, None, self._mesh.get_group(self._of_classes))
+
+    def _placements(self, axes: Sequence[int | None]) -> list[Placement]:
+        return [
+            dtensor.Shard(axes.index(split)) if split is not None and split in axes else Replicate()
+            for split in self._splits
+        ]
+
+    def _spread(self, result: Tensor) -> Tensor:
+        shape = torch.Size(row_shape(self._logits.shape, self._options.dim) if result.dim() else ())
+        strides = torch.empty(shape, device="meta").stride()
+        placements = self._placements(self._row_axes if result.dim() else [])
+        return DTensor.from_local(
+            result, self._mesh, placements, run_check=False, shape=shape, stride=strides
+        )
+
+
+def _mesh_of(*tensors: Tensor | None) -> Any:
+    return next(tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def results(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    normalizer: Tensor | None,
+    sample_weight: Tensor | None,
+    options: Options,
+) -> Sequence[Tensor]:
+    mesh = _mesh_of(input, target, weight, normalizer, sample_weight)
+    layout = _Layout(mesh, _split_axes(input, mesh), input, options)
+    logits = layout.local(input, range(input.dim()))
+    shard = layout.shard(logits.shape[options.dim])
+
+    def run(
+        target: Tensor, weight: Any, normalizer: Any, sample_weight: Any, options: Options
+    ) -> Sequence[Tensor]:
+        return _sharded.results(
+            logits, target, weight, normalizer, sample_weight, options, False, shard
+        )
+
+    return layout.results(run, target, weight, normalizer, sample_weight)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def linear_results(operands: Operands, settings: Settings) -> Sequence[Tensor]:
+    mesh, dim = _mesh_of(*operands), settings.options.dim
+    # A split of the classes wins over one of the tokens, as a sequence-parallel input needs.
+    splits = [
+        dim if of_weight == 0 else None if of_input == dim else of_input
+        for of_input, of_weight in zip(*(_split_axes(t, mesh) for t in operands[:2]), strict=True)
+    ]
+    logits = logits_like(operands.input, operands.linear_weight, settings.dtype)
+    layout = _Layout(mesh, splits, logits, settings.options)
+    input = layout.local(operands.input, range(dim))
+    linear_weight, linear_bias = (layout.local(tensor, [dim]) for tensor in operands[1:3])
+    shard = layout.shard(len(linear_weight))
+
+    def run(
+        target: Tensor, weight: Any, normalizer: Any, sample_weight: Any, options: Options
+    ) -> Sequence[Tensor]:
+        parts = Operands(
+            input, linear_weight, linear_bias, target, weight, sample_weight, normalizer
+        )
+        return autograd.eager(parts, settings._replace(options=options, shard=shard))
+
+    return layout.results(
+        run, operands.target, operands.weight, operands.normalizer, operands.sample_weight
+    )
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def one_pass(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    normalizer: Tensor | None,
+    sample_weight: Tensor | None,
+    options: Options,
+    out: Tensor | None,
+    scale: Tensor,
+    accumulate: bool,
+) -> tuple[Tensor, Tensor]:
+    """`loss_and_grad`, in the two passes that an exchange between them needs."""
+    leaf = input.detach().requires_grad_()
+    others = (t if t is None else t.detach() for t in (target, weight, normalizer, sample_weight))
+    wide = options._replace(loss_dtype=accumulator(input.dtype))
+    with torch.enable_grad():
+        (loss,) = results(leaf, *others, wide)
+        (grad,) = torch.autograd.grad(loss.to_local().sum() * _whole(scale), leaf)
+    if out is not None:
+        grad = out.add_(grad) if accumulate else out.copy_(grad)
+    return loss.detach().to(options.loss_dtype), grad

@@ -1,0 +1,127 @@
+"""A rank's slice of the classes, and what it exchanges with the others."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+from torch.nn import functional
+
+from softmax_xent import _checks, _kernels
+from softmax_xent._kernels import Extras, Part, Recipe
+from softmax_xent._options import NONE, Options
+
+
+class Shard(NamedTuple):
+    first_class: int
+    all_classes: int
+    group: Any  # None is the default group
+
+    @classmethod
+    def of(cls, classes: int, num_classes: int, class_offset: int | None, group: Any) -> "Shard":
+        """For a rank that holds `classes` of them."""
+        num_classes = _checks.as_integer("num_classes", num_classes)
+        if not dist.is_available() or not dist.is_initialized():
+            raise RuntimeError("group: call torch.distributed.init_process_group first")
+        rank = dist.get_rank(group)
+        if rank < 0:
+            raise ValueError("group does not include this process")
+        if class_offset is None:
+            each = -(-num_classes // dist.get_world_size(group))
+            class_offset = min(rank * each, num_classes)
+            if classes != (expected := min(each, num_classes - class_offset)):
+                raise ValueError(
+                    f"rank {rank} holds {classes} classes, but torch.chunk gives it {expected} of "
+                    f"num_classes={num_classes}; pass class_offset for another layout"
+                )
+        class_offset = _checks.as_integer("class_offset", class_offset)
+        if not 0 <= class_offset <= num_classes - classes:
+            raise ValueError(
+                f"class_offset is {class_offset}, so this rank's {classes} classes do not lie "
+                f"within num_classes={num_classes}"
+            )
+        return cls(class_offset, num_classes, group)
+
+    @property
+    def ranks(self) -> int:
+        return dist.get_world_size(self.group)
+
+    def stand_ins(self, logits: Tensor, target: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        """The logits and the target in their whole shapes, for the checks."""
+        shape = *logits.shape[:dim], self.all_classes, *logits.shape[dim + 1 :]
+        if isinstance(target, Tensor) and target.shape == logits.shape:
+            target = target.new_empty(()).expand(shape)
+        elif isinstance(target, Tensor) and target.shape == shape:
+            raise RuntimeError(
+                f"target holds probabilities of all {self.all_classes} classes, but must hold only "
+                f"this rank's, in the shape {list(logits.shape)}"
+            )
+        return logits.new_empty(()).expand(shape), target
+
+    def join(
+        self,
+        carries: Tensor,
+        dtype: torch.dtype,
+        labels: Tensor | None,
+        weight: Tensor | None,
+        normalizer: Tensor | None,
+        options: Options,
+        extras: Extras,
+    ) -> tuple[Tensor, Tensor]:
+        """Makes this slice's `carries` those of the whole rows, and returns the loss and its state.
+
+        Every rank joins the slices in one order, and so gets the same bits.
+        """
+        gathered = carries.new_empty(self.ranks, *carries.shape)
+        if carries.numel():
+            dist.all_gather(list(gathered), carries, self.group)
+        rows = carries.shape[:-1]
+        nothing = carries.new_empty(*rows[: options.dim], 0, *rows[options.dim :], dtype=dtype)
+        call = nothing, nothing if labels is None else labels, weight, normalizer
+        extras = extras._replace(part=Part(carries, gathered, 0, self.all_classes))
+        return _kernels.forward(_kernels.LOSS, *call, Recipe.of(nothing.shape, options), extras)
+
+    def add_up(self, tensor: Tensor) -> Tensor:
+        if tensor.numel():
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def whole_of(self, by_class: Tensor) -> Tensor:
+        after = self.all_classes - self.first_class - len(by_class)
+        return self.add_up(functional.pad(by_class, (self.first_class, after)))
+
+
+def refuse_second_derivatives() -> None:
+    raise NotImplementedError(
+        "a loss over sharded classes has no second or batched derivative; gather the logits first"
+    )
+
+
+def warning_of_bad_labels(
+    run: Callable[[Tensor], Sequence[Tensor]], logits: Tensor, target: Tensor, options: Options
+) -> Sequence[Tensor]:
+    """Returns `run(target)`. An error on one rank would leave the others in a collective, so a
+    label out of range gives a warning, and on the CPU too the NaN loss that it gives on a GPU.
+
+    `logits` and `target` have their whole shapes.
+    """
+    try:
+        if logits.is_cuda:
+            _kernels.before_cuda_call()
+        elif not target.is_floating_point():
+            _kernels.count_labels(logits, target, None, None, options)
+    except IndexError as error:
+        warnings.warn(str(error), RuntimeWarning, stacklevel=3)
+        if not logits.is_cuda:
+            labels = target.long()
+            bad = (labels < 0) | (labels >= logits.shape[options.dim])
+            loss, *stats = run(labels.masked_fill(bad, options.ignore_index))
+            nans = torch.where(bad & (labels != options.ignore_index), torch.nan, 0).to(loss.dtype)
+            if options.reduction != NONE:
+                return loss + torch.nan, *stats
+            if type(loss) is not Tensor:  # a DTensor
+                nans = type(loss).from_local(nans, loss.device_mesh)  # type: ignore[attr-defined]
+            return loss + nans, *stats
+    return run(target)
