@@ -27,7 +27,7 @@ def table(results: list[Result]) -> str:
         peers = [ms for name, ms in result.ms.items() if not name.startswith(OURS)]
         ratios = [f"{ours / result.floor_ms:.2f}", f"{min(peers) / ours:.2f}" if peers else "–"]
         rows.append([result.case, result.shape, _milliseconds(result.floor_ms), *cells, *ratios])
-    return _markdown(rows)
+    return markdown(rows)
 
 
 def memory_table(results: list[Result]) -> str:
@@ -36,10 +36,10 @@ def memory_table(results: list[Result]) -> str:
     for result in results:
         used = result.extra_bytes
         rows.append([result.case, *(f"{used[n] / 2**20:.1f}" if n in used else "–" for n in names)])
-    return _markdown(rows)
+    return markdown(rows)
 
 
-def _markdown(rows: list[list[str]]) -> str:
+def markdown(rows: list[list[str]]) -> str:
     lines = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 

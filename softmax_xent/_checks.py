@@ -146,6 +146,17 @@ def check_smoothing(smoothing: float) -> None:
         raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {smoothing}")
 
 
+def check_loss_constants(label_smoothing: float, z_loss: float) -> tuple[float, float]:
+    """For options that are set long before a call."""
+    smoothing, z_loss = (
+        _as_float("label_smoothing", label_smoothing),
+        _as_constant("z_loss", z_loss),
+    )
+    check_smoothing(smoothing)
+    _check_extras(1.0, None, z_loss, False, True)
+    return smoothing, z_loss
+
+
 def check_weight_shape(shape: torch.Size, classes: int) -> None:
     if shape != (classes,):
         raise RuntimeError(

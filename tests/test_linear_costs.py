@@ -2,13 +2,11 @@
 
 import contextlib
 import itertools
-import weakref
 
 import pytest
 import torch
 from linear_oracle import check_linear, cut_into, fused, layer, least_limit
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from meter import Meter
 from torch.utils.checkpoint import checkpoint
 
 from softmax_xent import linear_cross_entropy
@@ -17,31 +15,6 @@ from softmax_xent._linear.call import Needs, Operands, Settings
 from softmax_xent._options import MEAN, Options
 
 MIB = 2**20
-
-
-class Meter(TorchDispatchMode):
-    """Counts the multiply-adds of matrix products, and the bytes of tensors made within it."""
-
-    def __init__(self):
-        super().__init__()
-        self.multiply_adds = self.bytes = self.peak = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        result = function(*arguments, **options or {})
-        tensors = [t for t in tree_leaves((arguments, options)) if isinstance(t, torch.Tensor)]
-        if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
-            left = tensors[function.overloadpacket is torch.ops.aten.addmm]
-            self.multiply_adds += result.numel() * left.shape[1]
-        for made in tree_leaves(result):
-            storage = made.untyped_storage() if isinstance(made, torch.Tensor) else None
-            if storage is not None and all(t.untyped_storage() is not storage for t in tensors):
-                self._add(storage.nbytes())
-                weakref.finalize(storage, self._add, -storage.nbytes())
-        return result
-
-    def _add(self, change):
-        self.bytes += change
-        self.peak = max(self.peak, self.bytes)
 
 
 def leaves_of(arguments, options):
