@@ -87,9 +87,7 @@ def main() -> None:
         times[name].append(timing.by_events(partial(step, loss_function)))
         figures = statistics.median(times[name]), torch.cuda.max_memory_allocated() / 2**20
         rows[name] = [name, f"{step(loss_function):.4f}", f"{figures[0]:.1f}", f"{figures[1]:.0f}"]
-    print(
-        f"{settings.batch}×{settings.length} tokens: {hardware('cuda')}, torch {torch.__version__}\n"
-    )
+    print(f"{tokens.numel()} tokens: {hardware('cuda')}, torch {torch.__version__}\n")
     print(report.markdown([["way", "loss", "ms a step", "peak MiB"], *rows.values()]))
 
 

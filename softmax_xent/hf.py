@@ -186,14 +186,14 @@ class _Patch:
         ignore_index: int = -100,
         shift_labels: Tensor | None = None,
         **unknown: object,
-    ) -> Tensor:
+    ) -> Any:
         self.awaits_first_loss = False
-        count = num_items_in_batch
         if self.shifts and shift_labels is not None:
             labels = shift_labels
         elif self.shifts:
             labels = functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
         labels = labels.reshape(-1).to(logits.device)
+        count = num_items_in_batch
         options: dict[str, Any] = {
             "ignore_index": ignore_index,
             "label_smoothing": self.label_smoothing,
@@ -201,7 +201,6 @@ class _Patch:
             "normalizer": count.reshape(()) if isinstance(count, Tensor) else count,
             "loss_dtype": torch.float32,
         }
-        loss: Tensor
         if (
             isinstance(logits, _Deferred)
             and not logits.source.is_real
@@ -216,6 +215,7 @@ class _Patch:
                 )  # fmt: skip
         else:
             loss = cross_entropy(logits.reshape(-1, vocab_size), labels, **options)
+        # DataParallel's count has axes, and dividing by it would give them to the loss.
         return loss.reshape(count.shape) if isinstance(count, Tensor) and count.dim() else loss
 
 

@@ -1,6 +1,7 @@
 """torch.compile, torch.export, and the operators that they see."""
 
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -32,6 +33,7 @@ from softmax_xent import (
     linear_cross_entropy,
     loss_and_grad,
 )
+from softmax_xent._linear.tiles import Tiles
 from softmax_xent._options import MEAN, NONE, SUM, Options
 
 CONSTANTS = {"logit_scale": 0.7, "softcap": 30.0, "z_loss": 0.01}
@@ -137,6 +139,21 @@ class TestLinear:
                 )
             grads = [torch.autograd.grad(loss, leaves) for loss in losses]
             torch.testing.assert_close(*zip(losses, grads, strict=True), rtol=0, atol=0)
+
+    def test_it_walks_the_tiles_no_more_often_than_eager(self, on):
+        input, weight, _, labels = (on(t.detach()) for t in layer((12,), 4, 15))
+
+        def step(input, weight):
+            return linear_cross_entropy(input.sin(), weight, labels, memory_limit=2**24) / 3
+
+        leaves, walks = (input.requires_grad_(), weight.requires_grad_()), []
+        for run in step, compiled(step, "inductor"):
+            with mock.patch.object(
+                Tiles, "for_each", autospec=True, side_effect=Tiles.for_each
+            ) as spy:
+                torch.autograd.grad(run(*leaves), leaves)
+            walks.append(spy.call_count)
+        assert walks[0] == walks[1] > 0
 
     def test_a_second_backward_and_a_second_derivative_after_export(self, on):
         input, _, _, labels = (on(t.detach()) for t in layer((6,), 2, 8, torch.float64))

@@ -208,9 +208,8 @@ def linear_form(device, layout):
                 ours[place] = gathered.to(dtype)
             for our, their, wanted in zip(ours, theirs, expected, strict=True):
                 allowed = 1e-12 if our.dtype == torch.float64 else 1e-5
-                assert error(our, wanted) <= allowed + 1.1 * error(their, wanted) * (
-                    dtype.itemsize == 2
-                )
+                allowed += 1.1 * error(their, wanted) * (dtype.itemsize == 2)
+                assert error(our, wanted) <= allowed, (sides, dtype, our.shape, allowed)
 
 
 def traffic(device):

@@ -102,7 +102,7 @@ def test_from_the_sdist_without_nvcc(sdist, tmp_path):
 def test_one_wheel_under_another_torch(wheel, version, tmp_path):
     fresh = Fresh(tmp_path, version)
     fresh.pip("install", f"{wheel}[test,benchmark]")
-    for name in ("tests", "benchmarks"):
+    for name in ("tests", "benchmarks", "examples"):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     print(

@@ -184,6 +184,18 @@ def test_a_weight_edited_before_backward_is_caught(planned_device):
         loss.backward()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("sides", [(None, None), (None, 1100), (None, 1), (1, None)], ids=str)
+def test_a_bias_is_added_before_the_logits_round(planned_device, sides, dtype):
+    """The product, 4097, is no half-precision number, and the bias takes it back to 1."""
+    input, weight = torch.ones(4, 8, dtype=dtype), torch.zeros(1107, 8, dtype=dtype)
+    weight[:, 0], weight[:, 1] = 4096, 1
+    bias, labels = torch.full_like(weight[:, 0], -4096), torch.zeros(4, dtype=torch.long)
+    with cut_into(*sides):
+        _, stats = linear_cross_entropy(input, weight, labels, linear_bias=bias, return_stats=True)
+    assert_near(stats.logsumexp, functional.linear(input, weight, bias).double().logsumexp(1), 1e-5)
+
+
 def test_the_weights_gradient_is_not_rounded_at_each_tile(planned_device):
     input = torch.ones(1024, 1, dtype=torch.bfloat16)
     weight = torch.zeros(2, 1, dtype=torch.bfloat16, requires_grad=True)

@@ -62,8 +62,10 @@ def assert_trains_alike(ours, theirs, inputs, tolerance=1e-4):
         loss /= 3
         leaves = [parameter for parameter in model.parameters() if parameter.requires_grad]
         outcomes.append([loss, *torch.autograd.grad(loss, leaves, materialize_grads=True)])
-    # A key's bias has a gradient of 0, but for rounding.
-    floor = 1e-3 * max(grad.norm() for grad in outcomes[1][1:])
-    for actual, expected in zip(*outcomes, strict=True):
-        assert (actual - expected).norm() <= tolerance * max(expected.norm(), floor)
+    names = ["loss", *(name for name, t in theirs.named_parameters() if t.requires_grad)]
+    sizes = {name: expected.norm() for name, expected in zip(names, outcomes[1], strict=True)}
+    for name, actual, expected in zip(names, *outcomes, strict=True):
+        # Softmax cancels a key's bias, so its gradient is rounding alone, of the query's size.
+        size = sizes[name.replace("self.key.bias", "self.query.bias")]
+        assert (actual - expected).norm() <= tolerance * size, name
     return outputs[0]

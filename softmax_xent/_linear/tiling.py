@@ -70,7 +70,7 @@ class Sizes(NamedTuple):
             work = tokens * all_classes * positions * input.shape[-1]  # the same on every rank
             may_skip = work >= _WORTH_A_WAIT and not capturing
         is_dense = weight.is_contiguous() or (weight.dim() == 2 and weight.T.is_contiguous())
-        has_odd_tiles = positions > 1 or pitch(len(weight)) != len(weight)
+        has_odd_tiles = positions > 1 or _is_odd(len(weight))
         return cls(
             tokens,
             len(weight),
@@ -128,7 +128,7 @@ class Tiling(NamedTuple):
     @property
     def widest_pitch(self) -> int:
         width = self.classes * self.sizes.positions
-        return width + _PITCH_MULTIPLE * (width >= _WIDE)
+        return max(width, pitch(1)) + _PITCH_MULTIPLE * (width >= _WIDE)
 
     @property
     def sums_weight_apart(self) -> bool:
@@ -163,7 +163,11 @@ class Tiling(NamedTuple):
             width + sizes.all_classes * sizes.positions * (2 + needs.linear_bias + 3 * needs.weight)
         ) * wide
 
-        total += self.rows * 64 + logits * (own + sizes.target_copy_bytes)
+        total += (
+            pitch(1) * sizes.hidden * own
+            + self.rows * 64
+            + logits * (own + sizes.target_copy_bytes)
+        )
         total += 2 * inputs * max(own, sizes.input_dtype.itemsize) + logits * wide * needs.weight
         total += weights * (
             own * (sizes.copies_weight or sizes.may_pad_weight)
@@ -180,15 +184,20 @@ class Tiling(NamedTuple):
         return total + (32 << 10) + min((total + gradients) >> 20, 8) * (1 << 20)
 
 
+def _is_odd(width: int) -> bool:
+    return width >= _WIDE and width % _COLUMN_MULTIPLE != 0
+
+
 def pitch(width: int) -> int:
-    is_odd = width >= _WIDE and width % _COLUMN_MULTIPLE
-    return -(-width // _PITCH_MULTIPLE) * _PITCH_MULTIPLE if is_odd else width
+    if width == 1:  # torch would round a lone column before it adds a bias
+        return 2
+    return -(-width // _PITCH_MULTIPLE) * _PITCH_MULTIPLE if _is_odd(width) else width
 
 
 def column_runs(width: int) -> list[slice]:
     """The parts of a tile that are multiplied apart."""
     even = width - width % _COLUMN_MULTIPLE
-    return [slice(0, width)] if pitch(width) == width else [slice(0, even), slice(even, width)]
+    return [slice(0, even), slice(even, width)] if _is_odd(width) else [slice(0, width)]
 
 
 def check_limit(sizes: Sizes, limit: int) -> None:

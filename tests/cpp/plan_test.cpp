@@ -1,6 +1,7 @@
 // The GPU planner, which needs no GPU.
 #include "cuda/plan.h"
 
+#include <algorithm>
 #include <string>
 
 #include "harness.h"
@@ -50,6 +51,22 @@ void test_small_problems() {
   expect(few.ends_itself && few.pass == Pass::kLossAndGuess, "and guess within one launch");
   expect(plan_for(kH100, 16, 151937).pass == Pass::kLoss, "what cannot be held makes no guess");
   expect(plan_for(kA100, 16, 151936).pass == Pass::kLoss, "as without clusters");
+}
+
+void test_profiles() {
+  const auto profile = [](int32_t classes, double softcap, int32_t all_classes = 0) {
+    Problem problem = shaped(8192, classes, 1, DType::kBFloat16, Pass::kGradient);
+    problem.extras.set_transform(0.5, softcap);
+    problem.all_classes = std::max(classes, all_classes);
+    const Plan plan = cuda::make_plan(problem, kH100);
+    expect(all_classes == 0 || plan.kernel == Kernel::kStreamed, "a slice is never staged");
+    return plan.profile;
+  };
+  expect(profile(128256, 0) == Profile::kScaled, "a vocabulary pays only for its options");
+  expect(profile(128256, 30) == Profile::kCapped, "a cap among them");
+  expect(profile(128256, 100) == Profile::kFull, "a large cap needs the series");
+  expect(profile(1000, 0) == Profile::kSmoothed, "short rows take a wider profile");
+  expect(profile(8192, 0, 128256) == Profile::kScaled, "a slice does not");
 }
 
 void test_is_launchable(const Problem& problem, const Device& device) {
@@ -102,6 +119,7 @@ int main() {
   using namespace xent;
   test::test_choices();
   test::test_small_problems();
+  test::test_profiles();
   for (const auto& device : {test::kH100, test::kA100, test::kT4}) {
     for (const DType dtype : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
       test::test_every_size(device, dtype, Pass::kLoss);
