@@ -32,7 +32,7 @@ class Case:
     weighted: bool = False
     smoothing: float = 0.0
     sample_weighted: bool = False
-    extras: dict[str, Any] = field(default_factory=dict)  # options that torch's loss lacks
+    extras: dict[str, Any] = field(default_factory=dict, hash=False)  # that torch's loss lacks
     reduction: str = "mean"
     inplace: bool = False
     gradient: bool = True
