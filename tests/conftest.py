@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from linear_oracle import CUTS, cut_into
+from ranks import Ranks
 
 import softmax_xent
 from softmax_xent import _C, _guess
@@ -71,6 +72,13 @@ def planned_device(request):
         yield request.param
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def on(request):
+    """Makes tensors on a device, without the default-device mode that the compiler would trace."""
+    torch.compiler.reset()
+    return lambda values: torch.as_tensor(values).to(request.param)
+
+
 @pytest.fixture(params=["two_passes", "guessing"])
 def either_way(request, monkeypatch):
     if request.param == "two_passes":
@@ -83,6 +91,13 @@ def cut(request, monkeypatch):
     monkeypatch.setattr(lift, "fewest_classes", lambda dtype: 0)
     with cut_into(*CUTS[request.param]):
         yield
+
+
+@pytest.fixture(scope="module", params=[2, 3], ids="{}_ranks".format)
+def ranks(request, tmp_path_factory):
+    processes = Ranks(request.param, tmp_path_factory)
+    yield processes
+    processes.stop()
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,8 @@ from softmax_xent import _guess
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
+CONSTANTS = {"logit_scale": 0.7, "softcap": 30.0, "z_loss": 0.01}
+
 X = [[1.0, 2.0, 3.0], [1.0, 0.0, -1.0]]
 Y = [2, 1]
 G = [[0.090031, 0.244728, -0.334759], [0.665241, -0.755271, 0.090031]]

@@ -1,12 +1,12 @@
 """torch.compile, torch.export, and the operators that they see."""
 
 import io
-from unittest import mock
 
 import pytest
 import torch
-from linear_oracle import fused, layer
+from compiling import USES_OF_STATS, assert_same_when_compiled, compiled, compiled_once
 from oracle import (
+    CONSTANTS,
     G,
     X,
     Y,
@@ -25,35 +25,13 @@ from torch.utils.checkpoint import checkpoint
 from softmax_xent import (
     _C,
     CrossEntropyLoss,
-    LinearCrossEntropyLoss,
     _guess,
     _kernels,
     check_labels,
     cross_entropy,
-    linear_cross_entropy,
     loss_and_grad,
 )
-from softmax_xent._linear.tiles import Tiles
 from softmax_xent._options import MEAN, NONE, SUM, Options
-
-CONSTANTS = {"logit_scale": 0.7, "softcap": 30.0, "z_loss": 0.01}
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def on(request):
-    """Makes tensors on a device, without the default-device mode that the compiler would trace."""
-    torch.compiler.reset()
-    return lambda values: torch.as_tensor(values).to(request.param)
-
-
-def compiled(function, backend="aot_eager", **settings):
-    return torch.compile(function, fullgraph=True, backend=backend, **settings)
-
-
-def compiled_once(function):
-    """With dynamic shapes. A later call that needs another graph raises."""
-    with_guard = torch._dynamo.config.patch(error_on_recompile=True)
-    return with_guard(compiled(function, "inductor", dynamic=True))
 
 
 def test_a_constant_may_change_between_calls(on):
@@ -81,24 +59,6 @@ def test_gradients_of_every_argument(on, reduction):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def assert_same_when_compiled(function, leaves, backend="inductor", **settings):
-    """Of a function that returns one tensor."""
-    outcomes = []
-    for run in (function, compiled(function, backend, **settings)):
-        result = run(*leaves)
-        outcomes.append(
-            (result, *torch.autograd.grad(0.3 * result, leaves, materialize_grads=True))
-        )
-    torch.testing.assert_close(*outcomes)
-
-
-USES_OF_STATS = {
-    "read": lambda loss, stats: loss.sum() + stats.argmax.sum() + stats.entropy.detach().sum(),
-    "differentiated": lambda loss, stats: loss.sum() + (stats.entropy * stats.logsumexp).sum(),
-    "alone": lambda loss, stats: stats.entropy.sum(),
-}
-
-
 @pytest.mark.parametrize("use", USES_OF_STATS)
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_every_option(on, reduction, use):
@@ -110,80 +70,6 @@ def test_every_option(on, reduction, use):
 
     leaves = [on(torch.randn(shape)).requires_grad_() for shape in [(4, 5), (1,)]]
     assert_same_when_compiled(step, leaves, "inductor" if use == "differentiated" else "aot_eager")
-
-
-@pytest.mark.usefixtures("cut")
-class TestLinear:
-    @pytest.mark.parametrize("use", USES_OF_STATS)
-    def test_every_option(self, on, use):
-        *leaves, labels = (on(t.detach()) for t in layer((2, 7), 4, 15))
-
-        def step(input, weight, bias, sample_weight):
-            options = {"linear_bias": bias, "sample_weight": sample_weight, "normalizer": 5}
-            options |= {"return_stats": True, **CONSTANTS}
-            results = linear_cross_entropy(input[:, :-1], weight, labels[:, 1:], **options)
-            return USES_OF_STATS[use](*results)
-
-        leaves = [t.requires_grad_() for t in (*leaves, on(torch.rand(6)))]
-        assert_same_when_compiled(step, leaves, "aot_eager")
-
-    def test_one_graph_serves_every_shape_with_eager_bits(self, on):
-        function = compiled_once(linear_cross_entropy)
-        for tokens, hidden, classes in [(12, 4, 15), (9, 6, 21)]:
-            input, weight, _, labels = (on(t.detach()) for t in layer((tokens,), hidden, classes))
-            leaves = input.requires_grad_(), weight.requires_grad_()
-            with torch.autocast(input.device.type, torch.bfloat16):
-                losses = (
-                    function(*leaves, labels),
-                    linear_cross_entropy(*leaves, labels, skip_ignored=False),
-                )
-            grads = [torch.autograd.grad(loss, leaves) for loss in losses]
-            torch.testing.assert_close(*zip(losses, grads, strict=True), rtol=0, atol=0)
-
-    def test_it_walks_the_tiles_no_more_often_than_eager(self, on):
-        input, weight, _, labels = (on(t.detach()) for t in layer((12,), 4, 15))
-
-        def step(input, weight):
-            return linear_cross_entropy(input.sin(), weight, labels, memory_limit=2**24) / 3
-
-        leaves, walks = (input.requires_grad_(), weight.requires_grad_()), []
-        for run in step, compiled(step, "inductor"):
-            with mock.patch.object(
-                Tiles, "for_each", autospec=True, side_effect=Tiles.for_each
-            ) as spy:
-                torch.autograd.grad(run(*leaves), leaves)
-            walks.append(spy.call_count)
-        assert walks[0] == walks[1] > 0
-
-    def test_a_second_backward_and_a_second_derivative_after_export(self, on):
-        input, _, _, labels = (on(t.detach()) for t in layer((6,), 2, 8, torch.float64))
-        module = LinearCrossEntropyLoss(
-            2, 8, dtype=input.dtype, device=input.device, return_stats=True
-        )
-        file = io.BytesIO()
-        torch.export.save(torch.export.export(module, (input, labels)), file)
-        exported = torch.export.load(file).module()
-
-        def function(input):
-            return fused(
-                input, labels, function=lambda *tensors, **_: exported(*tensors), return_stats=True
-            )
-
-        assert torch.autograd.gradcheck(function, input.requires_grad_())
-        assert torch.autograd.gradgradcheck(function, input)
-
-    @pytest.mark.cuda
-    def test_reduce_overhead(self):
-        torch.compiler.reset()
-        counters.clear()
-        function = compiled(linear_cross_entropy, "inductor", mode="reduce-overhead")
-        for _ in range(4):
-            with torch.device("cuda"):
-                *leaves, _, labels = layer((12,), 8, 15)
-            losses = function(*leaves, labels), linear_cross_entropy(*leaves, labels)
-            grads = [torch.autograd.grad(loss, leaves) for loss in losses]
-            torch.testing.assert_close(*zip(losses, grads, strict=True))
-        assert not counters["inductor"]["cudagraph_skips"]
 
 
 @pytest.mark.parametrize("make_target", [labels_for, probabilities_for])

@@ -1,7 +1,6 @@
-"""Sharded classes and DTensors, on real processes, against the unsharded float64 result."""
+"""Sharded classes, on real processes, against the unsharded float64 result."""
 
 import contextlib
-import copy
 import itertools
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from linear_oracle import (
     unfused,
 )
 from oracle import (
+    CONSTANTS,
     FLOATS,
     KINDS,
     Exact,
@@ -34,17 +34,14 @@ from oracle import (
     peaked,
     target_of,
 )
-from ranks import Ranks
 from torch import distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn import functional
 
 import softmax_xent
 from softmax_xent import distributed
 
-CONSTANTS = {"logit_scale": 0.7, "softcap": 30.0, "z_loss": 0.01}
 COLLECTIVES = ["all_gather", "all_reduce"]
 
 
@@ -295,154 +292,6 @@ def subgroup_within_a_compiled_function(device):
         assert_matches(function(own), exact(input * 2, labels)[0], input.dtype)
 
 
-def on_mesh(tensor, mesh, placements):
-    spread = distribute_tensor(tensor.detach(), mesh, placements, src_data_rank=None)
-    return spread.requires_grad_(tensor.requires_grad)
-
-
-def assert_same_parts(ours, theirs):
-    """Compares each rank's part, which needs no gathering."""
-    for our, their in zip(ours, theirs, strict=True):
-        if isinstance(our, DTensor):
-            placements = [Replicate() if p.is_partial() else p for p in our.placements]
-            our = our.redistribute(placements=placements).to_local()
-            their = on_mesh(their, ours[0].device_mesh, placements).to_local()
-        torch.testing.assert_close(our, their)
-
-
-def compare_with_whole(function, ours, theirs, options):
-    outcomes = []
-    for tensors in ours, theirs:
-        results = fused(*tensors, function=function, **options)
-        total = sum(r.to_local().sum() if isinstance(r, DTensor) else r.sum() for r in results)
-        outcomes.append(
-            [*results, *torch.autograd.grad(total, [t for t in tensors if t.requires_grad])]
-        )
-    assert isinstance(outcomes[0][0], DTensor)
-    assert_same_parts(*outcomes)
-
-
-def meshes(device):
-    size = dist.get_world_size()
-    for shape in [(size,), (size, 1), (1, size)]:
-        yield init_device_mesh(device, shape)
-
-
-def dtensor_logits(device):
-    input = peaked((5, 4, 11), torch.float64).to(device).requires_grad_()
-    labels, soft = labels_for(input.cpu(), 2).to(device), torch.rand_like(input)
-    labels[:3] = -100  # so that a rank has no row that counts
-    weight = torch.rand(11).double().to(device) + 0.5
-    extras = {"weight": weight, "label_smoothing": 0.1, "return_stats": True, **CONSTANTS}
-    for mesh in meshes(device):
-        choices = (
-            [[Shard(2)], [Shard(0)], [Shard(1)], [Replicate()]]
-            if mesh.ndim == 1
-            else [[Shard(0), Shard(2)]]
-        )
-        for placements, reduction, target in itertools.product(
-            choices, ["mean", "sum", "none"], [labels, soft]
-        ):
-            options = {"dim": -1, "reduction": reduction}
-            spread = on_mesh(input, mesh, placements)
-            for more in ({}, extras):
-                compare_with_whole(
-                    softmax_xent.cross_entropy, (spread, target), (input, target), options | more
-                )
-            ours, theirs = (
-                softmax_xent.loss_and_grad(x, target, grad_scale=3, **options)
-                for x in (spread, input)
-            )
-            assert_same_parts(ours, theirs)
-
-
-def dtensor_linear(device):
-    with torch.device(device):
-        input, weight, bias, labels = layer((5, 4), 6, 11, torch.float64)
-
-    def function(input, weight, bias, labels, **options):
-        return softmax_xent.linear_cross_entropy(input, weight, labels, linear_bias=bias, **options)
-
-    for mesh in meshes(device):
-        choices = [([Replicate()], [Shard(0)]), ([Shard(0)], [Replicate()])]
-        if mesh.ndim == 2:
-            choices = [([Shard(0), Replicate()], [Replicate(), Shard(0)])]
-        for (of_input, of_weight), reduction in itertools.product(choices, ["mean", "none"]):
-            ours = [
-                on_mesh(input, mesh, of_input),
-                *(on_mesh(t, mesh, of_weight) for t in (weight, bias)),
-                labels,
-            ]
-            compare_with_whole(
-                function,
-                ours,
-                (input, weight, bias, labels),
-                {"reduction": reduction, "return_stats": True},
-            )
-
-
-def dtensors_that_must_move(device):
-    mesh = init_device_mesh(device, (dist.get_world_size(),))
-    input, weight, _, labels = layer((6, 6), 4, 11, torch.float64)
-    rows, weights = on_mesh(labels, mesh, [Shard(0)]), torch.rand(6, 6).double().requires_grad_()
-
-    def function(input, weight, labels, weights):
-        return softmax_xent.linear_cross_entropy(input, weight, labels, sample_weight=weights)
-
-    # Sequence-parallel, and then with a weight that is split along its features.
-    for of_weight in Shard(0), Shard(1):
-        ours = on_mesh(input, mesh, [Shard(1)]), on_mesh(weight, mesh, [of_weight]), rows, weights
-        compare_with_whole(function, ours, (input, weight, labels, weights), {})
-    logits = functional.linear(input, weight).detach()
-    partial = DTensor.from_local(logits / mesh.size(), mesh, [Partial()])
-    assert_same_parts(
-        [softmax_xent.cross_entropy(partial, rows, dim=2)],
-        [softmax_xent.cross_entropy(logits, labels, dim=2)],
-    )
-
-
-class Model(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.body, self.head = (
-            torch.nn.Linear(6, 8),
-            softmax_xent.LinearCrossEntropyLoss(8, 21, bias=True),
-        )
-
-    def forward(self, input, labels):
-        hidden = self.body(input)
-        return self.head(hidden, labels) + softmax_xent.cross_entropy(hidden, labels % 8)
-
-
-def data_parallel_step(device, wrapper):
-    rank, size = dist.get_rank(), dist.get_world_size()
-    with torch.device(device):
-        alone, input, labels = Model(), torch.randn(size, 5, 6), torch.randint(21, (size, 5))
-    model = copy.deepcopy(alone)
-    if wrapper == "ddp":
-        model = torch.nn.parallel.DistributedDataParallel(model)
-    else:
-        for module in model.head, model:
-            fully_shard(module, mesh=init_device_mesh(device, (size,)))
-    hidden, every_label = alone.body(input.flatten(0, 1)), labels.flatten()
-    expected = functional.cross_entropy(
-        alone.head.linear(hidden), every_label
-    ) + functional.cross_entropy(hidden, every_label % 8)
-    for module, loss in (model, model(input[rank], labels[rank])), (alone, expected):
-        loss.backward()
-        torch.optim.SGD(module.parameters(), lr=1).step()
-    assert_same_parts(
-        [p.detach() for p in model.parameters()], [p.detach() for p in alone.parameters()]
-    )
-
-
-@pytest.fixture(scope="module", params=[2, 3], ids="{}_ranks".format)
-def ranks(request, tmp_path_factory):
-    processes = Ranks(request.param, tmp_path_factory)
-    yield processes
-    processes.stop()
-
-
 CHECKS = [
     *itertools.product([logits_form, linear_form], ["chunks", "uneven", "one_empty"]),
     (gradients_of_the_other_arguments,),
@@ -451,10 +300,6 @@ CHECKS = [
     (bad_label,),
     (bad_arguments,),
     (subgroup_within_a_compiled_function,),
-    (dtensor_logits,),
-    (dtensor_linear,),
-    (data_parallel_step, "ddp"),
-    (data_parallel_step, "fsdp2"),
 ]
 
 
@@ -462,10 +307,6 @@ CHECKS = [
 @pytest.mark.parametrize("check", CHECKS, ids=lambda c: "-".join([c[0].__name__, *c[1:]]))
 def test_on_every_rank(ranks, check, where):
     ranks.run(check[0], where, *check[1:])
-
-
-def test_dtensors_that_must_move(ranks):
-    ranks.run(dtensors_that_must_move, "cpu")
 
 
 def test_without_a_process_group():

@@ -5,13 +5,11 @@ import math
 import pytest
 import torch
 from linear_oracle import check_linear, cut_into, error, fused, layer, least_limit
-from oracle import FLOATS, G, X, Y, assert_near
+from oracle import CONSTANTS, FLOATS, G, X, Y, assert_near
 from torch.autograd import gradcheck, gradgradcheck
 from torch.nn import functional
 
 from softmax_xent import check_labels, cross_entropy, linear_cross_entropy
-
-CONSTANTS = {"logit_scale": 0.7, "softcap": 30.0, "z_loss": 0.01}
 
 
 def identity_layer(dtype=torch.float32):

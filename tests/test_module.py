@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from linear_oracle import layer
-from oracle import labels_for, peaked
+from oracle import CONSTANTS, labels_for, peaked
 
 from softmax_xent import (
     CrossEntropyLoss,
@@ -24,7 +24,7 @@ OPTIONS = {
     "loss_dtype": torch.float64,
     "inplace_backward": True,
 }
-EXTRAS = {"logit_scale": 0.7, "softcap": 30.0, "z_loss": 0.01, "return_stats": True}
+EXTRAS = CONSTANTS | {"return_stats": True}
 LINEAR_OPTIONS = {
     "ignore_index": 1,
     "label_smoothing": 0.1,

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from oracle import (
+    CONSTANTS,
     FLOATS,
     KINDS,
     G,
@@ -30,7 +31,6 @@ from torch.nn import functional
 
 from softmax_xent import _C, _guess, check_labels, cross_entropy, loss_and_grad
 
-CONSTANTS = {"logit_scale": 0.7, "softcap": 30.0, "z_loss": 0.01}
 SHAPES = [(300, 3), (131, 19), (9, 2000), (5, 4099), (2, 50257), (3, 19, 7, 23), (40, 6, 3)]
 
 

@@ -1,0 +1,93 @@
+"""linear_cross_entropy under torch.compile and torch.export."""
+
+import io
+from unittest import mock
+
+import pytest
+import torch
+from compiling import USES_OF_STATS, assert_same_when_compiled, compiled, compiled_once
+from linear_oracle import fused, layer
+from oracle import (
+    CONSTANTS,
+)
+from torch._dynamo.utils import counters
+
+from softmax_xent import (
+    LinearCrossEntropyLoss,
+    linear_cross_entropy,
+)
+from softmax_xent._linear.tiles import Tiles
+
+pytestmark = pytest.mark.usefixtures("cut")
+
+
+@pytest.mark.parametrize("use", USES_OF_STATS)
+def test_every_option(on, use):
+    *leaves, labels = (on(t.detach()) for t in layer((2, 7), 4, 15))
+
+    def step(input, weight, bias, sample_weight):
+        options = {"linear_bias": bias, "sample_weight": sample_weight, "normalizer": 5}
+        options |= {"return_stats": True, **CONSTANTS}
+        results = linear_cross_entropy(input[:, :-1], weight, labels[:, 1:], **options)
+        return USES_OF_STATS[use](*results)
+
+    leaves = [t.requires_grad_() for t in (*leaves, on(torch.rand(6)))]
+    assert_same_when_compiled(step, leaves, "aot_eager")
+
+
+def test_one_graph_serves_every_shape_with_eager_bits(on):
+    function = compiled_once(linear_cross_entropy)
+    for tokens, hidden, classes in [(12, 4, 15), (9, 6, 21)]:
+        input, weight, _, labels = (on(t.detach()) for t in layer((tokens,), hidden, classes))
+        leaves = input.requires_grad_(), weight.requires_grad_()
+        with torch.autocast(input.device.type, torch.bfloat16):
+            losses = (
+                function(*leaves, labels),
+                linear_cross_entropy(*leaves, labels, skip_ignored=False),
+            )
+        grads = [torch.autograd.grad(loss, leaves) for loss in losses]
+        torch.testing.assert_close(*zip(losses, grads, strict=True), rtol=0, atol=0)
+
+
+def test_it_walks_the_tiles_no_more_often_than_eager(on):
+    input, weight, _, labels = (on(t.detach()) for t in layer((12,), 4, 15))
+
+    def step(input, weight):
+        return linear_cross_entropy(input.sin(), weight, labels, memory_limit=2**24) / 3
+
+    leaves, walks = (input.requires_grad_(), weight.requires_grad_()), []
+    for run in step, compiled(step, "inductor"):
+        with mock.patch.object(Tiles, "for_each", autospec=True, side_effect=Tiles.for_each) as spy:
+            torch.autograd.grad(run(*leaves), leaves)
+        walks.append(spy.call_count)
+    assert walks[0] == walks[1] > 0
+
+
+def test_a_second_backward_and_a_second_derivative_after_export(on):
+    input, _, _, labels = (on(t.detach()) for t in layer((6,), 2, 8, torch.float64))
+    module = LinearCrossEntropyLoss(2, 8, dtype=input.dtype, device=input.device, return_stats=True)
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(module, (input, labels)), file)
+    exported = torch.export.load(file).module()
+
+    def function(input):
+        return fused(
+            input, labels, function=lambda *tensors, **_: exported(*tensors), return_stats=True
+        )
+
+    assert torch.autograd.gradcheck(function, input.requires_grad_())
+    assert torch.autograd.gradgradcheck(function, input)
+
+
+@pytest.mark.cuda
+def test_reduce_overhead():
+    torch.compiler.reset()
+    counters.clear()
+    function = compiled(linear_cross_entropy, "inductor", mode="reduce-overhead")
+    for _ in range(4):
+        with torch.device("cuda"):
+            *leaves, _, labels = layer((12,), 8, 15)
+        losses = function(*leaves, labels), linear_cross_entropy(*leaves, labels)
+        grads = [torch.autograd.grad(loss, leaves) for loss in losses]
+        torch.testing.assert_close(*zip(losses, grads, strict=True))
+    assert not counters["inductor"]["cudagraph_skips"]
