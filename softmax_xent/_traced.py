@@ -98,7 +98,8 @@ def results(
     outputs: list[Tensor] = _results(
         input, target, weight, normalizer, sample_weight, for_backward, *options
     )
-    return outputs[: options.result_count]
+    # Counted from the end, since torch 2.10 fails to trace a property of the options.
+    return outputs[: -1 if sample_weight is None else -2]
 
 
 @torch.library.custom_op(
