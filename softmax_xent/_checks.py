@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
@@ -14,7 +15,7 @@ from softmax_xent._options import MEAN, NONE, SUM, Options, accumulator, row_sha
 
 _HALF_DTYPES = frozenset({torch.float16, torch.bfloat16})
 FLOAT_DTYPES = _HALF_DTYPES | {torch.float32, torch.float64}
-_LABEL_DTYPES = frozenset(
+LABEL_DTYPES = frozenset(
     {torch.int8, torch.int16, torch.int32, torch.int64}
     | {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
 )
@@ -51,10 +52,10 @@ def gather_facts(
         dim = as_integer("dim", dim)
     if type(logit_scale) is not float or type(z_loss) is not float or softcap is not None:
         logit_scale, z_loss = (
-            _as_constant("logit_scale", logit_scale),
-            _as_constant("z_loss", z_loss),
+            as_constant("logit_scale", logit_scale),
+            as_constant("z_loss", z_loss),
         )
-        softcap = None if softcap is None else _as_constant("softcap", softcap)
+        softcap = None if softcap is None else as_constant("softcap", softcap)
     if type(from_logits) is not bool or type(return_stats) is not bool:
         check_flags(from_logits=from_logits, return_stats=return_stats)
     if loss_dtype is not None and not isinstance(loss_dtype, torch.dtype):
@@ -102,8 +103,7 @@ def check_facts(
     shape, dtype, device, _ = input
     _check_placement("input", input, device)
     _check_placement("target", target, device)
-    if not -(2**63) <= ignore_index < 2**63:
-        raise ValueError(f"ignore_index must fit in 64 bits, but got {ignore_index}")
+    check_ignore_index(ignore_index)
     check_smoothing(smoothing)
     if has_normalizer and reduction != MEAN:
         raise ValueError('normalizer replaces the denominator of reduction="mean" and no other')
@@ -117,8 +117,7 @@ def check_facts(
             f"point dtype, but it is {target_dtype}"
         )
     dim = class_axis(dim, len(shape))
-    if dtype not in FLOAT_DTYPES:
-        raise NotImplementedError(f"input must be float16, bfloat16, float32 or float64: {dtype}")
+    check_float_dtype("input", dtype)
     if shape[dim] > _C.MAX_CLASSES:
         raise ValueError(f"input has {shape[dim]} classes, and the limit is {_C.MAX_CLASSES}")
     if not probabilities:
@@ -141,6 +140,24 @@ def check_facts(
     return Options(dim, ignore_index, smoothing, reduction, from_logits, loss_dtype, *extras)
 
 
+def check_float_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise NotImplementedError(f"{name} must be float16, bfloat16, float32 or float64: {dtype}")
+
+
+def check_ignore_index(ignore_index: int) -> None:
+    if not -(2**63) <= ignore_index < 2**63:
+        raise ValueError(f"ignore_index must fit in 64 bits, but got {ignore_index}")
+
+
+def check_broadcast(name: str, own: Sequence[int], shape: Sequence[int], meaning: str) -> None:
+    sizes = zip(reversed(own), reversed(shape), strict=False)
+    if len(own) > len(shape) or any(size != 1 and size != wanted for size, wanted in sizes):
+        raise RuntimeError(
+            f"{name} has shape {list(own)}, which does not broadcast to {list(shape)}, {meaning}"
+        )
+
+
 def check_smoothing(smoothing: float) -> None:
     if not 0.0 <= smoothing <= 1.0:
         raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {smoothing}")
@@ -150,7 +167,7 @@ def check_loss_constants(label_smoothing: float, z_loss: float) -> tuple[float, 
     """For options that are set long before a call."""
     smoothing, z_loss = (
         _as_float("label_smoothing", label_smoothing),
-        _as_constant("z_loss", z_loss),
+        as_constant("z_loss", z_loss),
     )
     check_smoothing(smoothing)
     _check_extras(1.0, None, z_loss, False, True)
@@ -186,12 +203,7 @@ def check_sample_weight(sample_weight: Tensor, input: Tensor, dim: int) -> Tenso
     if sample_weight.is_complex():
         raise TypeError(f"sample_weight must be real, not {sample_weight.dtype}")
     rows = row_shape(input.shape, dim)
-    sizes = zip(reversed(sample_weight.shape), reversed(rows), strict=False)
-    if sample_weight.dim() > len(rows) or any(own != 1 and own != size for own, size in sizes):
-        raise RuntimeError(
-            f"sample_weight has shape {list(sample_weight.shape)}, which does not broadcast to "
-            f"{list(rows)}, the shape of the unreduced loss"
-        )
+    check_broadcast("sample_weight", sample_weight.shape, rows, "the shape of the unreduced loss")
     return sample_weight.to(accumulator(input.dtype)).expand(rows).contiguous()
 
 
@@ -274,7 +286,7 @@ def _as_float(name: str, value: object) -> float:
     return float(value)
 
 
-def _as_constant(name: str, value: object) -> float:
+def as_constant(name: str, value: object) -> float:
     if isinstance(value, Tensor):
         raise TypeError(f"{name} must be a Python number, not a Tensor: it gets no gradient")
     return _as_float(name, value)
@@ -298,13 +310,13 @@ def _check_extras(
             raise ValueError(f"{name} needs logits, but from_logits is False")
 
 
-def class_axis(dim: int | None, rank: int) -> int:
+def class_axis(dim: int | None, rank: int, name: str = "dim") -> int:
     if rank == 0:
         raise IndexError("input has no dimensions, so it has no class axis")
     if dim is None:
         return 1 if rank > 1 else 0
     if not -rank <= dim < rank:
-        raise IndexError(f"dim must be in [{-rank}, {rank - 1}] for this input, but got {dim}")
+        raise IndexError(f"{name} must be in [{-rank}, {rank - 1}] for this input, but got {dim}")
     return dim % rank
 
 
@@ -315,7 +327,7 @@ def _check_labels(labels: torch.Size, dtype: torch.dtype, input: torch.Size, dim
             f"target has shape {list(labels)}, but logits of shape {list(input)} with classes on "
             f"axis {dim} need labels of shape {list(expected)}, or probabilities of their shape"
         )
-    if dtype not in _LABEL_DTYPES:
+    if dtype not in LABEL_DTYPES:
         raise RuntimeError(
             f"target has the shape of class labels, so its dtype must be an integer, not {dtype}"
         )

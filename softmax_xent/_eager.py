@@ -1,17 +1,14 @@
 """The autograd.Function of eager calls: the guessed gradient, and the gradient in place."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active
-from torch._C._functorch import is_legacy_batchedtensor
-from torch.autograd import forward_ad
+from torch import Tensor
 
 from softmax_xent import _guess, _kernels, _memory, _reference
 from softmax_xent._kernels import NO_EXTRAS, Extras, Part, Recipe
+from softmax_xent._operation import bare_apply, needs_reference
 from softmax_xent._options import NONE
 
 
@@ -106,20 +103,9 @@ class CrossEntropy(torch.autograd.Function):
         return grad, grad_target, grad_weight, None, grad_sample_weight, None
 
 
-# Function.apply only adds a check for torch.func, which never comes this way, and microseconds.
-apply: Callable[..., Any] = super(torch.autograd.Function, CrossEntropy).apply
+apply = bare_apply(CrossEntropy)
 
 
 def _is_last_use(input: Tensor, *upstreams: Tensor | None) -> bool:
     retained = torch._C._autograd._get_current_graph_task_keep_graph()
     return not retained and not _overlaps(input, *upstreams)
-
-
-def needs_reference(upstreams: tuple[Tensor | None, ...]) -> bool:
-    """Whether somebody looks into this backward pass: a second derivative, or a transform."""
-    for upstream in upstreams:
-        if upstream is not None and (
-            type(upstream) is not Tensor or is_legacy_batchedtensor(upstream)
-        ):
-            return True
-    return is_grad_enabled() or _are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -10,7 +10,9 @@ from torch import Tensor, float64
 from softmax_xent import _C
 from softmax_xent._options import MEAN, NONE, SUM, Options, accumulator, row_shape
 
-# Pass and Derivative in csrc/core/problem.h.
+# Function, Pass and Derivative in csrc/core/problem.h.
+LOGSUMEXP, SOFTMAX, LOG_SOFTMAX, SOFTMAX_BACKWARD, LOG_SOFTMAX_BACKWARD = range(1, 6)
+BINARY, HINGE, COUNT = range(6, 9)
 LOSS, LOSS_AND_GRADIENT, LOSS_AND_GUESS, GRADIENT, GRADIENT_UNLESS_GUESSED = range(5)
 OF_LOGITS, OF_TARGET, OF_WEIGHT = range(3)
 
@@ -18,24 +20,35 @@ OF_LOGITS, OF_TARGET, OF_WEIGHT = range(3)
 _forward = torch.ops.softmax_xent.forward.default._op
 _backward = torch.ops.softmax_xent.backward.default._op
 _walk = torch.ops.softmax_xent.walk.default._op
+walk_softmax = torch.ops.softmax_xent.walk_softmax.default._op
+walk_points = torch.ops.softmax_xent.walk_points.default._op
 
 # Autograd is the callers' business, and its fallback would cost each call a microsecond.
 _library = torch.library.Library("softmax_xent", "FRAGMENT")
-for _name in ("forward", "backward", "walk"):
+for _name in ("forward", "backward", "walk", "walk_softmax", "walk_points"):
     _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"softmax_xent::{_name}", lambda *_: None, lib=_library)
 
 
-def before_cuda_call() -> None:
+def require_cuda_build() -> None:
     if _C.CUDA_BUILD is None:
         raise RuntimeError(
             "input is a CUDA tensor, but softmax_xent was built without its CUDA kernels. Put the "
             "CUDA toolkit's nvcc on PATH (or set CUDA_HOME), leave SOFTMAX_XENT_CPU_ONLY unset, "
             "and rebuild from its source folder: pip install --force-reinstall --no-deps ."
         )
+
+
+def before_cuda_call() -> None:
+    """Of a loss that takes labels."""
+    require_cuda_build()
     # Raising waits for the GPU, which a capture forbids; the report keeps.
     if _C.has_bad_label() and not torch.cuda.is_current_stream_capturing():
         _C.raise_bad_label(False)
+
+
+def state_doubles(rows: int) -> int:
+    return _C.STATE_DOUBLES + 2 * min(rows, _C.ROWS_OF_LARGEST_STATE)
 
 
 _KEEPS_STATS = 1 << 20
@@ -58,7 +71,7 @@ class Recipe(NamedTuple):
             options,
             choices | options.return_stats * _KEEPS_STATS,
             rows if options.reduction == NONE else (),
-            (_C.STATE_DOUBLES + 2 * min(math.prod(rows), _C.ROWS_OF_LARGEST_STATE),),
+            (state_doubles(math.prod(rows)),),
             options.has_extras,
         )
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from softmax_xent._checks import check_smoothing, check_weight_shape
 from softmax_xent._functional import cross_entropy
 from softmax_xent._linear.functional import linear_cross_entropy
+from softmax_xent._pointwise.functional import binary_cross_entropy_with_logits, hinge_loss
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
@@ -162,3 +163,45 @@ class LinearCrossEntropyLoss(torch.nn.modules.loss._WeightedLoss):
             memory_limit=self.memory_limit,
             skip_ignored=self.skip_ignored,
         )
+
+
+class BCEWithLogitsLoss(torch.nn.BCEWithLogitsLoss):
+    """A drop-in for torch's module of this name. See `binary_cross_entropy_with_logits`."""
+
+    __module__ = "softmax_xent"
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        pos_weight: Tensor | None = None,
+        *,
+        ignore_index: int | None = None,
+    ) -> None:
+        super().__init__(weight, size_average, reduce, reduction, pos_weight)
+        self.ignore_index = ignore_index
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return binary_cross_entropy_with_logits(
+            input,
+            target,
+            self.weight,
+            reduction=self.reduction,
+            pos_weight=self.pos_weight,
+            ignore_index=self.ignore_index,
+        )
+
+
+class HingeLoss(torch.nn.modules.loss._Loss):
+    """See `hinge_loss`."""
+
+    __module__ = "softmax_xent"
+
+    def __init__(self, reduction: str = "mean", *, margin: float = 1.0) -> None:
+        super().__init__(reduction=reduction)
+        self.margin = margin
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return hinge_loss(input, target, self.reduction, margin=self.margin)

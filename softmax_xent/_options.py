@@ -7,6 +7,9 @@ import torch
 # The values are torch's, and those of Reduction in csrc/core/problem.h.
 NONE, MEAN, SUM = range(3)
 
+# An ignore_index that no label has, not even a float that overflows.
+IGNORE_NOTHING = 1 - 2**63
+
 
 class Options(NamedTuple):
     dim: int  # not negative

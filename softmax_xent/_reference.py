@@ -47,7 +47,7 @@ def results(
     rows = rows.where(kept, torch.where(counted, torch.nan, 0).to(dtype))
     stats = [stat.where(kept, blank) for stat, blank in zip(stats, BLANK_STATS, strict=False)]
     return [
-        _reduce(rows, denominator, normalizer, options.reduction).to(options.loss_dtype),
+        reduce(rows, denominator, normalizer, options.reduction).to(options.loss_dtype),
         *stats,
     ]
 
@@ -77,7 +77,7 @@ def gradients(
     return [next(grads) if needed else None for needed in needs]
 
 
-def _reduce(rows: Tensor, denominator: Tensor, normalizer: Tensor | None, reduction: int) -> Tensor:
+def reduce(rows: Tensor, denominator: Tensor, normalizer: Tensor | None, reduction: int) -> Tensor:
     if reduction == NONE:
         return rows
     if reduction == SUM:

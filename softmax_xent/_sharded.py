@@ -8,6 +8,7 @@ from torch import Tensor
 
 from softmax_xent import _C, _eager, _kernels
 from softmax_xent._kernels import Extras, Part, Recipe
+from softmax_xent._operation import needs_reference
 from softmax_xent._options import Options, accumulator, row_shape
 from softmax_xent._shard import Shard, refuse_second_derivatives
 
@@ -33,7 +34,7 @@ class _ShardedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
-        if _eager.needs_reference(upstreams):
+        if needs_reference(upstreams):
             refuse_second_derivatives()
         grad, grad_target, grad_weight, *others = _eager.CrossEntropy.backward(ctx, *upstreams)
         if grad_weight is not None:

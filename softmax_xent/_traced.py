@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from softmax_xent import _guess, _kernels, _one_pass, _reference, _unseen
 from softmax_xent._kernels import Extras, Recipe, RowResults
+from softmax_xent._operation import refuse_tangents
 from softmax_xent._options import MEAN, NONE, Options, row_shape
 
 _TENSORS = "Tensor input, Tensor target, Tensor? weight, Tensor? normalizer"
@@ -24,10 +24,7 @@ OPTIONS = f"{_PLAIN_OPTIONS}, float logit_scale, float softcap, float z_loss, bo
 
 
 def before_forward(input: Tensor) -> None:
-    if forward_ad._current_level >= 0:  # torch would take an operator's tangent to be zero
-        raise NotImplementedError(
-            "an exported softmax_xent loss has no forward-mode derivative; call the loss itself"
-        )
+    refuse_tangents()
     if input.is_cuda:
         _kernels.before_cuda_call()
 
@@ -36,10 +33,6 @@ def fake_results(logits: Tensor, options: Options) -> list[Tensor]:
     rows = row_shape(logits.shape, options.dim)
     loss = logits.new_empty(rows if options.reduction == NONE else (), dtype=options.loss_dtype)
     return [loss, *RowResults.empty(logits, rows, False, options.return_stats).stats]
-
-
-def _identity(input: Tensor) -> tuple[object, ...]:
-    return input.data_ptr(), input.shape, input.stride(), input.dtype
 
 
 @torch.library.custom_op(
@@ -69,7 +62,7 @@ def _results(
         loss, state = _kernels.forward(_kernels.LOSS, *call)
     elif _unseen.is_allowed(input) and (guess := _guess.reserve(input)):
         loss, state = _kernels.forward(_kernels.LOSS_AND_GUESS, *call, guess.grad)
-        _unseen.tie(state, (guess, len(state)), _identity(input))
+        _unseen.tie(state, (guess, len(state)), _unseen.identity(input))
     else:
         loss, state = _kernels.forward(_kernels.LOSS_AND_GUESS, *call)
     bare_loss, stats = extras.results
@@ -109,7 +102,7 @@ def results(
     "Tensor state, Tensor upstream, Tensor? of_logsumexp, Tensor? of_entropy, "
     f"{OPTIONS}) -> Tensor",
 )
-def _gradient(
+def gradient(
     argument: int,
     input: Tensor,
     target: Tensor,
@@ -126,7 +119,7 @@ def _gradient(
     if sample_weight is not None or recipe.options.return_stats:
         sample_weight = None if sample_weight is None else sample_weight.contiguous()
         extras = Extras.of_backward(sample_weight, of_logsumexp, of_entropy)
-    if argument == _kernels.OF_LOGITS and (tied := _unseen.untie(state, _identity(input))):
+    if argument == _kernels.OF_LOGITS and (tied := _unseen.untie(state, _unseen.identity(input))):
         guess, length = tied
         which_pass = _kernels.GRADIENT if extras.has_upstreams else _kernels.GRADIENT_UNLESS_GUESSED
         call = input, target, weight, upstream, state.as_strided((length,), (1,)), recipe, extras
@@ -134,7 +127,7 @@ def _gradient(
     return _kernels.gradient(argument, input, target, weight, upstream, state, recipe, extras)
 
 
-@_gradient.register_fake
+@gradient.register_fake
 def _(argument: int, input: Tensor, target: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     return (
         weight.new_empty(weight.shape)
@@ -171,7 +164,7 @@ def _backward(ctx: Any, upstreams: list[Tensor | None]) -> tuple[Tensor | None, 
         scale = _kernels.row_scale(upstream, state, options)
         grad_sample_weight = _kernels.sample_weight_gradient(bare_loss[0], scale)
     call = input, target, weight, sample_weight, state, upstream, of_logsumexp, of_entropy, *options
-    grads = [_gradient(argument, *call) if needs[argument] else None for argument in range(3)]
+    grads = [gradient(argument, *call) if needs[argument] else None for argument in range(3)]
     return *grads, None, grad_sample_weight, *rest
 
 

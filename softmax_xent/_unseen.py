@@ -15,6 +15,10 @@ def is_allowed(device_of: Tensor) -> bool:
     return not device_of.is_cuda or cuda.current_stream(device) == cuda.default_stream(device)
 
 
+def identity(input: Tensor) -> tuple[object, ...]:
+    return input.data_ptr(), input.shape, input.stride(), input.dtype
+
+
 def tie(saved: Tensor, buffers: object, call: object) -> None:
     vars(saved.untyped_storage())["unseen"] = buffers, call
 

@@ -1,5 +1,7 @@
 """Ways to compile a function, and to compare it with the eager one."""
 
+import io
+
 import torch
 
 
@@ -22,6 +24,18 @@ def assert_same_when_compiled(function, leaves, backend="inductor", **settings):
             (result, *torch.autograd.grad(0.3 * result, leaves, materialize_grads=True))
         )
     torch.testing.assert_close(*outcomes)
+
+
+def exported(function, *example):
+    """Through saving and loading."""
+
+    class Module(torch.nn.Module):
+        def forward(self, *tensors):
+            return function(*tensors)
+
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(Module(), example), file)
+    return torch.export.load(file).module()
 
 
 USES_OF_STATS = {

@@ -48,21 +48,27 @@ def pytest_collection_modifyitems(items):
             item.add_marker(NEEDS_GPU)
 
 
-def _backends():
+def _under_each(plans):
     cpu = [pytest.param(("cpu", name), id=f"cpu_{name}") for name in _C.instruction_sets()]
-    names = PLANS if torch.cuda.is_available() else ["planned"]
-    return cpu + [pytest.param(("cuda", n), id=f"cuda_{n}", marks=pytest.mark.cuda) for n in names]
+    names = plans if torch.cuda.is_available() else ["planned"]
+    cuda = [pytest.param(("cuda", n), id=f"cuda_{n}", marks=pytest.mark.cuda) for n in names]
+
+    @pytest.fixture(params=cpu + cuda)
+    def fixture(request):
+        kind, name = request.param
+        if kind == "cpu":
+            _C.force_instruction_set(name)
+        else:
+            _C.force_plan(**PLANS[name])
+        with torch.device(kind):
+            yield kind
+
+    return fixture
 
 
-@pytest.fixture(params=_backends())
-def device(request):
-    kind, name = request.param
-    if kind == "cpu":
-        _C.force_instruction_set(name)
-    else:
-        _C.force_plan(**PLANS[name])
-    with torch.device(kind):
-        yield kind
+device = _under_each(PLANS)
+# A pointwise plan knows only whether to guess, and how many blocks it may have.
+pointwise_device = _under_each(["planned", "as_if_large", "staged_block"])
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -17,6 +17,14 @@ Y = [2, 1]
 G = [[0.090031, 0.244728, -0.334759], [0.665241, -0.755271, 0.090031]]
 
 
+class Subclass(torch.Tensor):
+    """Takes the reference's way."""
+
+
+def plain(tensor):
+    return tensor.as_subclass(torch.Tensor)
+
+
 class Exact(NamedTuple):
     value: torch.Tensor
     terms: torch.Tensor  # the size of what was added up, which bounds the error where it cancels

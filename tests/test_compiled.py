@@ -261,6 +261,9 @@ def operator_calls(on, reduction, soft):
     extended = options._replace(return_stats=True, **CONSTANTS)
     layer = [on(torch.rand(shape)) for shape in [(4, 2), (5, 3, 2), (5, 3)]]
     linear = target, weight, weights, None, 0b100111, torch.float32, None, *extended
+    points = _kernels.BINARY, reduction, torch.float32, 0.0, 2
+    points_state = state.new_zeros(_kernels.state_doubles(input.numel()))
+    of_points = input if reduction == NONE else upstream
     return [
         ("forward", *first, loss, None, recipe.choices | _kernels.LOSS, *last),
         ("backward", *first, upstream, out, recipe.choices | _kernels.GRADIENT, *last),
@@ -278,6 +281,17 @@ def operator_calls(on, reduction, soft):
         ("loss_and_grad", input, target, weight, None, out, on(2.0), True, *extended[:9], weights),
         ("linear_results", *(t.clone().requires_grad_() for t in layer), *linear),
         ("linear_gradients", on([0.0]), upstream, weights, None, *layer, *linear),
+        ("walk_softmax", input, out, _kernels.SOFTMAX | 1 << 4),
+        ("softmax", leaves[0], 1, soft),
+        ("logsumexp", leaves[0], 1, torch.float32),
+        ("loss_and_softmax", *leaves[:2], 1, -100, torch.float32),
+        ("softmax_output", leaves[0], target, on(2.0), -100, 0.1, soft),
+        (
+            "walk_points", input, out, points_state, _kernels.HINGE | SUM << 8, 1.0, 2.0,
+            None, None, None, None, on(0.0), None,
+        ),
+        ("pointwise_loss", leaves[0], out, weight[:3], None, True, True, *points),
+        ("pointwise_gradient", input, out, None, weight[:3], state[:1], of_points, *points),
         ("vetted_labels", on([[0, 1], [-100, 4]]).T, 5, -100),
     ]  # fmt: skip
 

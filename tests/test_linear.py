@@ -6,6 +6,7 @@ import pytest
 import torch
 from linear_oracle import check_linear, cut_into, error, fused, layer, least_limit
 from oracle import CONSTANTS, FLOATS, G, X, Y, assert_near
+from samples import op_infos
 from torch.autograd import gradcheck, gradgradcheck
 from torch.nn import functional
 
@@ -326,10 +327,7 @@ def test_bad_arguments(changes, error, message):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.filterwarnings("ignore:linear_cross_entropy")
 def test_pytorchs_own_samples(where, dtype):
-    pytest.importorskip("expecttest")
-    with torch.backends.__allow_nonbracketed_mutation():
-        from torch.testing._internal.common_methods_invocations import op_db
-    infos = [op for op in op_db if op.name == "nn.functional.linear_cross_entropy"]
+    infos = op_infos("nn.functional.linear_cross_entropy")
     samples = [s for info in infos for s in info.sample_inputs(where, dtype, requires_grad=True)]
     assert len(samples) > 100
     for sample in samples + [sample.noncontiguous() for sample in samples[::7]]:

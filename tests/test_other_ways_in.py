@@ -7,6 +7,7 @@ import pytest
 import torch
 from oracle import (
     G,
+    Subclass,
     X,
     Y,
     assert_matches,
@@ -14,6 +15,7 @@ from oracle import (
     exact,
     labels_for,
     peaked,
+    plain,
     probabilities_for,
     through_autograd,
 )
@@ -23,14 +25,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from softmax_xent import check_labels, cross_entropy, loss_and_grad
-
-
-class Subclass(torch.Tensor):
-    pass
-
-
-def plain(tensor):
-    return tensor.as_subclass(torch.Tensor)
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])

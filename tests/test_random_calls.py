@@ -8,6 +8,7 @@ from conftest import PLANS
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from oracle import FLOATS, check, check_with_stats, labels_for, peaked, probabilities_for
+from samples import op_infos
 from torch.nn import functional
 
 from softmax_xent import _C, check_labels, cross_entropy
@@ -158,10 +159,7 @@ def test_shape_dtype_and_error_against_torch(where, call):
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_pytorchs_own_samples(where, dtype):
-    pytest.importorskip("expecttest")
-    with torch.backends.__allow_nonbracketed_mutation():
-        from torch.testing._internal.common_methods_invocations import op_db
-    (info,) = (op for op in op_db if op.name == "nn.functional.cross_entropy")
+    (info,) = op_infos("nn.functional.cross_entropy")
     samples = list(info.sample_inputs(where, dtype))
     assert len(samples) > 10
     for sample in samples + [sample.noncontiguous() for sample in samples]:

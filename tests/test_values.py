@@ -14,24 +14,10 @@ from oracle import (
     target_of,
     through_autograd,
 )
+from samples import LAYOUTS, SHAPES
 
 import softmax_xent
 from softmax_xent import _C
-
-SHAPES = [
-    (5, 1),  # nothing to choose from
-    (300, 3),  # shorter than a pack; several tiles and panels
-    (131, 19),  # packs straddle rows
-    (70, 64),  # whole packs, where the CPU changes its walk
-    (37, 1000),
-    (9, 2000),  # whole packs, several for each thread
-    (9, 4099),  # every row aligned differently; several CPU chunks
-    (3, 50257),  # needs the large shared-memory limit
-    (3, 19, 7, 23),  # an inner class axis whose runs are misaligned
-    (2, 150, 16, 16),  # aligned runs, more classes than a CPU panel holds
-    (2, 1100, 37),  # too many classes for a full tile
-    (40, 6, 3),  # too short an inner axis to coalesce
-]
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -98,31 +84,6 @@ def test_one_row_without_a_batch_axis(device):
     for reduction in ("none", "mean"):
         check(input, torch.tensor(7), reduction=reduction)
         check(input, probabilities_for(input, 0), reduction=reduction)
-
-
-def offset_by(elements):
-    def view(make):
-        return make((6 * 1024 + elements,))[elements:].view(6, 1024)
-
-    return view
-
-
-LAYOUTS = {
-    "offset": offset_by(1),
-    "offset_short_rows": lambda make: make((1 + 200 * 5,))[1:].view(200, 5),
-    "offset_columns": lambda make: make((3 + 2 * 5 * 96,))[3:].view(2, 5, 96),
-    "column_major": lambda make: make((300, 40)).T,
-    "padded_rows": lambda make: make((11, 1032))[:, :1027],
-    "padded_short_rows": lambda make: make((90, 16))[:, :10],
-    "every_other_class": lambda make: make((11, 600))[:, ::2],
-    "shifted_tokens": lambda make: make((3, 6, 515))[:, :-1].transpose(1, 2),
-    "channels_last": lambda make: make((2, 9, 11, 19)).permute(0, 3, 1, 2),
-    "cropped_image": lambda make: make((2, 7, 9, 50))[:, :, 1:8, 3:44],
-    "broadcast_rows": lambda make: make((1, 130)).expand(9, 130),
-    "broadcast_classes": lambda make: make((9, 1)).expand(9, 130),
-    "rank_7": lambda make: make((3,) * 7)[:, :, 1:, 1:, 1:, 1:, 1:].permute(6, 1, 4, 3, 2, 5, 0),
-    "rank_9": lambda make: make((3,) * 9)[(..., *[slice(1, None)] * 8)].transpose(0, 8),
-}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)

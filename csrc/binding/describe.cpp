@@ -28,6 +28,7 @@ DType dtype_of(const Tensor& tensor, const char* name) {
     case ScalarType::Short: return DType::kInt16;
     case ScalarType::Int: return DType::kInt32;
     case ScalarType::Long: return DType::kInt64;
+    case ScalarType::Bool:
     case ScalarType::Byte: return DType::kUInt8;
     case ScalarType::UInt16: return DType::kUInt16;
     case ScalarType::UInt32: return DType::kUInt32;
@@ -38,16 +39,23 @@ DType dtype_of(const Tensor& tensor, const char* name) {
 
 class Describer {
  public:
+  // Without a class axis, each element is a row.
+  explicit Describer(const Tensor& input)
+      : sizes_(input.sizes()), class_axis_(sizes_.size()), device_(input.get_device_index()) {
+    size_axes(sizes_.size());
+  }
+
   Describer(const Tensor& input, int64_t class_axis)
       : sizes_(input.sizes()),
         class_axis_(static_cast<size_t>(class_axis)),
         device_(input.get_device_index()) {
     require(class_axis_ < sizes_.size() && sizes_[class_axis_] <= kMaxClasses, "input");
-    axes_.resize(sizes_.size() - 1);
-    for (size_t axis = 0; axis < axes_.size(); ++axis) axes_[axis].size = sizes_[in_input(axis)];
+    size_axes(sizes_.size() - 1);
   }
 
-  int32_t classes() const { return static_cast<int32_t>(sizes_[class_axis_]); }
+  int32_t classes() const {
+    return has_class_axis() ? static_cast<int32_t>(sizes_[class_axis_]) : 1;
+  }
 
   int64_t rows() const {
     int64_t rows = 1;
@@ -106,7 +114,7 @@ class Describer {
 
   RowLayout layout() {
     int64_t position = 1;
-    for (auto axis = axes_.rbegin(); axis != axes_.rend(); ++axis) {
+    for (auto axis = axes_.rbegin(); has_class_axis() && axis != axes_.rend(); ++axis) {
       axis->strides.position = position;
       position *= axis->size;
     }
@@ -114,6 +122,13 @@ class Describer {
   }
 
  private:
+  bool has_class_axis() const { return class_axis_ < sizes_.size(); }
+
+  void size_axes(size_t count) {
+    axes_.resize(count);
+    for (size_t axis = 0; axis < count; ++axis) axes_[axis].size = sizes_[in_input(axis)];
+  }
+
   size_t in_input(size_t row_axis) const { return row_axis + (row_axis >= class_axis_ ? 1 : 0); }
 
   torch::headeronly::IntHeaderOnlyArrayRef sizes_;
@@ -121,6 +136,42 @@ class Describer {
   int32_t device_;
   std::vector<Axis> axes_;
 };
+
+void describe_logits(const Tensor& input, Describer& describer, Problem& problem) {
+  problem.rows = describer.rows();
+  problem.classes = describer.classes();
+  problem.all_classes = std::max(problem.all_classes, problem.classes);
+  problem.logits = describer.per_class(input, "input", &Offsets::logits);
+}
+
+void describe_loss(const Tensor& loss, const Describer& describer, Problem& problem) {
+  problem.loss = describer.flat(loss, "loss", problem.sums_loss() ? 1 : problem.rows, true);
+  require(is_floating(problem.loss.dtype), "loss");
+}
+
+void describe_output(const Tensor& output, Describer& describer, Problem& problem) {
+  problem.output = describer.per_class(output, "output", &Offsets::output, true);
+  require(problem.derivative != Derivative::kLogits || problem.output.dtype == problem.logits.dtype,
+          "output");
+}
+
+void describe_upstream(const Tensor& upstream, Describer& describer, Problem& problem) {
+  if (problem.pass == Pass::kGradient && upstream.dim() > 0) {
+    problem.upstream.array = describer.per_row(upstream, "upstream", &Offsets::upstream);
+    require(is_floating(problem.upstream.array.dtype), "upstream");
+  } else {
+    problem.upstream = describer.number(upstream, "upstream");
+  }
+}
+
+void describe_state(const Tensor& tensor, const Describer& describer, Problem& problem) {
+  // A plain backward pass reads only the mean's factor, which comes first.
+  const int64_t factors = problem.reduction == Reduction::kMean ? 1 : 0;
+  const int64_t room = problem.pass == Pass::kGradient ? factors : state_doubles(problem.rows);
+  const AnyArray state = describer.flat(tensor, "state", room, true);
+  require(state.dtype == DType::kFloat64, "state");
+  problem.state = state.as<State>();
+}
 
 void describe_rows(const RowTensors& tensors, const Describer& describer, Problem& problem) {
   const auto data = [&](const Tensor* tensor, const char* name, bool written, DType dtype,
@@ -155,13 +206,10 @@ void describe_rows(const RowTensors& tensors, const Describer& describer, Proble
 
 void describe(const Tensors& tensors, int64_t class_axis, Problem& problem) {
   Describer describer(tensors.input, class_axis);
-  problem.rows = describer.rows();
-  problem.classes = describer.classes();
-  problem.all_classes = std::max(problem.all_classes, problem.classes);
+  describe_logits(tensors.input, describer, problem);
   require(problem.extras.first_class <= problem.all_classes - problem.classes, "first_class");
   require(!problem.is_slice() || problem.pass == Pass::kLoss || problem.pass == Pass::kGradient,
           "all_classes");
-  problem.logits = describer.per_class(tensors.input, "input", &Offsets::logits);
   problem.target = is_floating(dtype_of(tensors.target, "target"))
                        ? describer.per_class(tensors.target, "target", &Offsets::target)
                        : Operand{describer.per_row(tensors.target, "target", &Offsets::target)};
@@ -173,32 +221,64 @@ void describe(const Tensors& tensors, int64_t class_axis, Problem& problem) {
   }
   problem.has_normalizer = tensors.normalizer != nullptr;
   if (tensors.normalizer) problem.normalizer = describer.number(*tensors.normalizer, "normalizer");
-  if (tensors.upstream && problem.pass == Pass::kGradient && tensors.upstream->dim() > 0) {
-    problem.upstream.array = describer.per_row(*tensors.upstream, "upstream", &Offsets::upstream);
-    require(is_floating(problem.upstream.array.dtype), "upstream");
-  } else if (tensors.upstream) {
-    problem.upstream = describer.number(*tensors.upstream, "upstream");
+  if (tensors.upstream) describe_upstream(*tensors.upstream, describer, problem);
+  require(problem.computes_loss() == (tensors.loss != nullptr), "loss");
+  if (tensors.loss) describe_loss(*tensors.loss, describer, problem);
+  if (tensors.output) describe_output(*tensors.output, describer, problem);
+  describe_state(tensors.state, describer, problem);
+  describe_rows(tensors.rows, describer, problem);
+  problem.layout = describer.layout();
+}
+
+void describe(const PointTensors& tensors, Problem& problem) {
+  Describer describer(tensors.input);
+  describe_logits(tensors.input, describer, problem);
+  problem.target = Operand{describer.per_row(tensors.target, "target", &Offsets::target)};
+  if (tensors.weight) {
+    problem.pointwise.weight = describer.per_row(*tensors.weight, "weight", &Offsets::upstream);
   }
+  if (tensors.pos_weight) {
+    problem.pointwise.pos_weight =
+        describer.per_row(*tensors.pos_weight, "pos_weight", &Offsets::position);
+  }
+  // With a normalizer, no step mistakes an integer target for labels to be counted.
+  problem.has_normalizer = problem.reduction == Reduction::kMean;
+  problem.normalizer = tensors.normalizer ? describer.number(*tensors.normalizer, "normalizer")
+                                          : Number{{}, static_cast<double>(problem.rows)};
+  if (tensors.upstream) problem.upstream = describer.number(*tensors.upstream, "upstream");
 
   require(problem.computes_loss() == (tensors.loss != nullptr), "loss");
-  if (tensors.loss) {
-    const int64_t length = problem.sums_loss() ? 1 : problem.rows;
-    problem.loss = describer.flat(*tensors.loss, "loss", length, true);
-    require(is_floating(problem.loss.dtype), "loss");
+  require(problem.reduction != Reduction::kNone || problem.pass == Pass::kLoss, "choices");
+  require(problem.computes_loss() || tensors.output, "output");
+  if (problem.sums_loss()) {
+    describe_loss(*tensors.loss, describer, problem);
+  } else if (tensors.loss) {
+    problem.loss = describer.per_class(*tensors.loss, "loss", &Offsets::output, true);
   }
-  if (tensors.output) {
-    problem.output = describer.per_class(*tensors.output, "output", &Offsets::output, true);
-    require(
-        problem.derivative != Derivative::kLogits || problem.output.dtype == problem.logits.dtype,
-        "output");
+  if (tensors.output) describe_output(*tensors.output, describer, problem);
+  describe_state(tensors.state, describer, problem);
+  problem.layout = describer.layout();
+}
+
+void describe_softmax(const Tensor& input, const Tensor& output, const Tensor* upstream,
+                      int64_t class_axis, Problem& problem) {
+  Describer describer(input, class_axis);
+  describe_logits(input, describer, problem);
+  const bool by_row = problem.function == Function::kLogsumexp;
+  require(by_row || problem.has_dense_target() == (upstream != nullptr), "upstream");
+  problem.pass = by_row && !upstream ? Pass::kLoss : Pass::kGradient;
+  problem.reduction = by_row ? Reduction::kNone : Reduction::kSum;
+  if (problem.has_dense_target()) {
+    problem.target = describer.per_class(*upstream, "upstream", &Offsets::target);
+    require(problem.target.dtype == problem.logits.dtype, "upstream");
+  } else if (upstream) {
+    describe_upstream(*upstream, describer, problem);
   }
-  // A plain backward pass reads only the mean's factor, which comes first.
-  const int64_t factors = problem.reduction == Reduction::kMean ? 1 : 0;
-  const int64_t room = problem.pass == Pass::kGradient ? factors : state_doubles(problem.rows);
-  const AnyArray state = describer.flat(tensors.state, "state", room, true);
-  require(state.dtype == DType::kFloat64, "state");
-  problem.state = state.as<State>();
-  describe_rows(tensors.rows, describer, problem);
+  if (problem.computes_loss()) {
+    describe_loss(output, describer, problem);
+  } else {
+    describe_output(output, describer, problem);
+  }
   problem.layout = describer.layout();
 }
 

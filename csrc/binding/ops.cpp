@@ -56,9 +56,9 @@ class Digits {
   explicit Digits(int64_t digits) : rest_(digits) {}
 
   template <class Enum>
-  Enum take(Enum last) {
+  Enum take(Enum last, Enum first = {}) {
     const int64_t digit = rest_ & 0xf;
-    if (digit > static_cast<int64_t>(last)) {
+    if (digit < static_cast<int64_t>(first) || digit > static_cast<int64_t>(last)) {
       throw std::invalid_argument("softmax_xent: an operator's choices are out of range");
     }
     rest_ >>= 4;
@@ -70,6 +70,14 @@ class Digits {
  private:
   int64_t rest_;
 };
+
+void run_beside(const Tensor& input, const Problem& problem) {
+  if (input.is_cpu()) {
+    run_on_cpu(problem);
+  } else {
+    run_on_gpu(problem, input.get_device_index());
+  }
+}
 
 void run(const Tensors& tensors, int64_t choices, int64_t ignore_index, double smoothing,
          Problem problem = {}) {
@@ -83,11 +91,7 @@ void run(const Tensors& tensors, int64_t choices, int64_t ignore_index, double s
   problem.ignore_index = ignore_index;
   problem.smoothing = smoothing;
   describe(tensors, digits.rest(), problem);
-  if (tensors.input.is_cpu()) {
-    run_on_cpu(problem);
-  } else {
-    run_on_gpu(problem, tensors.input.get_device_index());
-  }
+  run_beside(tensors.input, problem);
 }
 
 using MaybeTensor = std::optional<Tensor>;
@@ -135,6 +139,41 @@ void walk(const Tensor& input, const Tensor& target, const Tensor& state, int64_
       choices, ignore_index, smoothing, problem);
 }
 
+void walk_softmax(const Tensor& input, const Tensor& output, int64_t choices,
+                  const MaybeTensor& upstream) {
+  Digits digits(choices);
+  Problem problem;
+  problem.function = digits.take(Function::kLogSoftmaxBackward, Function::kLogsumexp);
+  describe_softmax(input, output, given(upstream), digits.rest(), problem);
+  run_beside(input, problem);
+}
+
+void walk_points(const Tensor& input, const Tensor& target, const Tensor& state, int64_t choices,
+                 double margin, double ignored, const MaybeTensor& weight,
+                 const MaybeTensor& pos_weight, const MaybeTensor& normalizer,
+                 const MaybeTensor& upstream, const MaybeTensor& loss, const MaybeTensor& output) {
+  Digits digits(choices);
+  Problem problem;
+  problem.function = digits.take(Function::kCount, Function::kBinary);
+  problem.pass = digits.take(Pass::kGradientUnlessGuessed);
+  problem.reduction = digits.take(Reduction::kSum);
+  problem.pointwise.margin = margin;
+  problem.pointwise.ignored = ignored;
+  describe({input, target, state, given(weight), given(pos_weight), given(normalizer),
+            given(upstream), given(loss), given(output)},
+           problem);
+  run_beside(input, problem);
+}
+
+template <class Library>
+void implement(Library& library) {
+  library.impl("forward", TORCH_BOX(&forward));
+  library.impl("backward", TORCH_BOX(&backward));
+  library.impl("walk", TORCH_BOX(&walk));
+  library.impl("walk_softmax", TORCH_BOX(&walk_softmax));
+  library.impl("walk_points", TORCH_BOX(&walk_points));
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY(softmax_xent, library) {
@@ -153,18 +192,15 @@ STABLE_TORCH_LIBRARY(softmax_xent, library) {
       "Tensor? normalizer, Tensor(d!)? bare_loss, Tensor(e!)? logsumexp, Tensor(f!)? entropy, "
       "Tensor(g!)? argmax, Tensor? logsumexp_upstream, Tensor? entropy_upstream, "
       "Tensor(h!)? carries, Tensor? other_carries, int first_class, int all_classes) -> ()");
+  library.def(
+      "walk_softmax(Tensor input, Tensor(a!) output, int choices, Tensor? upstream=None) -> ()");
+  library.def(
+      "walk_points(Tensor input, Tensor target, Tensor(a!) state, int choices, float margin, "
+      "float ignored, Tensor? weight, Tensor? pos_weight, Tensor? normalizer, Tensor? upstream, "
+      "Tensor(b!)? loss, Tensor(c!)? output) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(softmax_xent, CPU, library) {
-  library.impl("forward", TORCH_BOX(&forward));
-  library.impl("backward", TORCH_BOX(&backward));
-  library.impl("walk", TORCH_BOX(&walk));
-}
-
-STABLE_TORCH_LIBRARY_IMPL(softmax_xent, CUDA, library) {
-  library.impl("forward", TORCH_BOX(&forward));
-  library.impl("backward", TORCH_BOX(&backward));
-  library.impl("walk", TORCH_BOX(&walk));
-}
+STABLE_TORCH_LIBRARY_IMPL(softmax_xent, CPU, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(softmax_xent, CUDA, library) { implement(library); }
 
 }  // namespace xent::binding

@@ -68,6 +68,16 @@ XENT_INLINE V tanh_series(V u) {
   }
 }
 
+// atanh(s) / s, from s², up to the term that divides by `kLastOdd`.
+template <class T, int kLastOdd, int kOdd = 1, class V>
+XENT_INLINE V atanh_series(V square) {
+  if constexpr (kOdd == kLastOdd) {
+    return T{1} / kOdd - V{};
+  } else {
+    return atanh_series<T, kLastOdd, kOdd + 2>(square) * square + T{1} / kOdd;
+  }
+}
+
 template <class V>
 struct Math {
   using Scalar = V;
@@ -136,6 +146,16 @@ XENT_INLINE V splat(Number value) {
 template <class V>
 XENT_INLINE V lowest() {
   return splat<V>(std::is_same_v<typename Math<V>::Scalar, float> ? -FLT_MAX : -DBL_MAX);
+}
+
+// For x from 0 to 1, in half the instructions of log1p: 2·atanh(x / (2 + x)). The series stops
+// where the next term is below the type's precision.
+template <class V>
+XENT_INLINE V log1p_of_fraction(V x) {
+  using T = typename Math<V>::Scalar;
+  const V inverse = Math<V>::reciprocal(2 + x);
+  const V s = x * inverse;
+  return (x + x) * inverse * atanh_series<T, sizeof(T) == 4 ? 13 : 31>(s * s);
 }
 
 // A term without mass is absent, even where its value is infinite.

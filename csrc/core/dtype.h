@@ -40,6 +40,12 @@ struct BFloat16 {
 template <class T>
 using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
+template <class T>
+constexpr DType kDTypeOf = std::is_same_v<T, Half>       ? DType::kFloat16
+                           : std::is_same_v<T, BFloat16> ? DType::kBFloat16
+                           : std::is_same_v<T, float>    ? DType::kFloat32
+                                                         : DType::kFloat64;
+
 XENT_INLINE constexpr bool is_floating(DType dtype) { return dtype <= DType::kFloat64; }
 
 XENT_INLINE constexpr DType accumulator_of(DType dtype) {
@@ -116,13 +122,15 @@ struct AnyArray {
   XENT_INLINE T* as() const {
     return static_cast<T*>(data);
   }
-
-  XENT_INLINE void* address(int64_t index) const { return as<char>() + index * size_of(dtype); }
 };
 
 template <class Wide, class T, class Index>
 XENT_INLINE Wide read(const T* array, Index index) {
-  return static_cast<Wide>(widen(array[index]));
+  if constexpr (std::is_integral_v<T>) {
+    return static_cast<Wide>(array[index]);
+  } else {
+    return static_cast<Wide>(widen(array[index]));
+  }
 }
 
 template <class T, class Index, class Wide>
@@ -147,6 +155,32 @@ XENT_INLINE void write(const AnyArray& array, int64_t index, Wide value) {
     case DType::kBFloat16: return write(array.as<BFloat16>(), index, value);
     case DType::kFloat32: return write(array.as<float>(), index, value);
     default: return write(array.as<double>(), index, value);
+  }
+}
+
+// Calls `visit` with a pointer of the array's own type, so that a loop chooses only once.
+template <class Visit>
+XENT_INLINE void with_floats(const AnyArray& array, const Visit& visit) {
+  switch (array.dtype) {
+    case DType::kFloat16: return visit(array.as<Half>());
+    case DType::kBFloat16: return visit(array.as<BFloat16>());
+    case DType::kFloat32: return visit(array.as<float>());
+    default: return visit(array.as<double>());
+  }
+}
+
+template <class Visit>
+XENT_INLINE void with_numbers(const AnyArray& array, const Visit& visit) {
+  switch (array.dtype) {
+    case DType::kInt8: return visit(array.as<int8_t>());
+    case DType::kInt16: return visit(array.as<int16_t>());
+    case DType::kInt32: return visit(array.as<int32_t>());
+    case DType::kInt64: return visit(array.as<int64_t>());
+    case DType::kUInt8: return visit(array.as<uint8_t>());
+    case DType::kUInt16: return visit(array.as<uint16_t>());
+    case DType::kUInt32: return visit(array.as<uint32_t>());
+    case DType::kUInt64: return visit(array.as<uint64_t>());
+    default: return with_floats(array, visit);
   }
 }
 

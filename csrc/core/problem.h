@@ -1,6 +1,7 @@
 // One call's arrays and options, as plain data that a kernel takes by value.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "core/dtype.h"
@@ -19,6 +20,21 @@ constexpr int kSparePartials = 256;
 
 // The values are torch's.
 enum class Reduction : uint8_t { kNone, kMean, kSum };
+
+enum class Function : uint8_t {
+  kCrossEntropy,
+  // softmax.h has the next five. The first three have no target.
+  kLogsumexp,
+  kSoftmax,
+  kLogSoftmax,
+  // The logits are the forward result, and the target is its upstream gradient.
+  kSoftmaxBackward,
+  kLogSoftmaxBackward,
+  // pointwise.h has these. Each element is a row of one class.
+  kBinary,
+  kHinge,
+  kCount,
+};
 
 enum class Pass : uint8_t {
   kLoss,
@@ -103,13 +119,22 @@ struct Extras {
   }
 };
 
+// What only a pointwise loss has. It has no use for a row's upstream gradient or position, so those
+// Offsets place the two arrays. An unreduced loss lies as the output would.
+struct Pointwise {
+  AnyArray weight;      // at Offsets::upstream
+  AnyArray pos_weight;  // at Offsets::position
+  double margin = 0;
+  double ignored = NAN;  // the target that does not count
+};
+
 struct Problem {
   int64_t rows = 0;
   int32_t classes = 0;
   int32_t all_classes = 0;  // more than `classes` in a slice; labels and weights go by these
 
   Operand logits;
-  Operand target;                // labels if its dtype is an integer, else probabilities
+  Operand target;                // of cross-entropy: labels if it is integer, else probabilities
   const void* weight = nullptr;  // contiguous, in the logits' accumulator type
   Number upstream;
   Number normalizer;
@@ -126,11 +151,18 @@ struct Problem {
   bool from_logits = true;
   bool has_normalizer = false;
   bool accumulate = false;
+  Function function = Function::kCrossEntropy;
 
   // Last, since most of their fields are seldom read.
   RowLayout layout;
   Extras extras;
+  Pointwise pointwise;
 
+  XENT_INLINE bool is_pointwise() const { return function >= Function::kBinary; }
+  XENT_INLINE bool has_dense_target() const {
+    return function == Function::kCrossEntropy ? !has_labels()
+                                               : function >= Function::kSoftmaxBackward;
+  }
   XENT_INLINE bool is_slice() const { return all_classes > classes || extras.carries != nullptr; }
   XENT_INLINE bool has_labels() const { return !is_floating(target.dtype); }
   XENT_INLINE bool has_plain_labels() const {

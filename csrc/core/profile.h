@@ -1,5 +1,5 @@
 // The closed list of per-element work that kernels are compiled for.
-// Whatever costs once a row is a run-time value, which only the two plainest go without.
+// Whatever costs once a row is a run-time value, which only the plainest go without.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,8 @@
 namespace xent {
 
 enum class Profile : uint8_t {
+  kSoftmax,           // no target
+  kSoftmaxBackward,   // an upstream gradient in the target's place
   kLabel,             // all of a row's target mass lies on its label
   kScaled,            // and a logit scale, z-loss and sample weights
   kCapped,            // kScaled under a small softcap, on halves
@@ -25,8 +27,10 @@ enum class Profile : uint8_t {
 // two float32 ulps of a z of 16.
 constexpr double kLargestQuickCap = 64;
 
+XENT_INLINE constexpr bool is_softmax(Profile profile) { return profile < Profile::kLabel; }
+
 XENT_INLINE constexpr bool may_scale(Profile profile) {
-  return profile != Profile::kLabel && profile != Profile::kOnlySmoothed;
+  return profile > Profile::kLabel && profile != Profile::kOnlySmoothed;
 }
 
 XENT_INLINE constexpr bool may_cap(Profile profile) {
@@ -45,9 +49,13 @@ XENT_INLINE constexpr bool may_read_weights(Profile profile) {
   return profile >= Profile::kSmoothedWeighted;
 }
 
-XENT_INLINE constexpr bool may_read_targets(Profile profile) { return profile >= Profile::kDense; }
+XENT_INLINE constexpr bool may_read_targets(Profile profile) {
+  return profile >= Profile::kDense || profile == Profile::kSoftmaxBackward;
+}
 
-XENT_INLINE constexpr bool may_have_labels(Profile profile) { return profile != Profile::kDense; }
+XENT_INLINE constexpr bool may_have_labels(Profile profile) {
+  return profile != Profile::kDense && !is_softmax(profile);
+}
 
 // Whether any class but the label has mass.
 XENT_INLINE bool spreads_mass(const Problem& problem) {
@@ -63,11 +71,19 @@ XENT_INLINE bool reads_weights(const Problem& problem) {
 
 template <Profile kProfile>
 XENT_INLINE bool reads_targets(const Problem& problem) {
-  return kProfile == Profile::kDense || (may_read_targets(kProfile) && !problem.has_labels());
+  return may_read_targets(kProfile) && (!may_have_labels(kProfile) || !problem.has_labels());
 }
 
-// The one that does the least work.
+template <Profile kProfile>
+XENT_INLINE bool reads_labels(const Problem& problem) {
+  return may_have_labels(kProfile) && !reads_targets<kProfile>(problem);
+}
+
+// The one that does the least work. A pointwise problem has none.
 XENT_INLINE Profile profile_of(const Problem& problem) {
+  if (problem.function != Function::kCrossEntropy) {
+    return problem.has_dense_target() ? Profile::kSoftmaxBackward : Profile::kSoftmax;
+  }
   const Extras& extras = problem.extras;
   const DType logits = problem.logits.dtype;
   const DType target = problem.target.dtype;

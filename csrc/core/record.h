@@ -59,7 +59,8 @@ struct NoStats {};
 template <Profile kProfile, class V>
 struct Record : std::conditional_t<may_keep_stats(kProfile), StatsRecord<V>, NoStats> {
   static constexpr bool kHasStats = may_keep_stats(kProfile);
-  static constexpr bool kCountsPeaks = may_read_targets(kProfile) || kHasStats;
+  static constexpr bool kCountsPeaks =
+      kProfile >= Profile::kDense || kProfile == Profile::kSoftmax || kHasStats;
 
   V max;
   V rest;
@@ -82,8 +83,10 @@ struct Record : std::conditional_t<may_keep_stats(kProfile), StatsRecord<V>, NoS
       visit(rest, peaks, mass, dot, this->moment);
     } else if constexpr (kHasStats) {
       visit(rest, peaks, this->moment);
-    } else if constexpr (kCountsPeaks) {
+    } else if constexpr (kCountsPeaks && spreads_mass(kProfile)) {
       visit(rest, peaks, mass, dot);
+    } else if constexpr (kCountsPeaks) {
+      visit(rest, peaks);
     } else if constexpr (spreads_mass(kProfile)) {
       visit(rest, mass, dot);
     } else {

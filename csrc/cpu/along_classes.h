@@ -12,8 +12,8 @@ namespace xent::cpu::XENT_ISA {
 // nothing on 8000.
 constexpr int kMostKeptTerms = 4096;
 
-// With `kKeepsTerms` a row's max is found first. Each exponential is then final, and the gradient
-// of a plain row is a multiple of it.
+// With `kKeepsTerms` a row's max is found first. Each exponential is then final, and the softmax,
+// or the gradient of a plain row, is a multiple of it.
 template <Profile kProfile, class Acc, bool kKeepsTerms = false>
 class AlongClasses {
  public:
@@ -175,7 +175,7 @@ class AlongClasses {
 
   RowRecord sum_classes(const Offsets& row, int label) {
     RowRecord record = RowRecord::empty();
-    if constexpr (kKeepsTerms) record.max = max_of_classes(row);
+    if constexpr (kKeepsTerms) formula_.make_room_for(record, max_of_classes(row));
     const RowRecord start = record;
     for (int first = 0, length = 0; first < problem_.classes; first += length) {
       const Chunk chunk = read_chunk(row, first, length);
@@ -197,7 +197,7 @@ class AlongClasses {
       record = part;
     }
     if constexpr (kKeepsTerms) {
-      Lanes<Acc>{}.sum(record.rest);
+      record.add_sums_across(Lanes<Acc>{});
     } else {
       record.merge_across(Lanes<Acc>{}, formula_.rate());
     }

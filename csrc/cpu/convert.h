@@ -36,32 +36,16 @@ void scatter_to(T* __restrict to, int64_t stride, int length, const Acc* __restr
 
 template <class Acc>
 void gather(const Run& run, Acc* to) {
-  const void* from = run.array.address(run.start);
-  switch (run.array.dtype) {
-    case DType::kFloat16:
-      return gather_from(static_cast<const Half*>(from), run.stride, run.length, to);
-    case DType::kBFloat16:
-      return gather_from(static_cast<const BFloat16*>(from), run.stride, run.length, to);
-    case DType::kFloat32:
-      return gather_from(static_cast<const float*>(from), run.stride, run.length, to);
-    default: return gather_from(static_cast<const double*>(from), run.stride, run.length, to);
-  }
+  with_numbers(run.array, [&](const auto* from) {
+    gather_from(from + run.start, run.stride, run.length, to);
+  });
 }
 
 template <class Acc>
 void scatter(const Run& run, const Acc* from) {
-  void* to = run.array.address(run.start);
-  switch (run.array.dtype) {
-    case DType::kFloat16: return scatter_to(static_cast<Half*>(to), run.stride, run.length, from);
-    case DType::kBFloat16:
-      return scatter_to(static_cast<BFloat16*>(to), run.stride, run.length, from);
-    case DType::kFloat32: return scatter_to(static_cast<float*>(to), run.stride, run.length, from);
-    default: return scatter_to(static_cast<double*>(to), run.stride, run.length, from);
-  }
+  with_floats(run.array,
+              [&](auto* to) { scatter_to(to + run.start, run.stride, run.length, from); });
 }
-
-template <class Acc>
-constexpr DType kDTypeOf = sizeof(Acc) == 8 ? DType::kFloat64 : DType::kFloat32;
 
 // The run itself, where it can stand in for a buffer of `padded` elements; else null.
 template <class Acc>

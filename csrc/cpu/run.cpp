@@ -136,7 +136,7 @@ const char* name_of(InstructionSet set) {
 
 std::optional<BadLabel> run(const Problem& problem, ParallelFor parallel_for, InstructionSet set) {
   double kept_weight = 0;
-  if (problem.computes_loss() && problem.has_labels()) {
+  if (problem.computes_loss() && problem.has_labels() && !problem.is_pointwise()) {
     std::atomic<int64_t> first_bad = problem.rows;
     const auto count =
         problem.logits.dtype == DType::kFloat64 ? count_labels<double> : count_labels<float>;

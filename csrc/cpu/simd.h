@@ -80,7 +80,8 @@ struct VectorMath {
     V n = from_bits((moved >> kMantissaBits) | bits(kUnit - V{})) - (kUnit + kBias);
     n = x < Limits::min() ? n - T{kMantissaBits} : n;
     const V s = (m - 1) / (m + 1);
-    V result = n * static_cast<T>(kLn2) + 2 * s * atanh_series<1>(s * s);
+    // The series stops where the next term is below the type's precision.
+    V result = n * static_cast<T>(kLn2) + 2 * s * atanh_series<T, kSingle ? 9 : 21>(s * s);
     result = x < kInfinity ? result : x;
     result = x == 0 ? -kInfinity - V{} : result;
     return x < 0 ? kNaN - V{} : result;
@@ -105,16 +106,6 @@ struct VectorMath {
 
   static XENT_INLINE Words bits(V value) { return reinterpret_cast<Words>(value); }
   static XENT_INLINE V from_bits(Words words) { return reinterpret_cast<V>(words); }
-
-  // It stops where the next term is below the type's precision.
-  template <int kOdd>
-  static XENT_INLINE V atanh_series(V square) {
-    if constexpr (kOdd == (kSingle ? 9 : 21)) {
-      return T{1} / kOdd - V{};
-    } else {
-      return atanh_series<kOdd + 2>(square) * square + T{1} / kOdd;
-    }
-  }
 };
 
 // A vector's lanes as a group that records merge across. Every lane gets the result.

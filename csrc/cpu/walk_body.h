@@ -5,6 +5,7 @@
 
 #include "cpu/across_rows.h"
 #include "cpu/along_classes.h"
+#include "cpu/along_points.h"
 
 namespace xent::cpu::XENT_ISA {
 
@@ -21,20 +22,30 @@ inline bool suits_panels(const Problem& problem) {
 template <Profile kProfile, class Acc>
 double walk_as(const Problem& problem, int64_t first, int64_t end) {
   if (suits_panels(problem)) return AcrossRows<kProfile, Acc>(problem).walk(first, end);
-  if constexpr (kProfile == Profile::kLabel) {
-    if (problem.classes <= kMostKeptTerms) {
+  if constexpr (kProfile == Profile::kLabel || kProfile == Profile::kSoftmax) {
+    if (problem.classes <= kMostKeptTerms && problem.function != Function::kLogSoftmax) {
       return AlongClasses<kProfile, Acc, true>(problem).walk(first, end);
     }
   }
   return AlongClasses<kProfile, Acc>(problem).walk(first, end);
 }
 
-// A branch for each vector costs a CPU little, so only the plain profile is compiled apart.
+// A branch for each vector costs a CPU little, so of the loss only the plain profile is compiled
+// apart.
 template <class Acc>
 double walk_in(const Problem& problem, int64_t first, int64_t end) {
-  return profile_of(problem) == Profile::kLabel
-             ? walk_as<Profile::kLabel, Acc>(problem, first, end)
-             : walk_as<Profile::kGeneral, Acc>(problem, first, end);
+  if (problem.is_pointwise()) {
+    return with_pointwise_loss(problem.function, [&](auto loss) {
+      return AlongPoints<decltype(loss), Acc>(problem).walk(first, end);
+    });
+  }
+  switch (profile_of(problem)) {
+    case Profile::kSoftmax: return walk_as<Profile::kSoftmax, Acc>(problem, first, end);
+    case Profile::kSoftmaxBackward:
+      return walk_as<Profile::kSoftmaxBackward, Acc>(problem, first, end);
+    case Profile::kLabel: return walk_as<Profile::kLabel, Acc>(problem, first, end);
+    default: return walk_as<Profile::kGeneral, Acc>(problem, first, end);
+  }
 }
 
 // NOLINTNEXTLINE(misc-definitions-in-headers): each instruction set's namespace gets one.

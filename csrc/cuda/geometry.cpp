@@ -20,14 +20,14 @@ template <class Test>
 bool every_array(const Problem& problem, const Test& test) {
   const Offsets& strides = problem.layout.axes[0].strides;
   return test(problem.logits.class_stride, strides.logits) &&
-         (problem.has_labels() || test(problem.target.class_stride, strides.target)) &&
+         (!problem.has_dense_target() || test(problem.target.class_stride, strides.target)) &&
          (problem.output.data == nullptr || test(problem.output.class_stride, strides.output));
 }
 
 // The least work that the plan's kernel is compiled for, and that covers the problem's.
 Profile compiled_profile(const Plan& plan, const Problem& problem) {
   const Profile least = profile_of(problem);
-  if (least == Profile::kLabel || least == Profile::kGeneral) return least;
+  if (least <= Profile::kLabel || least == Profile::kGeneral) return least;
   if (plan.kernel == Kernel::kStrided) return Profile::kGeneral;
   if (problem.is_slice()) return least <= Profile::kCapped ? least : Profile::kFull;
   // Skipping what is seldom used costs kHeld 0.2 µs, and the other kernels nothing.
@@ -157,10 +157,24 @@ bool hold_rows(Plan& plan, const Problem& problem) {
          problem.classes > 0 && plan.steps * plan.cluster <= room_for_partials(problem.rows);
 }
 
+bool has_plain_points(const Problem& problem) {
+  const Offsets& strides = problem.layout.axes[0].strides;
+  const bool writes_loss = problem.computes_loss() && !problem.sums_loss();
+  const DType dtype = problem.logits.dtype;
+  // A pass without an output has no stride for it, and must still share its kernel with one that
+  // has.
+  const bool contiguous =
+      problem.layout.rank == 1 && strides.logits == 1 && strides.target == 1 && strides.output <= 1;
+  return contiguous && problem.target.dtype == dtype &&
+         (!writes_loss || problem.loss.dtype == dtype) &&
+         problem.pointwise.weight.data == nullptr && problem.pointwise.pos_weight.data == nullptr;
+}
+
 }  // namespace
 
 int64_t bytes_per_class(const Problem& problem) {
-  return size_of(problem.logits.dtype) + (problem.has_labels() ? 0 : size_of(problem.target.dtype));
+  return size_of(problem.logits.dtype) +
+         (problem.has_dense_target() ? size_of(problem.target.dtype) : 0);
 }
 
 int elements_in_held_packs(const Problem& problem) {
@@ -186,17 +200,31 @@ bool lay_out(Plan& plan, const Problem& problem, const Device& device) {
   int64_t bytes = board_bytes(plan, problem);
   if (plan.kernel == Kernel::kStaged || plan.kernel == Kernel::kTiled) {
     bytes = place_stage(plan.logits, bytes, problem.logits, plan, problem);
-    if (!problem.has_labels())
+    if (problem.has_dense_target()) {
       bytes = place_stage(plan.target, bytes, problem.target, plan, problem);
+    }
   }
   plan.shared_bytes = static_cast<int>(bytes);
   return bytes + kStaticSharedBytes <= device.shared_bytes_per_block;
 }
 
+Plan lay_out_points(const Problem& problem) {
+  const bool plain = has_plain_points(problem);
+  Plan plan;
+  plan.kernel = plain ? Kernel::kPlainPoints : Kernel::kPoints;
+  plan.threads = kPointThreads;
+  plan.team = shape_of_team(plan);
+  const int64_t line = problem.layout.axes[0].size;
+  plan.tiles_per_line = ceil_div<int64_t>(line * size_of(problem.logits.dtype), kPackBytes);
+  plan.steps = ceil_div(problem.rows / line * plan.tiles_per_line,
+                        int64_t{kPointThreads} * packs_in_flight(plain));
+  return plan;
+}
+
 std::string to_string(const Plan& plan) {
   static constexpr const char* kProfiles[] = {
-      "label", "scaled", "capped", "stats", "only_smoothed", "smoothed", "smoothed_weighted",
-      "dense", "full",   "general"};
+      "softmax",  "softmax_backward",  "label", "scaled", "capped", "stats", "only_smoothed",
+      "smoothed", "smoothed_weighted", "dense", "full",   "general"};
   std::ostringstream text;
   text << "kernel=" << kKernelNames[static_cast<int>(plan.kernel)]
        << " profile=" << kProfiles[static_cast<int>(plan.profile)] << " threads=" << plan.threads

@@ -12,7 +12,10 @@ namespace xent::cuda {
 // chosen. Returns false where the problem or the device does not allow them.
 bool lay_out(Plan& plan, const Problem& problem, const Device& device);
 
-// Of the logits and any probability targets together.
+// The whole plan of a pointwise problem, which leaves nothing to choose.
+Plan lay_out_points(const Problem& problem);
+
+// Of the logits and any dense target together.
 int64_t bytes_per_class(const Problem& problem);
 
 int elements_in_held_packs(const Problem& problem);

@@ -4,6 +4,7 @@
 #include "cuda/contiguous.cuh"
 #include "cuda/held.cuh"
 #include "cuda/kernels.h"
+#include "cuda/pointwise.cuh"
 #include "cuda/strided.cuh"
 #include "cuda/tiled.cuh"
 
@@ -70,10 +71,31 @@ const void* slice_kernel(const Plan& plan) {
   return reinterpret_cast<const void*>(strided_rows<Variant<T, Profile::kGeneral, T, true>>);
 }
 
+template <class V>
+const void* softmax_kernel(const Plan& plan) {
+  return plan.kernel == Kernel::kStrided ? reinterpret_cast<const void*>(strided_rows<V>)
+                                         : tuned_kernel<V>(plan);
+}
+
+template <class T>
+const void* pointwise_kernel(const Problem& problem, const Plan& plan) {
+  return with_pointwise_loss(problem.function, [&](auto loss) {
+    return plan.kernel == Kernel::kPlainPoints
+               ? reinterpret_cast<const void*>(points<T, decltype(loss), true>)
+               : reinterpret_cast<const void*>(points<T, decltype(loss), false>);
+  });
+}
+
 // `compiled_profile` in geometry.cpp keeps a plan to what is here.
 template <class T>
 const void* walking_kernel(const Problem& problem, const Plan& plan) {
   using Wide = Accumulator<T>;
+  if (problem.is_pointwise()) return pointwise_kernel<T>(problem, plan);
+  if (is_softmax(plan.profile)) {
+    return plan.profile == Profile::kSoftmax
+               ? softmax_kernel<Variant<T, Profile::kSoftmax>>(plan)
+               : softmax_kernel<Variant<T, Profile::kSoftmaxBackward>>(plan);
+  }
   if (problem.is_slice()) return slice_kernel<T>(plan);
   if (plan.kernel == Kernel::kHeld) {
     if (plan.profile == Profile::kFull) return held_kernel<Variant<T, Profile::kFull>>(plan);

@@ -111,7 +111,8 @@ class Planner {
     if (fits_cache() && problem_.rows <= kMostHeldRows && !overrides_.as_if_large) plan = held();
     if (!plan && suits_tiles()) plan = tiled();
     const bool rereads_from_l1 =
-        row_bytes() <= kRereadRowBytes && profile_of(problem_) == Profile::kLabel;
+        row_bytes() <= kRereadRowBytes &&
+        (profile_of(problem_) == Profile::kLabel || profile_of(problem_) == Profile::kSoftmax);
     const bool stages = may_write() && !fits_cache() && !rereads_from_l1;
     for (int blocks = kStagedBlocks; blocks > 0 && stages && !plan; --blocks) {
       plan = contiguous(Kernel::kStaged, blocks);
@@ -149,7 +150,8 @@ class Planner {
 
   // float64 is bound by arithmetic, of which tiles do least, whatever the banks.
   bool has_short_rows() const {
-    const int64_t longest = problem_.has_labels() ? kShortRowBytes : kRowBytesOfTwoTileThreads;
+    const int64_t longest =
+        problem_.has_dense_target() ? kRowBytesOfTwoTileThreads : kShortRowBytes;
     if (row_bytes() > (fits_cache() ? kShortRowBytesInCache : longest)) return false;
     return is_float64() || !rows_would_share_banks();
   }
@@ -377,6 +379,7 @@ int counting_blocks(const Problem& problem, const Device& device) {
 }
 
 Plan choose(const Problem& problem, const Device& device, const Overrides& overrides) {
+  if (problem.is_pointwise()) return lay_out_points(problem);
   std::optional<Plan> best = Planner(problem, device, overrides).best();
   if (!best) {
     Overrides none;

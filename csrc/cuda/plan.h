@@ -31,18 +31,26 @@ XENT_INLINE constexpr int resident_threads(bool staged, int element_bytes, Profi
   return staged && heavy ? 768 : kMaxThreads;
 }
 
+// A block of a pointwise kernel, and how many packs of each array a thread loads at once. Strides
+// and weights take the registers that a second pack would.
+constexpr int kPointThreads = 256;
+XENT_INLINE constexpr int packs_in_flight(bool plain) { return plain ? 2 : 1; }
+
 // Labels that one thread of the counting kernel has in flight.
 constexpr int kLabelsPerThread = 8;
 
 enum class Kernel : uint8_t {
-  kStaged,    // contiguous rows, held in shared memory between the sum and the gradient
-  kStreamed,  // contiguous rows, read once for the sum and again for any gradient
-  kTiled,     // many rows at once through shared memory: short rows, or an inner class axis
-  kStrided,   // any strides and any profile
-  kHeld,      // small problems with labels: contiguous rows, held in registers
+  kStaged,       // contiguous rows, held in shared memory between the sum and the gradient
+  kStreamed,     // contiguous rows, read once for the sum and again for any gradient
+  kTiled,        // many rows at once through shared memory: short rows, or an inner class axis
+  kStrided,      // any strides and any profile
+  kHeld,         // small problems with labels: contiguous rows, held in registers
+  kPlainPoints,  // a pointwise loss without weights, on contiguous arrays of one type
+  kPoints,       // any pointwise loss
 };
 
-constexpr const char* kKernelNames[] = {"staged", "streamed", "tiled", "strided", "held"};
+constexpr const char* kKernelNames[] = {"staged", "streamed",     "tiled", "strided",
+                                        "held",   "plain_points", "points"};
 
 struct Device {
   int multiprocessors = 0;
@@ -86,7 +94,7 @@ struct Plan {
   int held = 0;                // elements for each thread (kHeld)
   int alignment = 0;           // bytes; a team's 16-byte accesses start at a multiple of this
   int tile_rows = 0;           // rows that a block takes at a time
-  int64_t tiles_per_line = 0;  // along the innermost axis (kTiled)
+  int64_t tiles_per_line = 0;  // along the innermost axis (kTiled); or packs (kPoints)
   int run_lane_bits = 0;       // log2 of the threads that copy one run of a tile (kTiled)
 
   Stage logits;

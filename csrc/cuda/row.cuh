@@ -35,7 +35,7 @@ struct Variant {
 template <class V>
 __device__ __forceinline__ int64_t fetch_label(const Problem& problem, int64_t offset,
                                                bool present) {
-  if (reads_targets<V::kProfile>(problem) || !present) return problem.ignore_index;
+  if (!reads_labels<V::kProfile>(problem) || !present) return problem.ignore_index;
   return read_integer(problem.target, offset);
 }
 
@@ -50,7 +50,7 @@ class Row {
                                  const Output<Acc>& output, int64_t index, bool present,
                                  int64_t label)
       : job_(job), formula_(formula), output_(output), index_(index), present_(present) {
-    if (!reads_targets<V::kProfile>(problem())) {
+    if (reads_labels<V::kProfile>(problem())) {
       label_ = interpret_label<Acc>(problem(), label);
       if constexpr (V::kSliced) label_ = label_.within_slice(problem());
     } else if (present) {
@@ -104,6 +104,7 @@ class Row {
   __device__ __forceinline__ void add(const Element<Acc> (&batch)[kCount], int first) {
     const auto position = static_cast<unsigned>(label_.index - first);
     const auto hide_label = [&](Acc(&terms)[kCount]) {
+      if constexpr (!may_have_labels(V::kProfile)) return;
       if (XENT_SELDOM(position < kCount)) hide(terms, position, 1);
     };
     formula_.add(record_, batch, hide_label, classes_from(first, 1));
@@ -118,7 +119,7 @@ class Row {
   template <bool kLabelIsBlank = false, int kCount>
   __device__ __forceinline__ void absorb(const Element<Acc> (&batch)[kCount], int first, int step) {
     const auto hide_label = [&](Acc(&terms)[kCount]) {
-      if (!kLabelIsBlank) hide(terms, label_.index - first, step);
+      if (may_have_labels(V::kProfile) && !kLabelIsBlank) hide(terms, label_.index - first, step);
     };
     formula_.absorb(record_, batch, hide_label, classes_from(first, step));
   }

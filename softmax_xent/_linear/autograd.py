@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from softmax_xent import _eager, _guess, _reference, _shard, _traced, _unseen
+from softmax_xent import _guess, _reference, _shard, _traced, _unseen
 from softmax_xent._linear.call import Needs, Operands, Settings, logits_like
 from softmax_xent._linear.passes import Memo, Passes
+from softmax_xent._operation import needs_reference
 
 _COUNT = len(Operands._fields)
 
@@ -45,7 +46,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
         memo: Memo = ctx.memo
-        if _eager.needs_reference(upstreams):
+        if needs_reference(upstreams):
             if ctx.settings.shard:
                 _shard.refuse_second_derivatives()
             memo.release()

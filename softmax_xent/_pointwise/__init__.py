@@ -1,0 +1,1 @@
+"""Losses that take each element by itself."""
