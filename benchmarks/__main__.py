@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import contenders, linear, report
-from benchmarks.cases import SUITES, LinearCase
+from benchmarks import contenders, family, linear, report
+from benchmarks.cases import SUITES, FunctionCase, LinearCase
 from benchmarks.measure import measure
 from softmax_xent._self_check import hardware
 
@@ -31,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="a folder")
     arguments = parser.parse_args()
     if device == "cpu" and any(SUITES[name].device == "cuda" for name in arguments.suites):
-        parser.error("--suites: only cpu and cpu-linear can run without a GPU")
+        parser.error("--suites: only those that start with cpu can run without a GPU")
     if find_spec("matplotlib") is None:
         parser.error("the chart needs matplotlib: pip install matplotlib")
     return arguments
@@ -50,9 +50,10 @@ def main() -> None:
                 names = [contenders.OURS, *arguments.peers]
                 if isinstance(case, LinearCase):
                     results.append(linear.measure(suite, case, names))
+                elif isinstance(case, FunctionCase):
+                    results.append(family.measure(suite, case, names))
                 else:
-                    known = [name for name in names if name in contenders.installed()]
-                    results.append(measure(suite, case, known))
+                    results.append(measure(suite, case, names))
         if not results:
             continue
         title = f"{suite.title}: {hardware(suite.device)}, torch {torch.__version__}"

@@ -79,20 +79,54 @@ class LinearCase:
         return input.requires_grad_(), weight.requires_grad_(), labels
 
 
+@dataclass(frozen=True)
+class FunctionCase:
+    """Of softmax and its kin, along axis 1, or of a pointwise loss."""
+
+    name: str
+    function: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    gradient: bool = True
+
+
 class Suite(NamedTuple):
     title: str
     device: str
     clock: str  # a key of timing.CLOCKS
-    cases: Sequence[Case | LinearCase]
+    cases: Sequence[Case | LinearCase | FunctionCase]
 
 
 def _channels_last(logits: Tensor) -> Tensor:
     return logits.contiguous(memory_format=torch.channels_last)
 
 
+def _softmaxes(*like: Case) -> list[FunctionCase]:
+    return [
+        FunctionCase(f"{case.name}-{name}{suffix}", name, case.shape, case.dtype, gradient)
+        for case in like
+        for name in ("softmax", "log_softmax", "logsumexp")
+        for suffix, gradient in (("-forward", False), ("", True))
+    ]
+
+
+def _pointwise(shape: tuple[int, ...], dtype: torch.dtype) -> list[FunctionCase]:
+    return [
+        FunctionCase("binary", "binary_cross_entropy_with_logits", shape, dtype),
+        FunctionCase("hinge", "hinge_loss", shape, dtype),
+    ]
+
+
 _LLAMA3 = Case("llama3", (8192, 128256), BF16)
 _SCALED = {"logit_scale": 0.7, "z_loss": 1e-4}
 _LLAMA3_8B = LinearCase("llama3-8b", 8192, 4096, 128256, quack_chunk=8192)  # 4096 fails
+_VOCABULARIES = [
+    Case("llama2", (16384, 32000), BF16),
+    Case("llama2-fp32", (8192, 32000), FP32),
+    Case("gpt2", (16384, 50257), BF16),
+    Case("gemma3", (4096, 262144), BF16),
+]
+_SQUARES = [Case("square", (512, 512), FP32), Case("square-bf16", (512, 512), BF16)]
 _TINY = [
     Case("few-rows", (16, 151936), BF16),
     Case("imagenet", (1024, 1000), FP32, smoothing=0.1),
@@ -105,10 +139,7 @@ SUITES = {
         replace(_LLAMA3, name="llama3-scaled", upstreams=(0.125,)),
         replace(_LLAMA3, name="llama3-half-ignored", ignored=0.5),
         replace(_LLAMA3, name="llama3-eval", gradient=False),
-        Case("llama2", (16384, 32000), BF16),
-        Case("llama2-fp32", (8192, 32000), FP32),
-        Case("gpt2", (16384, 50257), BF16),
-        Case("gemma3", (4096, 262144), BF16),
+        *_VOCABULARIES,
     ]),
     "shapes": Suite("Other shapes, as CUDA graph replays", "cuda", "graph", [
         Case("distill", (4096, 32000), BF16, target_dtype=BF16),
@@ -151,6 +182,9 @@ SUITES = {
         LinearCase("qwen-0.5b", 16384, 896, 151936),
         LinearCase("gpt2", 16384, 768, 50257),
     ]),
+    "softmax": Suite("Softmax", "cuda", "events", _softmaxes(_LLAMA3, *_VOCABULARIES)),
+    "small-softmax": Suite("Softmax, as graph replays", "cuda", "graph", _softmaxes(*_SQUARES)),
+    "pointwise": Suite("Pointwise losses", "cuda", "events", _pointwise((16384, 8192), BF16)),
     "host": Suite("Tiny GPU calls, by the host's clock", "cuda", "host", _TINY),
     "cpu": Suite("CPU", "cpu", "host", [
         Case("llama2-fp32", (1024, 32000), FP32),
@@ -159,6 +193,10 @@ SUITES = {
         Case("short-rows", (1048576, 10), FP32),
         Case("cityscapes", (2, 19, 512, 1024), FP32),
         Case("mnist", (100, 10), FP32),
+    ]),
+    "cpu-family": Suite("Softmax and pointwise losses, on the CPU", "cpu", "host", [
+        *_softmaxes(Case("llama2-fp32", (1024, 32000), FP32), *_SQUARES),
+        *_pointwise((2048, 8192), BF16),
     ]),
     "cpu-linear": Suite("Linear layer and loss, on the CPU", "cpu", "host", [
         LinearCase("small-gpt", 2048, 128, 50257, FP32),

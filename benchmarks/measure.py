@@ -1,7 +1,7 @@
 """Checks our result on a case, then times every implementation on it."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from benchmarks import contenders, timing
 from benchmarks.cases import Case, Inputs, Suite
+from benchmarks.contenders import Step
 
 
 @dataclass
@@ -76,42 +77,58 @@ def verify(case: Case, inputs: Inputs) -> None:
             (expected,) = torch.autograd.grad(rows.sum() * scale, wide)
             z = wide.detach() * options.get("logit_scale", 1)
             z = cap * torch.tanh(z / cap) if (cap := options.get("softcap")) else z
-            _assert_close(grad[part], expected, z.softmax(1) * scale)
+            assert_close(grad[part], expected, z.softmax(1) * scale)
     total = torch.cat(losses) if case.reduction == "none" else torch.cat(losses).sum() / count
-    _assert_close(loss.detach(), total, total)
+    assert_close(loss.detach(), total, total)
 
 
-def _assert_close(actual: Tensor, expected: Tensor, terms: Tensor) -> None:
+def assert_close(actual: Tensor, expected: Tensor, terms: Tensor) -> None:
     info = torch.finfo(actual.dtype)
     allowed = info.eps * (expected.abs() + info.tiny) + 1e-5 * (2 * terms.abs() + expected.abs())
     if not ((actual - expected).abs() <= allowed).all():
         raise AssertionError("softmax_xent's result is wrong, so it was not timed")
 
 
-def measure(suite: Suite, case: Case, names: list[str]) -> Result:
-    clock = timing.CLOCKS[suite.clock]
-    inputs = case.make_inputs(suite.device)
-    verify(case, inputs)
-    # Of a dense tensor, since torch's copy of a view is slower than the memory allows.
-    dense = inputs.logits.detach().clone()
-    shape = "×".join(map(str, dense.shape)) + " " + str(case.dtype).removeprefix("torch.")
-    result = Result(case.name, shape, clock(dense.clone))
-    if suite.clock == "graph":  # a graph's copy node is slower than a plain copy at some sizes
-        result.floor_ms = min(result.floor_ms, timing.by_events(dense.clone))
-    del dense
+def describe(tensor: Tensor) -> str:
+    return "×".join(map(str, tensor.shape)) + " " + str(tensor.dtype).removeprefix("torch.")
 
-    rivals = {}
+
+def time_copy(suite: Suite, dense: Tensor) -> float:
+    ms = timing.CLOCKS[suite.clock](dense.clone)
+    # A graph's copy node is slower than a plain copy at some sizes.
+    return min(ms, timing.by_events(dense.clone)) if suite.clock == "graph" else ms
+
+
+def race(
+    suite: Suite, result: Result, names: list[str], steps_of: Callable[[str], list[Step]]
+) -> Result:
+    """Of the steps that a name gives, the fastest counts."""
+    clock, rivals = timing.CLOCKS[suite.clock], {}
     for name in names:
-        inputs = case.make_inputs(suite.device)  # some overwrite their logits
         with result.trying(name):
-            if name == "Liger" and suite.clock == "graph":  # it waits for the GPU
-                continue
-            losses = contenders.installed()[name](case, inputs)
-            steps = [contenders.training_step(loss, case, inputs) for loss in losses]
-            result.ms[name], best = min(((clock(step), step) for step in steps), key=lambda t: t[0])
+            timed = ((clock(step), step) for step in steps_of(name))
+            result.ms[name], best = min(timed, key=lambda pair: pair[0])
             if suite.clock == "host":
                 rivals[name] = best
             if suite.device == "cuda":
                 result.extra_bytes[name] = timing.extra_memory(best)
     result.ms.update(zip(rivals, timing.by_host_in_turns(list(rivals.values())), strict=True))
     return result
+
+
+def measure(suite: Suite, case: Case, names: list[str]) -> Result:
+    def steps_of(name: str) -> list[Step]:
+        # Liger waits for the GPU, which a capture forbids.
+        if name not in contenders.installed() or (name == "Liger" and suite.clock == "graph"):
+            raise contenders.Unsupported
+        inputs = case.make_inputs(suite.device)  # some overwrite their logits
+        losses = contenders.installed()[name](case, inputs)
+        return [contenders.training_step(loss, case, inputs) for loss in losses]
+
+    inputs = case.make_inputs(suite.device)
+    verify(case, inputs)
+    # Of a dense tensor, since torch's copy of a view is slower than the memory allows.
+    dense = inputs.logits.detach().clone()
+    result = Result(case.name, describe(dense), time_copy(suite, dense))
+    del dense, inputs
+    return race(suite, result, names, steps_of)

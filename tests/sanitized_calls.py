@@ -7,6 +7,7 @@ from conftest import PLANS
 from linear_oracle import cut_into
 from oracle import FLOATS, labels_for, peaked, probabilities_for
 
+import softmax_xent
 from softmax_xent import _C, check_labels, cross_entropy, linear_cross_entropy, loss_and_grad
 
 SHAPES = [(1, 1), (67, 19), (5, 1027), (3, 2056), (2, 9001), (2, 19, 37), (2, 40, 64), (5, 70, 3)]
@@ -63,6 +64,32 @@ def run_every_pass(plan, shape, dtype, kind, offset, extras):
     return kernel
 
 
+def run_with_gradient(function, input, *arguments, **options):
+    result = function(input.requires_grad_(), *arguments, **options)
+    result, *others = result if isinstance(result, tuple) else (result,)
+    for tensor in (result, *others, *torch.autograd.grad(result, input, torch.ones_like(result))):
+        tensor.cpu()
+
+
+def run_softmaxes(plan, shape, dtype, offset):
+    _C.force_plan(**plan)
+    input = on_gpu(peaked(shape, dtype), offset)
+    for function in (softmax_xent.softmax, softmax_xent.log_softmax, softmax_xent.logsumexp):
+        run_with_gradient(function, input, 1)
+    paddle_form, labels = softmax_xent.compat.softmax_with_cross_entropy, labels_for(peaked(shape))
+    run_with_gradient(paddle_form, input, on_gpu(labels), return_softmax=True, axis=1)
+
+
+def run_points(shape, dtype, offset):
+    _C.force_plan(as_if_large=offset == 0)
+    input, target = (on_gpu(torch.rand(shape).to(dtype), offset) for _ in range(2))
+    options = {"pos_weight": on_gpu(torch.rand(shape[-1])), "ignore_index": 0}
+    binary = softmax_xent.binary_cross_entropy_with_logits
+    for reduction in ("none", "mean", "mean"):
+        run_with_gradient(softmax_xent.hinge_loss, input, target, reduction)
+        run_with_gradient(binary, input, target < 0.5, reduction=reduction, **options)
+
+
 def run_slices(dtype, positions, soft, extras):
     _C.force_plan()
     input, weight = (on_gpu(peaked(shape, dtype)) for shape in [(5, 3), (2100, *positions, 3)])
@@ -95,6 +122,10 @@ def main():
                     EXTRAS[(number + index) % 5],
                 )
             )
+            if (number + index) % 3 == 0:
+                run_softmaxes(plan, shape, FLOATS[(number + index) % 4], index % 2)
+    for shape, dtype, offset in zip(SHAPES, FLOATS * 2, itertools.cycle([0, 1, 0])):
+        run_points(shape, dtype, offset)
     # Several blocks that count labels, and the teams that whole vocabularies get.
     for shape, plan in [
         ((8200, 2), {"as_if_large": True}),

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import softmax_xent
-from benchmarks import cases, linear, measure, report, sweep
+from benchmarks import cases, family, linear, measure, report, sweep
 from softmax_xent import _C, _kernels, _self_check
 
 
@@ -20,14 +20,18 @@ def run_module(*arguments):
     return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
 
 
-@pytest.fixture
-def wrong_gradient(monkeypatch):
-    """The loss stays right, and the gradient is off by a thousandth."""
-    right = softmax_xent.cross_entropy
+def with_wrong_gradient(right):
+    """The result stays right, and the gradient is off by a thousandth."""
 
     def wrong(input, *arguments, **options):
         return right(input + (input - input.detach()) / 1000, *arguments, **options)
 
+    return wrong
+
+
+@pytest.fixture
+def wrong_gradient(monkeypatch):
+    wrong = with_wrong_gradient(softmax_xent.cross_entropy)
     monkeypatch.setattr(softmax_xent, "cross_entropy", wrong)
 
 
@@ -75,6 +79,17 @@ def test_linear_benchmark_times_only_a_right_result(monkeypatch):
     monkeypatch.setattr(softmax_xent, "linear_cross_entropy", partial(right, logit_scale=1.001))
     with pytest.raises(AssertionError, match="not timed"):
         linear.measure(suite, case, names)
+
+
+@pytest.mark.parametrize("index", [1, 3, 5, -2, -1])
+def test_family_benchmark_times_only_a_right_result(monkeypatch, index):
+    suite = cases.SUITES["cpu-family"]
+    case = replace(suite.cases[index], shape=(8, 300), dtype=torch.float32)
+    assert family.measure(suite, case, ["Liger"]).ms == {}
+    right = getattr(softmax_xent, case.function)
+    monkeypatch.setattr(softmax_xent, case.function, with_wrong_gradient(right))
+    with pytest.raises(AssertionError, match="not timed"):
+        family.measure(suite, case, [])
 
 
 def test_benchmark_checks_the_options_that_torch_lacks():

@@ -59,6 +59,7 @@ struct NoStats {};
 template <Profile kProfile, class V>
 struct Record : std::conditional_t<may_keep_stats(kProfile), StatsRecord<V>, NoStats> {
   static constexpr bool kHasStats = may_keep_stats(kProfile);
+  static constexpr bool kUsesMax = kProfile != Profile::kSoftmaxBackward;
   static constexpr bool kCountsPeaks =
       kProfile >= Profile::kDense || kProfile == Profile::kSoftmax || kHasStats;
 
@@ -111,6 +112,7 @@ struct Record : std::conditional_t<may_keep_stats(kProfile), StatsRecord<V>, NoS
   }
 
   XENT_INLINE void rebase(V new_max, V rate) {
+    if constexpr (!kUsesMax) return;
     const V shift = max - new_max;
     if constexpr (kCountsPeaks) {
       rest = shift < 0 ? rest + peaks : rest;
@@ -146,7 +148,7 @@ struct Record : std::conditional_t<may_keep_stats(kProfile), StatsRecord<V>, NoS
   // Merges with a whole group, which gives `max(v)` and sums `sum(v...)` in place over its members.
   template <class Group>
   XENT_INLINE void merge_across(const Group& group, V rate) {
-    rebase(group.max(max), rate);
+    if constexpr (kUsesMax) rebase(group.max(max), rate);
     add_sums_across(group);
   }
 

@@ -109,7 +109,7 @@ class Softmax : public WithoutLabel<Softmax<V>, V> {
 };
 
 // An element's logit is the forward result y, and its target the upstream gradient g. The output is
-// y·(g − Σ g·y) for the softmax, and g − exp(y)·Σ g for its log. The record's max goes unused.
+// y·(g − Σ g·y) for the softmax, and g − exp(y)·Σ g for its log.
 template <class V>
 class SoftmaxBackward : public WithoutLabel<SoftmaxBackward<V>, V> {
  public:

@@ -74,6 +74,10 @@ class AlongClasses {
 
   XENT_INLINE const RowArrays& arrays() const { return problem_.extras.rows; }
 
+  XENT_INLINE bool sums_rows() const {
+    return kProfile != Profile::kGeneral || !problem_.is_slice() || problem_.computes_loss();
+  }
+
   XENT_INLINE Run run_of(const Operand& array, int64_t row, int first) const {
     // The loose end is a chunk of its own, so that the rest needs no padding.
     const int left = problem_.classes - first;
@@ -81,14 +85,20 @@ class AlongClasses {
     return {array, row + first * array.class_stride, array.class_stride, length};
   }
 
-  XENT_INLINE Chunk read_chunk(const Offsets& row, int first, int& length) {
+  // A row that fits the buffers is converted once, and is still there when it is read `again`.
+  XENT_INLINE Chunk read_chunk(const Offsets& row, int first, int& length, bool again) {
     const Run logits = run_of(problem_.logits, row.logits, first);
     length = logits.length;
     Chunk chunk{nullptr, nullptr, nullptr, first, length, round_up(length, kWidth)};
-    chunk.logits = view<Acc>(logits, chunk.padded, -INFINITY, logits_);
+    const auto values_of = [&](const Run& run, Acc filler, Acc* buffer) XENT_INLINE_LAMBDA {
+      const bool fits = problem_.classes <= kMostKeptTerms;
+      buffer += fits ? first : 0;
+      const bool is_there = again && fits && in_place<Acc>(run, chunk.padded) == nullptr;
+      return is_there ? buffer : view<Acc>(run, chunk.padded, filler, buffer);
+    };
+    chunk.logits = values_of(logits, -INFINITY, logits_);
     if (reads_targets<kProfile>(problem_)) {
-      chunk.targets =
-          view<Acc>(run_of(problem_.target, row.target, first), chunk.padded, 0, targets_);
+      chunk.targets = values_of(run_of(problem_.target, row.target, first), 0, targets_);
     }
     if (reads_weights<kProfile>(problem_)) {
       const AnyArray weights{const_cast<void*>(problem_.weight), kDTypeOf<Acc>};
@@ -114,8 +124,7 @@ class AlongClasses {
   Acc walk_row(const Offsets& row, const Label<Acc>& label, RowStats<Acc>& stats) {
     const bool is_slice = kProfile == Profile::kGeneral && problem_.is_slice();
     const V label_logit = splat<V>(read_label_logit(problem_, row, label));
-    const bool sums = !is_slice || problem_.computes_loss();
-    Carry<kProfile, V> whole{sums ? sum_classes(row, label.index) : RowRecord::empty(),
+    Carry<kProfile, V> whole{sums_rows() ? sum_classes(row, label.index) : RowRecord::empty(),
                              label_logit};
     if (is_slice) whole.join(problem_, row.position, formula_.rate());
 
@@ -163,7 +172,7 @@ class AlongClasses {
     V even = lowest<V>();  // two, so that no comparison waits for the last
     V odd = even;
     for (int first = 0, length = 0; first < problem_.classes; first += length) {
-      const Chunk chunk = read_chunk(row, first, length);
+      const Chunk chunk = read_chunk(row, first, length, false);
       XENT_UNROLL
       for (int index = 0; index < chunk.padded; index += kWidth) {
         even = Math<V>::max(chunk.at(index).logit, even);
@@ -178,7 +187,7 @@ class AlongClasses {
     if constexpr (kKeepsTerms) formula_.make_room_for(record, max_of_classes(row));
     const RowRecord start = record;
     for (int first = 0, length = 0; first < problem_.classes; first += length) {
-      const Chunk chunk = read_chunk(row, first, length);
+      const Chunk chunk = read_chunk(row, first, length, kKeepsTerms);
       // Summing each chunk by itself keeps long rows from drifting.
       RowRecord part = start;
       int index = 0;
@@ -220,7 +229,7 @@ class AlongClasses {
           store(values + index, load(terms_ + first + index) * at_max);
         }
       } else {
-        const Chunk chunk = read_chunk(row, first, length);
+        const Chunk chunk = read_chunk(row, first, length, sums_rows());
         for (int index = 0; index < padded; index += kWidth) {
           store(values + index, formula.output(summary, chunk.at(index)));
         }
@@ -242,8 +251,8 @@ class AlongClasses {
   const Problem& problem_;
   const Formula<kProfile, V> formula_;
   const Output<Acc> output_;
-  alignas(64) Acc logits_[kChunk];
-  alignas(64) Acc targets_[kChunk];
+  alignas(64) Acc logits_[kMostKeptTerms];
+  alignas(64) Acc targets_[kMostKeptTerms];
   alignas(64) Acc weights_[kChunk];
   alignas(64) Acc outputs_[kChunk];
   alignas(64) Acc terms_[kKeepsTerms ? kMostKeptTerms : 1];

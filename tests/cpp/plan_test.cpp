@@ -69,6 +69,37 @@ void test_profiles() {
   expect(profile(8192, 0, 128256) == Profile::kScaled, "a slice does not");
 }
 
+void test_softmax() {
+  const auto plan = [](Function function, Pass pass) {
+    Problem problem = shaped(8192, 128256, 1, DType::kBFloat16, pass);
+    problem.function = function;
+    problem.target = problem.has_dense_target() ? problem.logits : Operand{};
+    return cuda::make_plan(problem, kH100);
+  };
+  const Plan forward = plan(Function::kSoftmax, Pass::kGradient);
+  expect(forward.kernel == Kernel::kStaged && forward.profile == Profile::kSoftmax &&
+             forward.shared_bytes == plan_for(kH100, 8192, 128256).shared_bytes,
+         "softmax stages one array, as a loss with labels does");
+  expect(plan(Function::kSoftmaxBackward, Pass::kGradient).target.offset > 0, "its backward, two");
+  expect(plan(Function::kLogsumexp, Pass::kLoss).kernel == Kernel::kStreamed, "logsumexp, none");
+}
+
+void test_points() {
+  for (const int64_t elements : {0L, 1L, 4097L, 1L << 33}) {
+    Problem problem = shaped(elements, 1, 1, DType::kBFloat16, Pass::kLossAndGuess);
+    problem.function = Function::kBinary;
+    problem.target = problem.logits;
+    const Plan plan = cuda::make_plan(problem, kH100);
+    const bool plain = plan.kernel == Kernel::kPlainPoints;
+    expect(plain == (elements > 1), "a line of like arrays is plain");
+    expect(plan.steps * plan.threads * cuda::packs_in_flight(plain) * 8 >= elements,
+           "every element is taken");
+    expect(plan.clusters <= room_for_partials(elements), "every block has a partial sum");
+    problem.target.dtype = DType::kUInt8;
+    expect(cuda::make_plan(problem, kH100).kernel == Kernel::kPoints, "another type is not plain");
+  }
+}
+
 void test_is_launchable(const Problem& problem, const Device& device) {
   const Plan plan = cuda::make_plan(problem, device);
   const std::string name = std::to_string(problem.rows) + " rows of " +
@@ -120,6 +151,8 @@ int main() {
   test::test_choices();
   test::test_small_problems();
   test::test_profiles();
+  test::test_softmax();
+  test::test_points();
   for (const auto& device : {test::kH100, test::kA100, test::kT4}) {
     for (const DType dtype : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
       test::test_every_size(device, dtype, Pass::kLoss);
