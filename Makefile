@@ -71,8 +71,8 @@ lint:
 	$(RUN) python -m ruff format --check
 	$(RUN) python -m mypy
 	$(RUN) clang-format --dry-run --Werror $(CXX_FILES)
-	$(RUN) clang-tidy --quiet csrc/core/*.cpp csrc/cpu/*.cpp csrc/cuda/*.cpp tests/cpp/*.cpp \
-		-- -std=c++17 -Wall -Wextra -Icsrc
+	ls csrc/core/*.cpp csrc/cpu/*.cpp csrc/cuda/*.cpp tests/cpp/*.cpp | \
+		$(RUN) xargs -P "$$(nproc)" -I FILE clang-tidy --quiet FILE -- -std=c++17 -Wall -Wextra -Icsrc
 
 clean:
 	rm -rf build dist *.egg-info softmax_xent/*.so

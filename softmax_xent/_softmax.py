@@ -46,10 +46,14 @@ def logsumexp(
 def _normalized(input: Tensor, dim: int, dtype: torch.dtype | None, log: bool) -> Tensor:
     tracing = is_compiling()
     known_dtype = dtype is None or (type(dtype) is torch.dtype and dtype in _checks.FLOAT_DTYPES)
+    torchs_own = torch.log_softmax if log else torch.softmax
     if not known_dtype or not _suits_kernels(input, dim, tracing):
-        return (torch.log_softmax if log else torch.softmax)(input, dim, dtype)
+        return torchs_own(input, dim, dtype)
     dtype = dtype or _default_dtype(input)
     if dtype is not input.dtype:
+        # torch makes this one conversion within its kernel, which saves more than ours would.
+        if input.is_cuda and input.dtype is torch.float16 and dtype is torch.float32:
+            return torchs_own(input, dim, dtype)
         input = input.to(dtype)
     result: Tensor = _softmax(tracing, input, dim % input.dim(), log)
     return result

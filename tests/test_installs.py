@@ -105,6 +105,5 @@ def test_one_wheel_under_another_torch(wheel, version, tmp_path):
     for name in ("tests", "benchmarks", "examples"):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    print(
-        run(fresh.python, "-m", "pytest", "-q", "--ignore=tests/test_build.py", cwd=tmp_path)[-200:]
-    )
+    need_the_checkout = "--ignore=tests/test_build.py", "--ignore=tests/test_docs.py"
+    print(run(fresh.python, "-m", "pytest", "-q", *need_the_checkout, cwd=tmp_path)[-200:])
