@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.jit._trace import is_tracing as is_jit_tracing
 
 from softmax_xent import _C, _checks, _routing
 from softmax_xent._kernels import (
@@ -63,7 +64,11 @@ def _suits_kernels(input: Tensor, dim: object, tracing: bool) -> bool:
     """Bad arguments do not, so their errors are torch's."""
     if not isinstance(input, Tensor) or not _routing.suits_kernels(input, (input,), tracing):
         return False
-    if input.dtype not in _checks.FLOAT_DTYPES or input.layout is not torch.strided:
+    if (
+        is_jit_tracing()
+        or input.dtype not in _checks.FLOAT_DTYPES
+        or input.layout is not torch.strided
+    ):
         return False
     rank = input.dim()
     if input.is_nested or type(dim) is not int or not -rank <= dim < rank <= _C.MAX_STRIDED_RANK:

@@ -206,6 +206,12 @@ def test_compiled_once_for_all_shapes(on):
         torch.testing.assert_close(ours, with_gradient(all_three, input, upstream=ours[1]))
 
 
+def test_a_jit_trace_holds_only_torchs_operators(on):
+    traced, input = torch.jit.trace(all_three, on(peaked((2, 4)))), on(peaked((3, 5)))
+    torch.testing.assert_close(traced(input), all_three(input))
+    assert not any("softmax_xent" in node.kind() for node in traced.graph.nodes())
+
+
 def test_an_exported_program_keeps_its_derivatives(on):
     input = on(peaked((2, 4), torch.float64))
     program = exported(all_three, input)

@@ -230,16 +230,15 @@ void describe(const Tensors& tensors, int64_t class_axis, Problem& problem) {
   problem.layout = describer.layout();
 }
 
-void describe(const PointTensors& tensors, Problem& problem) {
+void describe_points(const Tensors& tensors, const Tensor* pos_weight, Problem& problem) {
   Describer describer(tensors.input);
   describe_logits(tensors.input, describer, problem);
   problem.target = Operand{describer.per_row(tensors.target, "target", &Offsets::target)};
   if (tensors.weight) {
     problem.pointwise.weight = describer.per_row(*tensors.weight, "weight", &Offsets::upstream);
   }
-  if (tensors.pos_weight) {
-    problem.pointwise.pos_weight =
-        describer.per_row(*tensors.pos_weight, "pos_weight", &Offsets::position);
+  if (pos_weight) {
+    problem.pointwise.pos_weight = describer.per_row(*pos_weight, "pos_weight", &Offsets::position);
   }
   // With a normalizer, no step mistakes an integer target for labels to be counted.
   problem.has_normalizer = problem.reduction == Reduction::kMean;

@@ -35,23 +35,12 @@ struct Tensors {
   RowTensors rows = {};
 };
 
-// The weights have been broadcast to the input's shape.
-struct PointTensors {
-  const Tensor& input;
-  const Tensor& target;
-  const Tensor& state;
-  const Tensor* weight;
-  const Tensor* pos_weight;
-  const Tensor* normalizer;
-  const Tensor* upstream;
-  const Tensor* loss;
-  const Tensor* output;
-};
-
 // Each fills in the arrays of a problem whose options are set. The Python layer words the errors
 // that users see; the checks here only keep a kernel from running out of bounds.
 void describe(const Tensors& tensors, int64_t class_axis, Problem& problem);
-void describe(const PointTensors& tensors, Problem& problem);
+
+// Both weights have been broadcast to the input's shape.
+void describe_points(const Tensors& tensors, const Tensor* pos_weight, Problem& problem);
 
 // The output of kLogsumexp is its value, or given an upstream gradient its own.
 void describe_softmax(const Tensor& input, const Tensor& output, const Tensor* upstream,

@@ -159,9 +159,9 @@ void walk_points(const Tensor& input, const Tensor& target, const Tensor& state,
   problem.reduction = digits.take(Reduction::kSum);
   problem.pointwise.margin = margin;
   problem.pointwise.ignored = ignored;
-  describe({input, target, state, given(weight), given(pos_weight), given(normalizer),
-            given(upstream), given(loss), given(output)},
-           problem);
+  describe_points({input, target, state, given(weight), given(normalizer), given(upstream),
+                   given(loss), given(output)},
+                  given(pos_weight), problem);
   run_beside(input, problem);
 }
 

@@ -41,10 +41,11 @@ template <class T>
 using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 template <class T>
-constexpr DType kDTypeOf = std::is_same_v<T, Half>       ? DType::kFloat16
-                           : std::is_same_v<T, BFloat16> ? DType::kBFloat16
-                           : std::is_same_v<T, float>    ? DType::kFloat32
-                                                         : DType::kFloat64;
+constexpr DType kDTypeOf = sizeof(T) == 8 ? DType::kFloat64 : DType::kFloat32;
+template <>
+inline constexpr DType kDTypeOf<Half> = DType::kFloat16;
+template <>
+inline constexpr DType kDTypeOf<BFloat16> = DType::kBFloat16;
 
 XENT_INLINE constexpr bool is_floating(DType dtype) { return dtype <= DType::kFloat64; }
 

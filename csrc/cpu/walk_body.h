@@ -10,20 +10,18 @@
 namespace xent::cpu::XENT_ISA {
 
 // Below this many classes, the work done once a row outweighs gathering rows into lanes.
-template <Profile kProfile>
-constexpr int kShortRow = kProfile == Profile::kSoftmaxBackward ? 16 : 64;
+constexpr int short_row(Profile profile) { return profile == Profile::kSoftmaxBackward ? 16 : 64; }
 
-template <Profile kProfile>
-bool suits_panels(const Problem& problem) {
+inline bool suits_panels(const Problem& problem, Profile profile) {
   const Axis& inner = problem.layout.axes[0];
   const bool inner_class_axis = inner.strides.logits < problem.logits.class_stride;
   return problem.classes > 0 && !problem.is_slice() && inner.size >= 4 &&
-         (inner_class_axis || problem.classes < kShortRow<kProfile>);
+         (inner_class_axis || problem.classes < short_row(profile));
 }
 
 template <Profile kProfile, class Acc>
 double walk_as(const Problem& problem, int64_t first, int64_t end) {
-  if (suits_panels<kProfile>(problem)) return AcrossRows<kProfile, Acc>(problem).walk(first, end);
+  if (suits_panels(problem, kProfile)) return AcrossRows<kProfile, Acc>(problem).walk(first, end);
   if constexpr (kProfile == Profile::kLabel || kProfile == Profile::kSoftmax) {
     if (problem.classes <= kMostKeptTerms && problem.function != Function::kLogSoftmax) {
       return AlongClasses<kProfile, Acc, true>(problem).walk(first, end);
