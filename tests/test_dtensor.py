@@ -129,6 +129,29 @@ def dtensors_that_must_move(device):
     )
 
 
+def dtensor_family(device):
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    input, signs = peaked((7, 5), torch.float64).requires_grad_(), torch.randn(7, 5).sign().double()
+    labels = torch.randint(5, (7, 1))
+    functions = [
+        lambda x, y: softmax_xent.binary_cross_entropy_with_logits(x, y.relu(), y + 2),
+        lambda x, y: softmax_xent.binary_cross_entropy_with_logits(x, y, ignore_index=-1),
+        softmax_xent.hinge_loss,
+        lambda x, _: softmax_xent.softmax(x, 1),
+        lambda x, _: softmax_xent.log_softmax(x, 1),
+        lambda x, _: softmax_xent.logsumexp(x, 1),
+        lambda x, _: softmax_xent.compat.softmax_with_cross_entropy(x, labels),
+    ]
+    for function, placement in itertools.product(functions, [Shard(0), Shard(1), Replicate()]):
+        spread, target = (on_mesh(tensor, mesh, [placement]) for tensor in (input, signs))
+        ours, theirs = function(spread, target).full_tensor(), function(input, signs)
+        torch.testing.assert_close(ours, theirs)
+        grads = torch.autograd.grad(ours.square().sum() + theirs.square().sum(), (spread, input))
+        torch.testing.assert_close(grads[0].full_tensor(), grads[1])
+    with pytest.raises(TypeError, match="data must not be a DTensor"):
+        softmax_xent.compat.softmax_output(spread, labels)
+
+
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -175,5 +198,6 @@ class TestOnEveryRank:
         ranks.run(data_parallel_step, where, wrapper)
 
 
-def test_dtensors_that_must_move(ranks):
-    ranks.run(dtensors_that_must_move, "cpu")
+@pytest.mark.parametrize("check", [dtensors_that_must_move, dtensor_family])
+def test_dtensors_that_are_gathered(ranks, check):
+    ranks.run(check, "cpu")

@@ -167,9 +167,18 @@ def test_extreme_logits(pointwise_device, dtype, subclass):
     assert run([1, -1, 0.5, large], [1, -1, -1, -1], hinge_loss)[1] == [0, 0, 1, 1]
 
 
-def test_a_confident_logit_keeps_its_tiny_loss(pointwise_device):
-    results = step(binary, torch.tensor([20.0, -20]), torch.tensor([1, 0]), reduction="none")
-    assert_near(torch.stack(results) * 1e9, [[2.061154] * 2, [-2.061154, 2.061154]], 1e-5)
+@pytest.mark.parametrize("subclass", [torch.Tensor, Subclass])
+def test_a_confident_logit_keeps_its_tiny_loss(pointwise_device, subclass):
+    input = torch.tensor([20.0, -20]).as_subclass(subclass)
+    results = plain(torch.stack(step(binary, input, torch.tensor([1, 0]), reduction="none")))
+    assert_near(results * 1e9, [[2.061154] * 2, [-2.061154, 2.061154]], 1e-5)
+
+
+def test_the_second_derivative_at_a_logit_of_zero(planned_device):
+    second = torch.autograd.functional.hessian(
+        partial(binary, target=torch.ones(())), torch.zeros(())
+    )
+    assert second == 0.25
 
 
 def test_halves_are_summed_and_scaled_in_float32(pointwise_device):

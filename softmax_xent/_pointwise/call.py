@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 from softmax_xent._kernels import HINGE
 from softmax_xent._options import accumulator
@@ -39,11 +38,16 @@ def reference(
         losses = (options.margin - logits * target).relu()
     else:
         positive = target if pos_weight is None else target * pos_weight.to(dtype)
-        losses = _surprisal(logits, positive) + _surprisal(-logits, 1 - target)
+        losses = _binary(logits, positive, 1 - target)
     losses = (losses if weight is None else losses * weight.to(dtype)).where(kept, 0)
     return [reduce(losses, kept.sum(), None, options.reduction).to(options.loss_dtype)]
 
 
-def _surprisal(logits: Tensor, mass: Tensor) -> Tensor:
+def _binary(logits: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
+    """Without `logsigmoid`, whose backward DTensor lacks, and `abs`, whose slope at 0 is 0."""
+    below = logits < 0
+    size, opposing = torch.where(below, -logits, logits), positive.where(below, negative)
+    tail = (-size).exp().log1p()
     # An outcome without mass contributes nothing, even where it is impossible.
-    return -mass * logsigmoid(logits.masked_fill((mass == 0) & (logits == -math.inf), 0))
+    size = size.masked_fill((opposing == 0) & (size == math.inf), 0)
+    return (positive + negative) * tail + opposing * size

@@ -42,6 +42,9 @@ def softmax_output(
     _checks.check_tensor("data", data, data)
     _checks.check_tensor("label", label, data)
     _checks.check_float_dtype("data", data.dtype)
+    for name, tensor in ("data", data), ("label", label):
+        if type(tensor) is not Tensor and _routing.for_dtensors((tensor,)):
+            raise TypeError(f"{name} must not be a DTensor; pass its full_tensor()")
     _checks.check_flags(
         use_ignore=use_ignore,
         multi_output=multi_output,
