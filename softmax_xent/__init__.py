@@ -3,7 +3,7 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
-from softmax_xent import compat
+from softmax_xent import _require_extension, compat  # noqa: F401
 from softmax_xent._functional import check_labels, cross_entropy, loss_and_grad
 from softmax_xent._linear.functional import linear_cross_entropy
 from softmax_xent._modules import (

@@ -1,4 +1,4 @@
-"""What setup.py decides before it compiles anything."""
+"""What happens before anything is compiled."""
 
 import os
 import shutil
@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+import softmax_xent
 
 SET_UP_BESIDE_AN_OLD_CUDA = """
 import runpy, torch
@@ -30,3 +32,14 @@ def test_toolkit_need_not_match_torch():
     )
     assert result.returncode == 0, result.stderr
     assert "csrc/cuda/run.cu" in result.stdout
+
+
+def test_an_unbuilt_clone_says_what_is_missing(tmp_path):
+    source = Path(softmax_xent.__file__).parent
+    shutil.copytree(source, tmp_path / source.name, ignore=shutil.ignore_patterns("*.so"))
+    # Without site-packages, where an editable install would supply its own extension.
+    command = [sys.executable, "-S", "-m", "softmax_xent"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert f"{tmp_path / source.name} has no extension built for Python" in result.stderr
+    assert "run Python from another directory" in result.stderr
