@@ -46,6 +46,14 @@ struct Exponential {
   }
 };
 
+// A polynomial in x, from its highest coefficient down.
+template <class T, class V, class... Others>
+XENT_INLINE V horner(V x, T highest, Others... others) {
+  V sum = highest - V{};
+  ((sum = sum * x + static_cast<T>(others)), ...);
+  return sum;
+}
+
 // Beyond this, tanh is as accurate from an exponential.
 constexpr double kTanhSeriesLimit = 0.55;
 
@@ -53,15 +61,13 @@ constexpr double kTanhSeriesLimit = 0.55;
 template <class T, class V>
 XENT_INLINE V tanh_series(V u) {
   const V square = u * u;
-  const auto horner = [&](T first, auto... others) XENT_INLINE_LAMBDA {
-    V sum = first - V{};
-    ((sum = sum * square + static_cast<T>(others)), ...);
-    return sum * square * u + u;
+  const auto series = [&](auto... coefficients) XENT_INLINE_LAMBDA {
+    return horner<T>(square, coefficients...) * square * u + u;
   };
   if constexpr (sizeof(T) == 4) {
-    return horner(-6.61022783e-3F, 2.13093887e-2, -5.39094288e-2, 0.133331137, -0.33333332);
+    return series(-6.61022783e-3F, 2.13093887e-2, -5.39094288e-2, 0.133331137, -0.33333332);
   } else {
-    return horner(-2.060276537636634e-5, 8.5113136855776712e-5, -2.3463474108872371e-4,
+    return series(-2.060276537636634e-5, 8.5113136855776712e-5, -2.3463474108872371e-4,
                   5.8893605200740578e-4, -1.455661830100716e-3, 3.5921103786890239e-3,
                   -8.8632343978143548e-3, 2.1869488493666942e-2, -5.3968253967434015e-2,
                   0.13333333333332715, -0.33333333333333333);
@@ -148,14 +154,20 @@ XENT_INLINE V lowest() {
   return splat<V>(std::is_same_v<typename Math<V>::Scalar, float> ? -FLT_MAX : -DBL_MAX);
 }
 
-// For x from 0 to 1, in half the instructions of log1p: 2·atanh(x / (2 + x)). The series stops
-// where the next term is below the type's precision.
+// For x from 0 to 1, in a third of log1p's instructions. A float takes a minimax fit with a
+// relative error of 5e-8, and a double 2·atanh(x / (2 + x)), up to the last term within its
+// precision.
 template <class V>
 XENT_INLINE V log1p_of_fraction(V x) {
   using T = typename Math<V>::Scalar;
-  const V inverse = Math<V>::reciprocal(2 + x);
-  const V s = x * inverse;
-  return (x + x) * inverse * atanh_series<T, sizeof(T) == 4 ? 13 : 31>(s * s);
+  if constexpr (sizeof(T) == 4) {
+    return x * horner<T>(x, 5.36481664e-3F, -3.00657637e-2, 7.92044923e-2, -0.137537986,
+                         0.191536531, -0.248571634, 0.33321324, -0.499996483, 1);
+  } else {
+    const V inverse = Math<V>::reciprocal(2 + x);
+    const V s = x * inverse;
+    return (x + x) * inverse * atanh_series<T, 31>(s * s);
+  }
 }
 
 // A term without mass is absent, even where its value is infinite.
