@@ -41,8 +41,12 @@ def exact(
         slope = slope_size = torch.where(loss > 0, -t, 0)
     else:
         a, b = t * (1 if pos_weight is None else pos_weight.double()), 1 - t
-        loss = size = -a * functional.logsigmoid(x) - b * functional.logsigmoid(-x)
-        slope, slope_size = (b * x.sigmoid() + sign * a * (-x).sigmoid() for sign in (-1, 1))
+        pairs = (a, b), (a.abs(), b.abs())  # torch's samples have targets outside [0, 1]
+        loss, size = (
+            -p * functional.logsigmoid(x) - q * functional.logsigmoid(-x) for p, q in pairs
+        )
+        slope = b * x.sigmoid() - a * (-x).sigmoid()
+        slope_size = b.abs() * x.sigmoid() + a.abs() * (-x).sigmoid()
     kept = t != (math.nan if ignore_index is None else ignore_index)
     factor = (1 if weight is None else weight.double()) / (
         kept.sum().double() if reduction == "mean" else 1
@@ -248,12 +252,15 @@ def test_the_reference_matches_the_oracle(planned_device):
 
 
 def test_pytorchs_own_samples(on):
+    """Their terms cancel, so in float32 torch's own sum is no standard, and the oracle judges."""
     (info,) = op_infos("nn.functional.binary_cross_entropy_with_logits")
-    samples = list(info.sample_inputs(on(0).device.type, torch.float32))
+    samples = list(info.sample_inputs(on(0).device.type, torch.float64))
     assert len(samples) > 10
     for sample in samples + [sample.noncontiguous() for sample in samples]:
         results = (step(f, sample.input, *sample.args, **sample.kwargs) for f in (binary, info.op))
         torch.testing.assert_close(*results)
+        weights = {k: v.float() for k, v in sample.kwargs.items() if torch.is_tensor(v)}
+        check(binary, sample.input.float(), sample.args[0].float(), **weights)
 
 
 def test_autocast_gives_a_float32_loss(planned_device):
