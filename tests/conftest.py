@@ -39,6 +39,11 @@ PLANS = {
     "strided_lanes": {"kernel": "strided", "lanes": 16, "cluster": 1, "max_clusters": 2},
     "strided_cluster": {"kernel": "strided", "lanes": 32, "threads": 128, "cluster": 4},
 }
+SOFTMAX_PLANS = {name: plan for name, plan in PLANS.items() if not name.startswith("held")} | {
+    "brief_part_of_warp": {"kernel": "brief", "lanes": 8, "threads": 64},
+    "brief_warp": {"kernel": "brief", "lanes": 32, "threads": 32},
+    "brief_block": {"kernel": "brief", "lanes": 512},
+}
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -59,7 +64,7 @@ def _under_each(plans):
         if kind == "cpu":
             _C.force_instruction_set(name)
         else:
-            _C.force_plan(**PLANS[name])
+            _C.force_plan(**plans[name])
         with torch.device(kind):
             yield kind
 
@@ -67,8 +72,9 @@ def _under_each(plans):
 
 
 device = _under_each(PLANS)
+softmax_device = _under_each(SOFTMAX_PLANS)
 # A pointwise plan knows only whether to guess, and how many blocks it may have.
-pointwise_device = _under_each(["planned", "as_if_large", "staged_block"])
+pointwise_device = _under_each({n: PLANS[n] for n in ("planned", "as_if_large", "staged_block")})
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

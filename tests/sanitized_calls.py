@@ -3,7 +3,7 @@
 import itertools
 
 import torch
-from conftest import PLANS
+from conftest import PLANS, SOFTMAX_PLANS
 from linear_oracle import cut_into
 from oracle import FLOATS, labels_for, peaked, probabilities_for
 
@@ -124,6 +124,9 @@ def main():
             )
             if (number + index) % 3 == 0:
                 run_softmaxes(plan, shape, FLOATS[(number + index) % 4], index % 2)
+    brief = [plan for name, plan in SOFTMAX_PLANS.items() if name not in PLANS]
+    for number, (plan, classes) in enumerate(itertools.product(brief, [19, 40, 64, 101, 120])):
+        run_softmaxes(plan, (11, classes * plan["lanes"] // 8), FLOATS[number % 4], 0)
     for shape, dtype, offset in zip(SHAPES, FLOATS * 2, itertools.cycle([0, 1, 0])):
         run_points(shape, dtype, offset)
     # Several blocks that count labels, and the teams that whole vocabularies get.

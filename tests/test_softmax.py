@@ -11,7 +11,7 @@ from samples import LAYOUTS, SHAPES, op_infos
 from torch.autograd import forward_ad
 
 import softmax_xent
-from softmax_xent import _C, log_softmax, logsumexp, softmax
+from softmax_xent import _C, _softmax, log_softmax, logsumexp, softmax
 
 NAMES = ["softmax", "log_softmax", "logsumexp"]
 INF, NAN = math.inf, math.nan
@@ -52,25 +52,65 @@ def check_all(input, dim=1):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_shapes(device, shape):
+def test_shapes(softmax_device, shape):
     for dtype in FLOATS:
         check_all(peaked(shape, dtype))
 
 
-def test_axes(device):
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("lanes", [1, 4, 32, 64, 512])
+def test_each_share_of_a_row_in_registers(lanes, dtype):
+    """Whole packs and single elements: as many as the threads hold, and just over half that."""
+    _C.force_plan(kernel="brief", lanes=lanes)
+    for unit, spare in [(16 // dtype.itemsize, 16 // dtype.itemsize), (4, 1)]:
+        for units in (1, 2, 4):
+            for classes in (
+                lanes * unit * units,
+                lanes * unit * units // 2 // spare * spare + spare,
+            ):
+                with torch.device("cuda"):
+                    input = peaked((67, classes + (spare == 1)), dtype)[:, :classes]
+                    check_all(input)
+                    softmax(input, 1)
+                assert _C.last_plan().startswith("kernel=brief")
+
+
+def test_every_loose_end(softmax_device):
+    """A CPU row's last vector overlaps the one before, and the max may lie in either."""
+    for classes in (*range(3, 35), 63, 65, 4095, 4096):
+        input = peaked((4, classes))
+        input[0, -1], input[1, -3], input[2, :-1] = 30, 30, -INF
+        for dtype in FLOATS:
+            check_all(input.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("classes", [64, 8192])
+def test_halves_are_converted_as_torch_converts_them(softmax_device, classes, dtype):
+    """Backward gives y·(g − Σ g·y). With Σ g·y at 0, that rounds each y·g, ties among them."""
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(-1, classes)
+    for factor in (1, 0.75):
+        result, upstream = -values.abs(), torch.full_like(values, factor)  # the sum skips y < 0
+        grad = _softmax.gradient_through(result, upstream, 1, log=False, by_reference=False)
+        expected = (result.float() * factor).to(dtype)
+        torch.testing.assert_close(grad, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_axes(softmax_device):
     for dim in (0, 1, 2, 3, -1, -4):
         check_all(peaked((5, 18, 3, 70)), dim)
     check_all(peaked((1000,)), 0)
 
 
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "rank_9"])
-def test_layouts(device, layout):
+def test_layouts(softmax_device, layout):
     for dtype in (torch.bfloat16, torch.float32):
         check_all(LAYOUTS[layout](partial(peaked, dtype=dtype)))
 
 
 @pytest.mark.parametrize("shape", [(4, 3, 1), (4, 3000, 1), (4, 9001, 1), (4, 50, 40)], ids=str)
-def test_masks_offsets_and_confident_rows(device, shape):
+def test_masks_offsets_and_confident_rows(softmax_device, shape):
     input = peaked(shape)
     input[0, :-2] = -INF
     input[1] = 1e8
@@ -81,7 +121,7 @@ def test_masks_offsets_and_confident_rows(device, shape):
 
 @pytest.mark.parametrize("classes", [3, 300, 5000])
 @pytest.mark.parametrize("name", NAMES)
-def test_infinities_and_nans_give_what_torch_gives(device, name, classes):
+def test_infinities_and_nans_give_what_torch_gives(softmax_device, name, classes):
     rows = [[INF, 0, 1], [-INF] * 3, [INF, NAN, 0], [INF, -INF, INF], [NAN] * 3, [0, 1, NAN]]
     input = torch.full((len(rows), classes), -INF)
     input[:, [0, classes // 2, -1]] = torch.tensor(rows)
@@ -91,7 +131,7 @@ def test_infinities_and_nans_give_what_torch_gives(device, name, classes):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
 
 
-def test_the_largest_float_is_not_taken_for_infinity(device):
+def test_the_largest_float_is_not_taken_for_infinity(softmax_device):
     largest = torch.finfo(torch.float32).max
     input = torch.tensor([largest, 0, largest])
     assert softmax(input, 0).tolist() == [0.5, 0, 0.5]
@@ -99,7 +139,7 @@ def test_the_largest_float_is_not_taken_for_infinity(device):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_an_upstream_gradient_in_any_layout(device, name):
+def test_an_upstream_gradient_in_any_layout(softmax_device, name):
     function, input = getattr(softmax_xent, name), peaked((6, 40, 9))
     upstream = torch.randn_like(function(input, 1))
     turned = upstream.transpose(0, -1).contiguous().transpose(0, -1)
@@ -166,14 +206,17 @@ def test_odd_arguments_fare_as_in_torch(planned_device, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_pytorchs_own_samples(on, name):
+    """In float32, torch's own gradient of a large logsumexp is off in the fifth digit."""
     where = on(0).device.type
-    samples = [s for info in op_infos(name) for s in info.sample_inputs(where, torch.float32)]
+    samples = [s for info in op_infos(name) for s in info.sample_inputs(where, torch.float64)]
     assert len(samples) > 5
     for sample in samples + [sample.noncontiguous() for sample in samples]:
         arguments = sample.input, *sample.args
         ours = with_gradient(getattr(softmax_xent, name), *arguments, **sample.kwargs)
         theirs = with_gradient(getattr(torch, name), *arguments, upstream=ours[1], **sample.kwargs)
         torch.testing.assert_close(ours, theirs, equal_nan=True)
+        if sample.input.dim() and sample.input.numel():
+            check_all(sample.input.float(), 0)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -230,3 +273,24 @@ def test_plans_for_problems_beyond_the_cache(classes, inner, dtype):
     with torch.device("cuda"):
         check_all(peaked((batch, classes, *inner), dtype))
     assert "profile=softmax" in _C.last_plan()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("row", [(256,), (77,), (50_257,), (19, 4096)], ids=str)
+def test_offsets_beyond_32_bits(row):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 28 * 2**30:
+        pytest.skip("needs 28 GiB of GPU memory")
+    shape = 2**32 // math.prod(row) + 5, *row
+    input = torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(std=3)
+    result, _, grad = with_gradient(log_softmax, input, 1, upstream=input)
+    log_p, p, g = (
+        input[-3:].double().log_softmax(1),
+        result[-3:].double().exp(),
+        input[-3:].double(),
+    )
+    assert_matches(result[-3:], Exact(log_p, log_p.abs()), input.dtype)
+    terms = g.abs() + p * g.abs().sum(1, keepdim=True)
+    assert_matches(grad[-3:], Exact(g - p * g.sum(1, keepdim=True), terms), input.dtype)
+    del input, result, grad, _
+    torch.cuda.empty_cache()

@@ -1,6 +1,7 @@
 #include "cuda/geometry.h"
 
 #include <algorithm>
+#include <limits>
 #include <sstream>
 
 #include "core/record.h"
@@ -48,6 +49,11 @@ bool suits(const Plan& plan, const Problem& problem) {
     if (plan.kernel != Kernel::kStreamed || !one_type) return false;
   }
   const bool contiguous = every_array(problem, [](int64_t across, int64_t) { return across == 1; });
+  if (plan.kernel == Kernel::kBrief) {
+    return contiguous && is_softmax(plan.profile) && problem.function != Function::kLogsumexp &&
+           problem.layout.rank == 1 && problem.rows <= std::numeric_limits<int>::max() &&
+           plan.cluster == 1 && (plan.within_warp() || plan.lanes == plan.threads);
+  }
   if (plan.kernel == Kernel::kHeld) {
     return contiguous && problem.has_plain_labels() && !reads_weights<Profile::kFull>(problem) &&
            !problem.accumulate && problem.reduction != Reduction::kNone &&
@@ -136,14 +142,6 @@ void divide_classes(Plan& plan, const Problem& problem) {
       round_up(ceil_div(problem.classes, plan.cluster), static_cast<int>(plan.alignment / size));
 }
 
-bool has_whole_packs(const Problem& problem) {
-  const Offsets& strides = problem.layout.axes[0].strides;
-  const auto addresses = static_cast<int64_t>(reinterpret_cast<uintptr_t>(problem.logits.data) |
-                                              reinterpret_cast<uintptr_t>(problem.output.data));
-  const int64_t lengths = strides.logits | strides.output | problem.classes;
-  return (addresses | lengths * size_of(problem.logits.dtype)) % kPackBytes == 0;
-}
-
 // A block takes its rows once, and notes its guess among the partial sums.
 bool hold_rows(Plan& plan, const Problem& problem) {
   const int needed = ceil_div(std::min(plan.slice, problem.classes), plan.lanes);
@@ -155,6 +153,14 @@ bool hold_rows(Plan& plan, const Problem& problem) {
   }
   return needed <= plan.held && plan.threads <= kMostHoldingThreads && problem.rows > 0 &&
          problem.classes > 0 && plan.steps * plan.cluster <= room_for_partials(problem.rows);
+}
+
+bool hold_briefly(Plan& plan, const Problem& problem) {
+  const int unit = brief_unit(problem);
+  const int needed = ceil_div(problem.classes, plan.lanes * unit);
+  plan.in_packs = has_whole_packs(problem);
+  plan.held = unit * (plan.within_warp() && needed <= 2 ? std::max(needed, 1) : kBriefUnits);
+  return needed <= kBriefUnits && plan.threads <= kMostHoldingThreads && problem.rows > 0;
 }
 
 bool has_plain_points(const Problem& problem) {
@@ -177,6 +183,20 @@ int64_t bytes_per_class(const Problem& problem) {
          (problem.has_dense_target() ? size_of(problem.target.dtype) : 0);
 }
 
+bool has_whole_packs(const Problem& problem) {
+  const Offsets& strides = problem.layout.axes[0].strides;
+  const auto is_aligned = [&](const Operand& array, int64_t stride) {
+    const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(array.data));
+    return (address | (stride | problem.classes) * size_of(problem.logits.dtype)) % kPackBytes == 0;
+  };
+  return is_aligned(problem.logits, strides.logits) && is_aligned(problem.output, strides.output) &&
+         (!problem.has_dense_target() || is_aligned(problem.target, strides.target));
+}
+
+int brief_unit(const Problem& problem) {
+  return has_whole_packs(problem) ? kPackBytes / size_of(problem.logits.dtype) : kFewHeld;
+}
+
 int elements_in_held_packs(const Problem& problem) {
   return kHeldPacks * kPackBytes / size_of(problem.logits.dtype);
 }
@@ -197,6 +217,7 @@ bool lay_out(Plan& plan, const Problem& problem, const Device& device) {
   divide_rows(plan, problem);
   divide_classes(plan, problem);
   if (plan.kernel == Kernel::kHeld && !hold_rows(plan, problem)) return false;
+  if (plan.kernel == Kernel::kBrief) return hold_briefly(plan, problem);
   int64_t bytes = board_bytes(plan, problem);
   if (plan.kernel == Kernel::kStaged || plan.kernel == Kernel::kTiled) {
     bytes = place_stage(plan.logits, bytes, problem.logits, plan, problem);

@@ -18,6 +18,12 @@ Plan lay_out_points(const Problem& problem);
 // Of the logits and any dense target together.
 int64_t bytes_per_class(const Problem& problem);
 
+// Whether each row of each array is a number of aligned packs.
+bool has_whole_packs(const Problem& problem);
+
+// The elements in one of `kBriefUnits`.
+int brief_unit(const Problem& problem);
+
 int elements_in_held_packs(const Problem& problem);
 
 // The shared memory that one block takes from its multiprocessor.

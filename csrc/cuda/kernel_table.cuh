@@ -1,6 +1,7 @@
 // Finds the compiled kernel for a plan. Each logit type has a source file, to compile in parallel.
 #pragma once
 
+#include "cuda/brief.cuh"
 #include "cuda/contiguous.cuh"
 #include "cuda/held.cuh"
 #include "cuda/kernels.h"
@@ -71,8 +72,26 @@ const void* slice_kernel(const Plan& plan) {
   return reinterpret_cast<const void*>(strided_rows<Variant<T, Profile::kGeneral, T, true>>);
 }
 
+template <class V, Span kSpan, int kUnits>
+const void* brief_units(const Plan& plan) {
+  return plan.in_packs
+             ? reinterpret_cast<const void*>(brief_rows<V, kSpan, kUnits, true>)
+             : reinterpret_cast<const void*>(brief_rows<V, kSpan, kUnits * kFewHeld, false>);
+}
+
+template <class V>
+const void* brief_kernel(const Plan& plan) {
+  if (!plan.within_warp()) return brief_units<V, Span::kBlock, kBriefUnits>(plan);
+  switch (plan.held / (plan.in_packs ? kPackSize<typename V::Logit> : kFewHeld)) {
+    case 1: return brief_units<V, Span::kWarp, 1>(plan);
+    case 2: return brief_units<V, Span::kWarp, 2>(plan);
+    default: return brief_units<V, Span::kWarp, kBriefUnits>(plan);
+  }
+}
+
 template <class V>
 const void* softmax_kernel(const Plan& plan) {
+  if (plan.kernel == Kernel::kBrief) return brief_kernel<V>(plan);
   return plan.kernel == Kernel::kStrided ? reinterpret_cast<const void*>(strided_rows<V>)
                                          : tuned_kernel<V>(plan);
 }

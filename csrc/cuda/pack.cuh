@@ -90,6 +90,13 @@ struct Pack {
     }
   }
 
+  static __device__ __forceinline__ Pack filled(Accumulator<T> value) {
+    Accumulator<T> values[kCount];
+    XENT_UNROLL
+    for (Accumulator<T>& each : values) each = value;
+    return rounded(values);
+  }
+
   static __device__ __forceinline__ Pack rounded(const Accumulator<T> (&values)[kCount]) {
     if constexpr (sizeof(T) > 2) {
       return bit_cast<Pack>(values);

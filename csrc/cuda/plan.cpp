@@ -82,6 +82,9 @@ constexpr int64_t kMostHeldRows = 4096;
 constexpr int kHoldingTeam = 256;
 constexpr int kFewestHoldingThreads = 128;
 
+// Up to here a softmax is bound by latency, of which kBrief has a microsecond less than the others.
+constexpr int64_t kFewBriefElements = 3 << 20;
+
 // The walk's last block adds up this many sooner than another launch would.
 constexpr int kPartialsForOneWarp = 512;
 
@@ -105,10 +108,16 @@ class Planner {
     if (overrides_.kernel == Kernel::kTiled) return tiled();
     if (overrides_.kernel == Kernel::kStrided) return strided();
     if (overrides_.kernel == Kernel::kHeld) return held();
+    if (overrides_.kernel == Kernel::kBrief) return brief();
     if (overrides_.kernel) return contiguous(*overrides_.kernel, 1);
 
     std::optional<Plan> plan;
-    if (fits_cache() && problem_.rows <= kMostHeldRows && !overrides_.as_if_large) plan = held();
+    if (problem_.function != Function::kCrossEntropy) {
+      plan = brief();
+      if (plan && !pays(*plan)) plan.reset();
+    } else if (fits_cache() && problem_.rows <= kMostHeldRows && !overrides_.as_if_large) {
+      plan = held();
+    }
     if (!plan && suits_tiles()) plan = tiled();
     const bool rereads_from_l1 =
         row_bytes() <= kRereadRowBytes &&
@@ -325,6 +334,39 @@ class Planner {
     return std::nullopt;
   }
 
+  std::optional<Plan> brief() const {
+    Plan plan;
+    plan.kernel = Kernel::kBrief;
+    const int unit = brief_unit(problem_);
+    const bool idle = problem_.rows * std::min(holding_team(unit), kWarpSize) <=
+                      device_.multiprocessors * kBusyThreadsPerMultiprocessor;
+    // Forward's two merges need a second unit to pay for them: 1.25 against 1.45 on 136 bfloat16.
+    const int wanted = holding_team(idle || problem_.has_dense_target() ? unit : 2 * unit);
+    plan.lanes = overrides_.lanes.value_or(
+        std::max(std::min(wanted, kWarpSize), holding_team(kBriefUnits * unit)));
+    // Small blocks of threads with one unit each end sooner than they can be started.
+    const bool light = !idle && plan.lanes >= holding_team(unit);
+    const int threads = overrides_.threads.value_or(light ? kBlockThreads : kFewestHoldingThreads);
+    plan.threads = plan.within_warp() ? threads : plan.lanes;
+    if (lay_out(plan, problem_, device_)) return plan;
+    return std::nullopt;
+  }
+
+  // kBrief works on its padding too. That hides behind the memory's time in a backward pass, and
+  // mostly in float32, but 264 bfloat16 take 1.3 against 1.05. Halves that it loads one by one are
+  // slow too: 1.7 against 1.1 on 19.
+  bool pays(const Plan& brief) const {
+    const int64_t padded = int64_t{brief.lanes} * brief.held;
+    if (padded * problem_.rows <= kFewBriefElements) return true;
+    if (logit_bytes() == 2 && !brief.in_packs) {
+      return problem_.has_dense_target() && brief.within_warp() && !suits_tiles();
+    }
+    if (problem_.has_dense_target() || row_bytes() <= kShortRowBytesInCache) return true;
+    const bool little_padding = 3 * padded < 4 * int64_t{problem_.classes};
+    if (logit_bytes() == 4) return little_padding || brief.lanes <= kFewestHoldingThreads;
+    return little_padding && (brief.within_warp() || (is_float64() && brief.in_packs));
+  }
+
   // Under a sector's worth of columns, a warp's accesses are whole only if it takes them all: 1.35
   // against 2.7 on 128 classes of 4 float32.
   std::optional<Plan> narrow_columns() const {
@@ -406,9 +448,11 @@ Plan make_plan(Problem problem, Device device, const Overrides& overrides) {
   const bool counts_first = plan.kernel == Kernel::kHeld && problem.pass == Pass::kLoss;
   plan.pass = counts_first ? Pass::kLossAndGuess : problem.pass;
 
-  plan.clusters = static_cast<int>(std::clamp<int64_t>(plan.steps, 1, kMaxPartials));
-  if (plan.kernel != Kernel::kHeld) {  // its blocks do not loop
-    plan.clusters = std::clamp(overrides.max_clusters.value_or(kMaxPartials), 1, plan.clusters);
+  if (!plan.blocks_loop()) {
+    plan.clusters = static_cast<int>(plan.steps);
+  } else {
+    const int most = std::clamp(overrides.max_clusters.value_or(kMaxPartials), 1, kMaxPartials);
+    plan.clusters = static_cast<int>(std::clamp<int64_t>(plan.steps, 1, most));
     plan.counting_blocks = counting_blocks(problem, device);
     if (problem.pass == Pass::kGradientUnlessGuessed) {
       const int64_t waves =

@@ -14,7 +14,7 @@ constexpr int kWarpSize = 32;
 constexpr int kPackBytes = 16;
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxCluster = 8;
-constexpr int kStaticSharedBytes = 640;  // of totals.cuh and held.cuh, rounded up to lines
+constexpr int kStaticSharedBytes = 640;  // the most of any kernel, rounded up to lines
 
 // The most elements for each thread that kHeld is compiled for, and the block with room for them.
 constexpr int kFewHeld = 4;
@@ -22,6 +22,9 @@ constexpr int kHeldAcrossWarps = 16;
 constexpr int kHeldWithinWarp = 32;
 constexpr int kHeldPacks = 16;
 constexpr int kMostHoldingThreads = 512;
+
+// A thread of kBrief has up to this many units: packs, or else `kFewHeld` single elements each.
+constexpr int kBriefUnits = 4;
 
 // The threads of kStaged or kStreamed that a multiprocessor has registers for. With any fewer
 // registers, float64, a cap and the stats spill in their inner loops, and staging leaves no L1 for
@@ -45,12 +48,13 @@ enum class Kernel : uint8_t {
   kTiled,        // many rows at once through shared memory: short rows, or an inner class axis
   kStrided,      // any strides and any profile
   kHeld,         // small problems with labels: contiguous rows, held in registers
+  kBrief,        // a softmax of contiguous rows, held in registers
   kPlainPoints,  // a pointwise loss without weights, on contiguous arrays of one type
   kPoints,       // any pointwise loss
 };
 
-constexpr const char* kKernelNames[] = {"staged", "streamed",     "tiled", "strided",
-                                        "held",   "plain_points", "points"};
+constexpr const char* kKernelNames[] = {"staged", "streamed", "tiled",        "strided",
+                                        "held",   "brief",    "plain_points", "points"};
 
 struct Device {
   int multiprocessors = 0;
@@ -87,11 +91,12 @@ struct Plan {
   int threads = kWarpSize;
   int lanes = 1;
   int cluster = 1;
-  bool columns = false;  // neighbouring threads take neighbouring rows, not classes
+  bool columns = false;   // neighbouring threads take neighbouring rows, not classes
+  bool in_packs = false;  // whether kBrief loads whole packs
   TeamShape team;
 
   int slice = 0;               // classes for each block of a cluster (kStaged, kStreamed, kHeld)
-  int held = 0;                // elements for each thread (kHeld)
+  int held = 0;                // elements for each thread (kHeld, kBrief)
   int alignment = 0;           // bytes; a team's 16-byte accesses start at a multiple of this
   int tile_rows = 0;           // rows that a block takes at a time
   int64_t tiles_per_line = 0;  // along the innermost axis (kTiled); or packs (kPoints)
@@ -110,6 +115,7 @@ struct Plan {
   int counting_blocks = 1;
   bool overlaps_launches = false;
 
+  bool blocks_loop() const { return kernel != Kernel::kHeld && kernel != Kernel::kBrief; }
   bool within_warp() const { return lanes <= kWarpSize && cluster == 1; }
 };
 

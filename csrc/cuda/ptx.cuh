@@ -9,6 +9,14 @@ __device__ __forceinline__ uint32_t shared_address(const void* shared) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
 }
 
+// Hides how a pointer came about, or the compiler would work it out again for each guarded access.
+template <class T>
+__device__ __forceinline__ T* settled(T* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
 // Copies 16 aligned bytes from global to shared memory, without passing through registers.
 __device__ __forceinline__ void copy_async(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800

@@ -69,19 +69,47 @@ void test_profiles() {
   expect(profile(8192, 0, 128256) == Profile::kScaled, "a slice does not");
 }
 
+Plan softmax_plan(Function function, int64_t rows, int32_t classes,
+                  DType dtype = DType::kBFloat16) {
+  const Pass pass = function == Function::kLogsumexp ? Pass::kLoss : Pass::kGradient;
+  Problem problem = shaped(rows, classes, 1, dtype, pass);
+  problem.function = function;
+  problem.target = problem.has_dense_target() ? problem.logits : Operand{};
+  problem.layout.axes[0].strides.target = classes;
+  return cuda::make_plan(problem, kH100);
+}
+
 void test_softmax() {
-  const auto plan = [](Function function, Pass pass) {
-    Problem problem = shaped(8192, 128256, 1, DType::kBFloat16, pass);
-    problem.function = function;
-    problem.target = problem.has_dense_target() ? problem.logits : Operand{};
-    return cuda::make_plan(problem, kH100);
-  };
-  const Plan forward = plan(Function::kSoftmax, Pass::kGradient);
+  const auto plan = [](Function function) { return softmax_plan(function, 8192, 128256); };
+  const Plan forward = plan(Function::kSoftmax);
   expect(forward.kernel == Kernel::kStaged && forward.profile == Profile::kSoftmax &&
              forward.shared_bytes == plan_for(kH100, 8192, 128256).shared_bytes,
          "softmax stages one array, as a loss with labels does");
-  expect(plan(Function::kSoftmaxBackward, Pass::kGradient).target.offset > 0, "its backward, two");
-  expect(plan(Function::kLogsumexp, Pass::kLoss).kernel == Kernel::kStreamed, "logsumexp, none");
+  expect(plan(Function::kSoftmaxBackward).target.offset > 0, "its backward, two");
+  expect(plan(Function::kLogsumexp).kernel == Kernel::kStreamed, "logsumexp, none");
+
+  const auto is_brief = [](Function function, int64_t rows, int32_t classes) {
+    return softmax_plan(function, rows, classes).kernel == Kernel::kBrief;
+  };
+  expect(is_brief(Function::kSoftmax, 512, 257), "a small softmax stays in registers");
+  expect(is_brief(Function::kSoftmax, 1 << 20, 256), "as do rows that fill them");
+  expect(!is_brief(Function::kSoftmax, 1 << 20, 264), "but not many that are half padding");
+  expect(is_brief(Function::kSoftmaxBackward, 1 << 20, 264), "which backward has time for");
+  expect(!is_brief(Function::kLogsumexp, 512, 512), "logsumexp has no such kernel");
+  expect(!is_brief(Function::kSoftmax, int64_t{1} << 31, 8), "whose rows have 32-bit numbers");
+}
+
+void test_brief_takes_everything(Function function, DType dtype) {
+  for (const int64_t rows : {1, 100, 5000, 1 << 24}) {
+    for (int32_t classes = 1; classes < 20000; classes += 1 + classes / 200) {
+      const Plan plan = softmax_plan(function, rows, classes, dtype);
+      if (plan.kernel != Kernel::kBrief) continue;
+      expect(plan.held * plan.lanes >= classes && int64_t{plan.clusters} * plan.tile_rows >= rows &&
+                 plan.threads <= cuda::kMostHoldingThreads &&
+                 plan.in_packs == (classes * size_of(dtype) % cuda::kPackBytes == 0),
+             to_string(plan));
+    }
+  }
 }
 
 void test_points() {
@@ -153,6 +181,10 @@ int main() {
   test::test_profiles();
   test::test_softmax();
   test::test_points();
+  for (const DType dtype : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
+    test::test_brief_takes_everything(Function::kSoftmax, dtype);
+    test::test_brief_takes_everything(Function::kSoftmaxBackward, dtype);
+  }
   for (const auto& device : {test::kH100, test::kA100, test::kT4}) {
     for (const DType dtype : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
       test::test_every_size(device, dtype, Pass::kLoss);
