@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/dtype.h"
+#include "cpu/halves.h"
 #include "cpu/simd.h"
 
 namespace xent::cpu::XENT_ISA {
@@ -15,9 +16,16 @@ struct Run {
 };
 
 template <class Acc, class T>
+constexpr bool kConvertsInVectors = kConvertsHalves && kIsHalf<T> && std::is_same_v<Acc, float>;
+
+template <class Acc, class T>
 void gather_from(const T* __restrict from, int64_t stride, int length, Acc* __restrict to) {
   if (stride == 1) {
-    for (int i = 0; i < length; ++i) to[i] = read<Acc>(from, i);
+    int i = 0;
+    if constexpr (kConvertsInVectors<Acc, T>) {
+      for (; i + kLanes<Acc> <= length; i += kLanes<Acc>) store(to + i, load_wide(from + i));
+    }
+    for (; i < length; ++i) to[i] = read<Acc>(from, i);
   } else {
     XENT_UNROLL
     for (int i = 0; i < length; ++i) to[i] = read<Acc>(from, i * stride);
@@ -27,7 +35,11 @@ void gather_from(const T* __restrict from, int64_t stride, int length, Acc* __re
 template <class Acc, class T>
 void scatter_to(T* __restrict to, int64_t stride, int length, const Acc* __restrict from) {
   if (stride == 1) {
-    for (int i = 0; i < length; ++i) write(to, i, from[i]);
+    int i = 0;
+    if constexpr (kConvertsInVectors<Acc, T>) {
+      for (; i + kLanes<Acc> <= length; i += kLanes<Acc>) store_narrow(to + i, load(from + i));
+    }
+    for (; i < length; ++i) write(to, i, from[i]);
   } else {
     XENT_UNROLL
     for (int i = 0; i < length; ++i) write(to, i * stride, from[i]);

@@ -112,7 +112,9 @@ Walk* walk_for([[maybe_unused]] InstructionSet set) {
 std::vector<InstructionSet> detect_instruction_sets() {
   std::vector<InstructionSet> sets{InstructionSet::kPortable};
 #ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  const bool converts_halves = __builtin_cpu_supports("f16c");
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !converts_halves)
+    return sets;
   sets.push_back(InstructionSet::kAvx2);
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {

@@ -6,6 +6,7 @@
 #include "cpu/across_rows.h"
 #include "cpu/along_classes.h"
 #include "cpu/along_points.h"
+#include "cpu/brief_rows.h"
 
 namespace xent::cpu::XENT_ISA {
 
@@ -21,6 +22,7 @@ inline bool suits_panels(const Problem& problem, Profile profile) {
 
 template <Profile kProfile, class Acc>
 double walk_as(const Problem& problem, int64_t first, int64_t end) {
+  if (walk_brief_rows<kProfile>(problem, first, end)) return 0;
   if (suits_panels(problem, kProfile)) return AcrossRows<kProfile, Acc>(problem).walk(first, end);
   if constexpr (kProfile == Profile::kLabel || kProfile == Profile::kSoftmax) {
     if (problem.classes <= kMostKeptTerms && problem.function != Function::kLogSoftmax) {

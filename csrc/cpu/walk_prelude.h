@@ -11,6 +11,10 @@
 #include <type_traits>
 #include <utility>
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #include "core/label.h"
 #include "core/problem.h"
 #include "core/profile.h"
