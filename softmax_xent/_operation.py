@@ -80,4 +80,7 @@ class Operation:
     def __call__(self, tracing: bool, *arguments: Any) -> Any:
         if tracing:
             return self.traced(*arguments)
-        return (self.eager if is_grad_enabled() else self.forward)(*arguments)
+        for argument in arguments if is_grad_enabled() else ():
+            if getattr(argument, "requires_grad", False):
+                return self.eager(*arguments)
+        return self.forward(*arguments)

@@ -95,7 +95,7 @@ def _walk(function: int, input: Tensor, dim: int, output: Tensor, *upstream: Ten
 
 
 def _softmax_forward(input: Tensor, dim: int, log: bool) -> Tensor:
-    output = input.new_empty(input.shape)
+    output = torch.empty_like(input, memory_format=torch.contiguous_format)
     return _walk(LOG_SOFTMAX if log else SOFTMAX, _like_result(input), dim, output)
 
 
