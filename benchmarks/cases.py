@@ -127,6 +127,7 @@ _VOCABULARIES = [
     Case("gemma3", (4096, 262144), BF16),
 ]
 _SQUARES = [Case("square", (512, 512), FP32), Case("square-bf16", (512, 512), BF16)]
+_SHORT_ROWS = [Case("narrow", (512, 16), FP32), Case("attention", (131072, 512), BF16)]
 _TINY = [
     Case("few-rows", (16, 151936), BF16),
     Case("imagenet", (1024, 1000), FP32, smoothing=0.1),
@@ -183,9 +184,13 @@ SUITES = {
         LinearCase("gpt2", 16384, 768, 50257),
     ]),
     "softmax": Suite("Softmax", "cuda", "events", _softmaxes(_LLAMA3, *_VOCABULARIES)),
-    "small-softmax": Suite("Softmax, as graph replays", "cuda", "graph", _softmaxes(*_SQUARES)),
+    "small-softmax": Suite("Softmax, as graph replays", "cuda", "graph", _softmaxes(
+        *_SQUARES, *_SHORT_ROWS
+    )),
     "pointwise": Suite("Pointwise losses", "cuda", "events", _pointwise((16384, 8192), BF16)),
-    "host": Suite("Tiny GPU calls, by the host's clock", "cuda", "host", _TINY),
+    "host": Suite("Tiny GPU calls, by the host's clock", "cuda", "host", [
+        *_TINY, *_softmaxes(_SQUARES[0])
+    ]),
     "cpu": Suite("CPU", "cpu", "host", [
         Case("llama2-fp32", (1024, 32000), FP32),
         Case("gpt2", (1024, 50257), BF16),
