@@ -1,5 +1,6 @@
 """Clocks. Each warms a step up, and returns its median time in milliseconds."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -81,9 +82,13 @@ def by_host_in_turns(steps: list[Step], turns: int = 10, seconds: float = 0.1) -
 
 def extra_memory(step: Step) -> int:
     """The most bytes that a step holds on the GPU beyond its inputs."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    step()
+    gc.disable()  # earlier cases' tensors, if freed meanwhile, would hide some of the step's
+    try:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        step()
+    finally:
+        gc.enable()
     return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
 
 
