@@ -44,6 +44,12 @@ LAYOUTS = {
 }
 
 
+def samples_of(infos, device):
+    """On a GPU, torch's own float32 results on some are off in the fifth digit."""
+    dtypes = [torch.float64, torch.float32] if device == "cpu" else [torch.float64]
+    return [s for info in infos for dtype in dtypes for s in info.sample_inputs(device, dtype)]
+
+
 def op_infos(name):
     pytest.importorskip("expecttest")
     with torch.backends.__allow_nonbracketed_mutation():

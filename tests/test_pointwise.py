@@ -21,7 +21,7 @@ from oracle import (
     plain,
     without_a_guess,
 )
-from samples import LAYOUTS, op_infos
+from samples import LAYOUTS, op_infos, samples_of
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -252,9 +252,8 @@ def test_the_reference_matches_the_oracle(planned_device):
 
 
 def test_pytorchs_own_samples(on):
-    """Their terms cancel, so in float32 torch's own sum is no standard, and the oracle judges."""
     (info,) = op_infos("nn.functional.binary_cross_entropy_with_logits")
-    samples = list(info.sample_inputs(on(0).device.type, torch.float64))
+    samples = samples_of([info], on(0).device.type)
     assert len(samples) > 10
     for sample in samples + [sample.noncontiguous() for sample in samples]:
         results = (step(f, sample.input, *sample.args, **sample.kwargs) for f in (binary, info.op))

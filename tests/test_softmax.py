@@ -7,7 +7,7 @@ import pytest
 import torch
 from compiling import assert_same_when_compiled, compiled_once, exported
 from oracle import FLOATS, Exact, Subclass, assert_matches, assert_near, peaked, softmax_of
-from samples import LAYOUTS, SHAPES, op_infos
+from samples import LAYOUTS, SHAPES, op_infos, samples_of
 from torch.autograd import forward_ad
 
 import softmax_xent
@@ -131,6 +131,15 @@ def test_infinities_and_nans_give_what_torch_gives(softmax_device, name, classes
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 87), (torch.float64, 708)], ids=str)
+def test_a_probability_is_accurate_down_to_the_normal_range_and_then_zero(dtype, gap):
+    input = torch.tensor([0, -gap, -gap - 8], dtype=dtype)
+    _, last_kept, flushed = softmax(input, 0).tolist()
+    assert last_kept == pytest.approx(math.exp(-gap), rel=1e-5, abs=0)
+    assert flushed == 0
+    assert log_softmax(input, 0)[2] == -gap - 8
+
+
 def test_the_largest_float_is_not_taken_for_infinity(softmax_device):
     largest = torch.finfo(torch.float32).max
     input = torch.tensor([largest, 0, largest])
@@ -206,16 +215,14 @@ def test_odd_arguments_fare_as_in_torch(planned_device, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_pytorchs_own_samples(on, name):
-    """In float32, torch's own gradient of a large logsumexp is off in the fifth digit."""
-    where = on(0).device.type
-    samples = [s for info in op_infos(name) for s in info.sample_inputs(where, torch.float64)]
+    samples = samples_of(op_infos(name), on(0).device.type)
     assert len(samples) > 5
     for sample in samples + [sample.noncontiguous() for sample in samples]:
         arguments = sample.input, *sample.args
         ours = with_gradient(getattr(softmax_xent, name), *arguments, **sample.kwargs)
         theirs = with_gradient(getattr(torch, name), *arguments, upstream=ours[1], **sample.kwargs)
         torch.testing.assert_close(ours, theirs, equal_nan=True)
-        if sample.input.dim() and sample.input.numel():
+        if sample.input.dtype == torch.float64 and sample.input.dim() and sample.input.numel():
             check_all(sample.input.float(), 0)
 
 
