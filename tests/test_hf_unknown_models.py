@@ -24,6 +24,34 @@ class Doubled(torch.autograd.Function):
         return upstream * 2
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits, method):
+        return getattr(logits, method)()
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return -upstream, None
+
+
+def read_in_inference_mode(head, hidden):
+    logits = head(hidden)
+    with torch.inference_mode():
+        logits.argmax(-1)
+    return logits
+
+
+def read_on_another_stream(head, hidden):
+    logits = head(hidden) / 2
+    if logits.is_cuda:
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**7)
+            logits.argmax(-1)
+    return logits + 1
+
+
 def edited_after_a_step(head, hidden):
     logits = head(hidden)
     scaled = logits * 2
@@ -64,6 +92,13 @@ OTHER_USES = {
     "edited_after_a_step": edited_after_a_step,
     "read_without_gradient": read_without_gradient,
     "own_function": lambda head, x: Doubled.apply(head(x) / 3),
+    "own_function_contiguous": lambda head, x: Reversed.apply(head(x), "contiguous"),
+    "own_function_float": lambda head, x: Reversed.apply(head(x), "float"),
+    "read_in_inference_mode": read_in_inference_mode,
+    "read_on_another_stream": read_on_another_stream,
+    "checkpointed_use": lambda head, x: checkpoint(torch.sin, head(x), use_reentrant=False),
+    "as_subclass": lambda head, x: head(x).as_subclass(torch.Tensor),
+    "compiled_use": lambda head, x: torch.compile(torch.sin, backend="aot_eager")(head(x)),
     "checkpointed": lambda head, x: checkpoint(head, x, use_reentrant=False),
 }
 
@@ -75,18 +110,19 @@ class Unusual(transformers.LlamaForCausalLM):
         return transformers.modeling_outputs.CausalLMOutput(loss, logits, self.extra(logits))
 
 
-def unusual_pair(to_logits, extra=lambda logits: None):
+def unusual_pair(to_logits, extra=lambda logits: None, where="cpu"):
     model = Unusual(
         make("LlamaForCausalLM", {"tie_word_embeddings": True, "pad_token_id": None}).config
     )
     model.to_logits, model.extra, model.loss_type = to_logits, extra, "ForCausalLM"
-    return hf.patch(copy.deepcopy(model)), model
+    return hf.patch(copy.deepcopy(model.to(where))), model
 
 
 @pytest.mark.parametrize("use", NOTED | OTHER_USES)
-def test_an_unknown_model_costs_memory_and_never_correctness(use):
-    ours, theirs = unusual_pair((NOTED | OTHER_USES)[use])
-    inputs = batch()
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_an_unknown_model_costs_memory_and_never_correctness(where, use):
+    ours, theirs = unusual_pair((NOTED | OTHER_USES)[use], where=where)
+    inputs = batch(where)
     logits = assert_trains_alike(ours, theirs, inputs).logits
     if use in NOTED:
         assert logits is None
@@ -104,6 +140,57 @@ def test_deferred_logits_never_leave_the_model():
     with pytest.raises(IndexError):
         ours(inputs["input_ids"], inputs["labels"] + 200)
     assert type(ours.lm_head(torch.zeros(16))) is torch.Tensor
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_logits_that_are_made_after_the_loss_get_its_gradient(autocast):
+    outcomes = []
+    for model in unusual_pair(NOTED["scaled_and_capped"], lambda logits: (logits.argmax(),)):
+        torch.manual_seed(0)
+        with torch.autocast("cpu", torch.bfloat16, autocast):
+            loss, logits, _ = model(**batch()).values()
+        head = model.lm_head.weight
+        first = torch.autograd.grad(loss, (logits, head), create_graph=True)
+        outcomes.append([*first, *torch.autograd.grad(first[0].square().sum(), head)])
+    for actual, expected in zip(*outcomes, strict=True):
+        assert (actual - expected).norm() <= (0.02 if autocast else 1e-5) * expected.norm()
+
+
+def test_logits_that_the_model_keeps_are_those_of_that_step():
+    kept, inputs = [], batch()
+    for model in unusual_pair(NOTED["scaled_and_capped"], lambda logits: kept.append(logits)):
+        model(**inputs)
+        torch.nn.init.zeros_(model.lm_head.weight)
+    assert torch.equal(*kept)
+
+
+def test_a_weight_edited_before_the_logits_are_used_is_refused():
+    def edits_its_weight(head, hidden):
+        logits = head(hidden)
+        torch.nn.init.zeros_(head.weight)
+        return logits
+
+    with pytest.raises(RuntimeError, match=r"weight was edited in place.*skip_logits=False"):
+        unusual_pair(edits_its_weight)[0](**batch())
+
+
+def test_a_head_of_another_dtype_raises_as_it_does_unpatched():
+    for model in unusual_pair(lambda head, hidden: head(hidden.bfloat16())):
+        with pytest.raises(RuntimeError, match="dtype"):
+            model(**batch())
+
+
+def test_an_output_keeps_what_was_added_to_it():
+    class Adds(Unusual):
+        def forward(self, input_ids, labels=None):
+            output = super().forward(input_ids, labels)
+            output["doubled"], output.note = output.loss * 2, "kept"
+            return output
+
+    model = unusual_pair(lambda head, hidden: head(hidden))[1]
+    model.__class__ = Adds
+    output = hf.patch(model)(**batch())
+    assert (list(output), output.note, output.logits) == (["loss", "doubled"], "kept", None)
 
 
 def broken_graph(head, hidden):

@@ -1,5 +1,6 @@
 """What each release wrote opens in this one, and what was written against it still runs."""
 
+import copy
 import json
 import pickle
 
@@ -53,6 +54,9 @@ def test_a_patched_model(file):
     output = model(tokens, labels=tokens)
     assert (output.logits is None) == ("with_logits" not in file.stem)
     assert (output.past_key_values is None) == ("wrapper" in file.stem)
+    assert "wrapper" in file.stem or model.forward.__self__ is model
+    for other in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        torch.testing.assert_close(training_step(other, tokens), training_step(model, tokens))
 
     softmax_xent.hf.unpatch(model)
     assert (type(model), type(model.lm_head)) == (transformers.LlamaForCausalLM, torch.nn.Linear)

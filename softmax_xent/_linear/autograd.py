@@ -46,6 +46,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
         memo: Memo = ctx.memo
+        if all(upstream is None for upstream in upstreams):
+            memo.release()
+            return (None,) * (_COUNT + 2)
         if needs_reference(upstreams):
             if ctx.settings.shard:
                 _shard.refuse_second_derivatives()

@@ -133,14 +133,14 @@ def _check_layer(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | Non
             f"linear_bias must have the shape {list(linear_weight.shape[:-1])}, not "
             f"{list(linear_bias.shape)}"
         )
-    dtype = _dtype_in_product(input)
+    dtype = dtype_in_product(input)
     for name, tensor in tensors.items():
-        if _dtype_in_product(tensor) != dtype:
+        if dtype_in_product(tensor) != dtype:
             raise RuntimeError(f"{name} is {tensor.dtype}, but input is {input.dtype}")
     return dtype
 
 
-def _dtype_in_product(tensor: Tensor) -> torch.dtype:
+def dtype_in_product(tensor: Tensor) -> torch.dtype:
     device = tensor.device.type
     castable = tensor.is_floating_point() and tensor.dtype != torch.float64
     cast = castable and _checks.under_autocast(device)

@@ -1,0 +1,1 @@
+"""The patch of a transformers model, and the logits that its head defers."""

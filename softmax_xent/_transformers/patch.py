@@ -1,0 +1,162 @@
+"""Puts the patch on a model, and takes it off.
+
+The patch must run around `forward`, since PEFT calls that and so passes by any hook. The model gets
+a subclass of its class for this. `forward` then stays a bound method, which accelerate, TRL and
+torch.export expect, and which copies rebind. Stored on the instance, it would be a reference cycle.
+"""
+
+import functools
+import inspect
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from softmax_xent._transformers.deferred import Deferred
+from softmax_xent._transformers.head import Call, find_head, restore_heads, running
+from softmax_xent._transformers.loss import _Loss
+
+
+def apply(model: Any, loss: _Loss) -> None:
+    attributes = vars(model)
+    attributes["_softmax_xent_loss"] = loss
+    attributes["_softmax_xent_replaced_loss"] = attributes.get("_loss_function")
+    attributes["_loss_function"] = loss
+    model.__class__ = _patched_class(_unpatched_class(type(model)))
+    # A forward on the instance, as accelerate puts there, hides that of the class.
+    wrapper = attributes.get("forward")
+    if inspect.ismethod(wrapper) and wrapper.__self__ is model:
+        attributes["forward"] = MethodType(_around_method(wrapper.__func__), model)
+    elif wrapper is not None:
+        around = functools.partial(_forward, model, wrapper)
+        attributes["forward"] = functools.update_wrapper(around, wrapper, updated=())
+    if loss.skip_logits:
+        find_head(model)
+
+
+def remove(model: Any) -> None:
+    """A forward of ours that something has wrapped since stays beneath that, and does nothing."""
+    attributes = vars(model)
+    loss = attributes.pop("_softmax_xent_loss", None)
+    if loss is None:
+        return
+    replaced = attributes.pop("_softmax_xent_replaced_loss")
+    if attributes.get("_loss_function") is loss:
+        del attributes["_loss_function"]
+        if replaced is not None:
+            attributes["_loss_function"] = replaced
+    model.__class__ = _unpatched_class(type(model))
+    wrapper: Any = attributes.get("forward")
+    if getattr(wrapper, "__code__", None) is _around_method(_forward).__code__:
+        attributes["forward"] = MethodType(wrapper.__wrapped__, model)
+    elif isinstance(wrapper, functools.partial) and wrapper.func is _forward:
+        attributes["forward"] = wrapper.args[1]
+    restore_heads(model)
+
+
+def report_no_effect(model: nn.Module, cause: str) -> None:
+    warnings.warn(
+        f"softmax_xent has no effect on this {type(model).__name__}: it {cause}", stacklevel=3
+    )
+
+
+def _unpatched_class(model_class: type) -> Any:
+    return vars(model_class).get("_softmax_xent_base", model_class)
+
+
+@functools.cache
+def _patched_class(base: Any) -> Any:
+    """Has the name and the module of `base`, by which transformers saves and looks up a model."""
+
+    @functools.wraps(base.forward)
+    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        return _forward(self, functools.partial(base.forward, self), *arguments, **keywords)
+
+    # When accelerate removes its own wrapper, it strips everything that has a `__wrapped__`.
+    vars(forward)["__signature__"] = inspect.signature(vars(forward).pop("__wrapped__"))
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        """pickle cannot find this class by its name."""
+        reduced = base.__reduce_ex__(self, protocol)
+        return (_new_model, (base,), *reduced[2:]) if type(self) is patched else reduced
+
+    names = list(inspect.signature(base.forward).parameters)[1:]
+    namespace = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    namespace |= {
+        "forward": forward,
+        "__reduce_ex__": reduce,
+        "_softmax_xent_base": base,
+        "_softmax_xent_place_of_labels": names.index("labels") if "labels" in names else len(names),
+    }
+    patched = type(base)(base.__name__, (base,), namespace)
+    return patched
+
+
+def _new_model(base: type) -> Any:
+    return object.__new__(_patched_class(base))
+
+
+def _around_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        return _forward(self, functools.partial(function, self), *arguments, **keywords)
+
+    return forward
+
+
+def _forward(model: Any, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Runs the model's own `forward`, with a head that defers if the logits may be skipped."""
+    loss = getattr(model, "_softmax_xent_loss", None)
+    if loss is None:
+        return forward(*arguments, **keywords)
+    place = model._softmax_xent_place_of_labels
+    labels = arguments[place] if place < len(arguments) else keywords.get("labels")
+    if labels is None and not running.calls:
+        return forward(*arguments, **keywords)
+    skips = labels is not None and loss.skip_logits and model.training
+    call = Call(find_head(model) if skips else None)
+    if call.head is None and not running.calls:
+        output = forward(*arguments, **keywords)
+    else:
+        running.calls.append(call)
+        try:
+            output = _without_deferred(forward(*arguments, **keywords))
+        finally:
+            running.calls.pop()
+        for source in call.sources:
+            source.close()
+    if labels is not None and not torch.compiler.is_compiling() and loss.awaits_first_call:
+        loss.awaits_first_call = False
+        report_no_effect(model, "was given labels, and did not call self.loss_function")
+    return output
+
+
+# Pickled models name these two there.
+_new_model.__module__ = _forward.__module__ = "softmax_xent.hf"
+
+
+def _without_deferred(output: Any) -> Any:
+    """Logits that only the loss has used become None, and all others plain tensors."""
+
+    def as_other(value: Any) -> Any:
+        return tree_map_only(Deferred, Deferred.made_real, value)
+
+    def as_logits(value: Any) -> Any:
+        is_unused = isinstance(value, Deferred) and not value.source.is_real
+        return None if is_unused and value.source.went_to_loss else as_other(value)
+
+    if type(output) is tuple:
+        return tuple(map(as_logits, output))
+    if not isinstance(output, dict):
+        return as_other(output)
+    # In place, since a ModelOutput may hold more than its constructor takes.
+    for name, value in list(output.items()):
+        output[name] = (as_logits if name == "logits" else as_other)(value)
+        if output[name] is None and hasattr(output, "to_tuple"):
+            OrderedDict.__delitem__(output, name)  # a ModelOutput has no key for a None
+    return output
