@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import _reduction
 
-from softmax_xent import _C, _memory
+from softmax_xent import _C, _memory, _storage
 from softmax_xent._options import MEAN, NONE, SUM, Options, accumulator, row_shape
+from softmax_xent._symbolic import as_tensor, is_known, shapes_match
 
 _HALF_DTYPES = frozenset({torch.float16, torch.bfloat16})
 FLOAT_DTYPES = _HALF_DTYPES | {torch.float32, torch.float64}
@@ -110,7 +111,7 @@ def check_facts(
     _check_extras(logit_scale, softcap, z_loss, return_stats, from_logits)
 
     target_shape, target_dtype, *_ = target
-    probabilities = target_shape == shape
+    probabilities = shapes_match(target_shape, shape)
     if probabilities and target_dtype not in FLOAT_DTYPES:
         raise RuntimeError(
             "target has the shape of input, so it must hold class probabilities in a floating "
@@ -118,7 +119,7 @@ def check_facts(
         )
     dim = class_axis(dim, len(shape))
     check_float_dtype("input", dtype)
-    if shape[dim] > _C.MAX_CLASSES:
+    if is_known(shape[dim] > _C.MAX_CLASSES):
         raise ValueError(f"input has {shape[dim]} classes, and the limit is {_C.MAX_CLASSES}")
     if not probabilities:
         _check_labels(target_shape, target_dtype, shape, dim)
@@ -136,7 +137,9 @@ def check_facts(
             loss_dtype = accumulator(loss_dtype)
     elif loss_dtype not in FLOAT_DTYPES:
         raise TypeError(f"loss_dtype must be float16, bfloat16, float32 or float64: {loss_dtype!r}")
-    extras = logit_scale, softcap or 0.0, z_loss, return_stats
+    _check_range(logit_scale, z_loss, accumulator(dtype))
+    cap = 0.0 if softcap is None else _cap_in_range(softcap, logit_scale, accumulator(dtype))
+    extras = logit_scale, cap, z_loss, return_stats
     return Options(dim, ignore_index, smoothing, reduction, from_logits, loss_dtype, *extras)
 
 
@@ -152,7 +155,9 @@ def check_ignore_index(ignore_index: int) -> None:
 
 def check_broadcast(name: str, own: Sequence[int], shape: Sequence[int], meaning: str) -> None:
     sizes = zip(reversed(own), reversed(shape), strict=False)
-    if len(own) > len(shape) or any(size != 1 and size != wanted for size, wanted in sizes):
+    if len(own) > len(shape) or not all(
+        is_known(a == 1) or shapes_match((a,), (b,)) for a, b in sizes
+    ):
         raise RuntimeError(
             f"{name} has shape {list(own)}, which does not broadcast to {list(shape)}, {meaning}"
         )
@@ -195,6 +200,7 @@ def check_flags(**flags: object) -> None:
 
 def check_tensor(name: str, tensor: Tensor, input: Tensor) -> None:
     _check_placement(name, _form(name, tensor), input.device)
+    _storage.check(**{name: tensor})
 
 
 def check_sample_weight(sample_weight: Tensor, input: Tensor, dim: int) -> Tensor:
@@ -212,13 +218,14 @@ def check_number(name: str, number: float | Tensor, input: Tensor) -> Tensor:
     if not isinstance(number, Tensor):
         # A CPU tensor would keep a compiled graph from being captured.
         device = input.device if input.is_cuda and torch.compiler.is_compiling() else "cpu"
-        return torch.scalar_tensor(_as_float(name, number), dtype=torch.float64, device=device)
+        return as_tensor(_as_float(name, number), device)
     if number.requires_grad:
         raise TypeError(f"{name} gets no gradient, so it must not require one; detach it")
     if number.dim() != 0:
         raise ValueError(f"{name} must be a number or a 0-d tensor, not {list(number.shape)}")
     if number.is_complex():
         raise TypeError(f"{name} must be real, not {number.dtype}")
+    _storage.check(**{name: number})
     if number.dtype not in FLOAT_DTYPES:
         number = number.to(torch.float32 if number.is_mps else torch.float64)
     return number if number.is_cpu else number.to(input.device)
@@ -273,6 +280,8 @@ def under_autocast(device_type: str) -> bool:
 
 
 def as_integer(name: str, value: int) -> int:
+    if type(value) is int or isinstance(value, torch.SymInt):  # `index` would fix a symbol's value
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     return operator.index(value)
@@ -281,6 +290,8 @@ def as_integer(name: str, value: int) -> int:
 def _as_float(name: str, value: object) -> float:
     if isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad:
         return float(value)
+    if isinstance(value, torch.SymInt):  # such as a size, under torch.export
+        return torch.sym_float(value)  # type: ignore[no-any-return]
     if not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     return float(value)
@@ -300,14 +311,36 @@ def _check_extras(
             raise ValueError(f"{name} must be positive and finite, but got {value}")
     if not 0 <= z_loss < math.inf:
         raise ValueError(f"z_loss must be finite and not negative, but got {z_loss}")
+    if from_logits:  # before the comparisons, which a compiler would guard
+        return
     for name, used in (
         ("logit_scale", logit_scale != 1),
         ("softcap", softcap is not None),
         ("z_loss", z_loss != 0),
         ("return_stats", return_stats),
     ):
-        if not from_logits and used:
+        if used:
             raise ValueError(f"{name} needs logits, but from_logits is False")
+
+
+def _check_range(logit_scale: float, z_loss: float, dtype: torch.dtype) -> None:
+    """The kernels hold these two in `dtype`, with factors of up to 4."""
+    info = torch.finfo(dtype)
+    for name, value in ("logit_scale", logit_scale), ("z_loss", z_loss):
+        if value > 1 / info.tiny:
+            raise ValueError(f"{name} is {value}, which is too large for sums in {dtype}")
+    if logit_scale < info.tiny * info.eps:
+        raise ValueError(f"logit_scale is {logit_scale}, which is 0 in {dtype}")
+
+
+def _cap_in_range(softcap: float, logit_scale: float, dtype: torch.dtype) -> float:
+    """The kernels need both the cap and scale / cap as normal numbers of `dtype`. 0 is no cap."""
+    tiny = torch.finfo(dtype).tiny
+    if softcap > 1 / tiny or logit_scale < softcap * tiny:
+        return 0.0  # it would change only logits that are near overflow themselves
+    if softcap < tiny or softcap < logit_scale * tiny:
+        return max(1.0, logit_scale) * tiny  # the logits are as good as 0 under either
+    return softcap
 
 
 def class_axis(dim: int | None, rank: int, name: str = "dim") -> int:
@@ -322,15 +355,24 @@ def class_axis(dim: int | None, rank: int, name: str = "dim") -> int:
 
 def _check_labels(labels: torch.Size, dtype: torch.dtype, input: torch.Size, dim: int) -> None:
     expected = row_shape(input, dim)
-    if labels != expected and (expected or labels != (1,)):
+    if not shapes_match(labels, expected) and (expected or labels != (1,)):
         raise _type_of_shape_error(labels, dtype, expected)(
             f"target has shape {list(labels)}, but logits of shape {list(input)} with classes on "
             f"axis {dim} need labels of shape {list(expected)}, or probabilities of their shape"
+            + _suggest_axis(labels, input)
         )
     if dtype not in LABEL_DTYPES:
         raise RuntimeError(
             f"target has the shape of class labels, so its dtype must be an integer, not {dtype}"
         )
+
+
+def _suggest_axis(labels: torch.Size, input: torch.Size) -> str:
+    for axis in reversed(range(len(input))):
+        if labels == row_shape(input, axis):
+            dim = -1 if axis == len(input) - 1 else axis
+            return f"; if the classes are on the axis of size {input[axis]}, pass dim={dim}"
+    return ""
 
 
 def _type_of_shape_error(

@@ -10,6 +10,7 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from softmax_xent import _kernels, _sharded
+from softmax_xent._agreement import Call, check_on_all_ranks
 from softmax_xent._linear import autograd
 from softmax_xent._linear.call import Operands, Settings, logits_like
 from softmax_xent._options import MEAN, NONE, Options, accumulator, row_shape
@@ -32,6 +33,10 @@ class _SumOverRanks(torch.autograd.Function):
 
 def _whole(tensor: Tensor | None) -> Any:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _with_whole_labels(target: Tensor) -> Any:
+    return target if target.is_floating_point() else _whole(target)
 
 
 def _split_axes(tensor: Tensor, mesh: Any) -> list[int | None]:
@@ -85,7 +90,7 @@ class _Layout:
         normalizer: Tensor | None,
         sample_weight: Tensor | None,
     ) -> Sequence[Tensor]:
-        """`run` takes this rank's parts of the four tensors, and the options for them."""
+        """`run` takes this rank's parts of the four tensors, and the options. Labels are whole."""
         options, soft = self._options, target.is_floating_point()
         groups = [
             self._mesh.get_group(at) for at, s in enumerate(self._splits) if s in self._row_axes
@@ -110,15 +115,19 @@ class _Layout:
                 loss = _SumOverRanks.apply(loss, group)
             return [self._spread(result) for result in (loss.to(options.loss_dtype), *stats)]
 
-        return warning_of_bad_labels(
-            on_all_ranks, self._logits, target if soft else _whole(target), options
-        )
+        return warning_of_bad_labels(on_all_ranks, self._logits, target, options)
 
-    def shard(self, classes: int) -> Shard | None:
+    def shard(self, classes: int, describe: Callable[[Shard], Call]) -> Shard | None:
+        """This rank's `classes`, once the ranks that share a row agree on the call."""
         if self._of_classes is None:
             return None
-        all_classes = self._logits.shape[self._options.dim]
-        return Shard.of(classes, all_classes, None, self._mesh.get_group(self._of_classes))
+        group = self._mesh.get_group(self._of_classes)
+
+        def check() -> tuple[Shard, Call]:
+            shard = Shard.of(classes, self._logits.shape[self._options.dim], None, group)
+            return shard, describe(shard)
+
+        return check_on_all_ranks(check, group, self._logits)
 
     def _placements(self, axes: Sequence[int | None]) -> list[Placement]:
         return [
@@ -151,7 +160,10 @@ def results(
     mesh = _mesh_of(input, target, weight, normalizer, sample_weight)
     layout = _Layout(mesh, _split_axes(input, mesh), input, options)
     logits = layout.local(input, range(input.dim()))
-    shard = layout.shard(logits.shape[options.dim])
+    target = _with_whole_labels(target)
+    shard = layout.shard(
+        logits.shape[options.dim], lambda shard: Call(shard, logits, target, weight, options)
+    )
 
     def run(
         target: Tensor, weight: Any, normalizer: Any, sample_weight: Any, options: Options
@@ -175,7 +187,12 @@ def linear_results(operands: Operands, settings: Settings) -> Sequence[Tensor]:
     layout = _Layout(mesh, splits, logits, settings.options)
     input = layout.local(operands.input, range(dim))
     linear_weight, linear_bias = (layout.local(tensor, [dim]) for tensor in operands[1:3])
-    shard = layout.shard(len(linear_weight))
+    target = _with_whole_labels(operands.target)
+    layer = operands._replace(input=input, linear_weight=linear_weight, target=target)
+    shard = layout.shard(
+        len(linear_weight),
+        lambda shard: autograd.check_sharded(layer, settings._replace(shard=shard)),
+    )
 
     def run(
         target: Tensor, weight: Any, normalizer: Any, sample_weight: Any, options: Options
@@ -185,9 +202,7 @@ def linear_results(operands: Operands, settings: Settings) -> Sequence[Tensor]:
         )
         return autograd.eager(parts, settings._replace(options=options, shard=shard))
 
-    return layout.results(
-        run, operands.target, operands.weight, operands.normalizer, operands.sample_weight
-    )
+    return layout.results(run, target, operands.weight, operands.normalizer, operands.sample_weight)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

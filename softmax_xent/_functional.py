@@ -8,7 +8,17 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 from torch.nn import _reduction
 
-from softmax_xent import _C, _checks, _eager, _kernels, _one_pass, _reference, _routing, _traced
+from softmax_xent import (
+    _C,
+    _checks,
+    _eager,
+    _kernels,
+    _one_pass,
+    _reference,
+    _routing,
+    _storage,
+    _traced,
+)
 from softmax_xent._stats import present
 
 
@@ -64,6 +74,8 @@ def cross_entropy(
     recipe = _checked_recipe(facts) if suits_kernels and not tracing else None
     options = _checks.check_facts(*facts) if recipe is None else recipe.options
     rank = input.dim()
+    if recipe is None or not 1 < rank <= _C.MAX_STRIDED_RANK:
+        _storage.check(input=input, target=target, weight=weight)
     if rank == 1:
         target = _checks.target_of_lone_row(target)
     if sample_weight is not None:
@@ -130,6 +142,7 @@ def loss_and_grad(
             logit_scale, softcap, z_loss, False,
         )  # fmt: skip
         options = _checks.check_facts(*facts)
+        _storage.check(input=input, target=target, weight=weight)
         if input.dim() == 1:
             target = _checks.target_of_lone_row(target)
         if sample_weight is not None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, float64
 
-from softmax_xent import _C
+from softmax_xent import _C, _storage
 from softmax_xent._options import MEAN, NONE, SUM, Options, accumulator, row_shape
 
 # Function, Pass and Derivative in csrc/core/problem.h.
@@ -119,6 +119,7 @@ class Extras(NamedTuple):
     @classmethod
     def of_backward(cls, sample_weight: Tensor | None, *upstreams: Tensor | None) -> "Extras":
         """`upstreams` are those of the stats, if there are any."""
+        _storage.check_upstreams(upstreams)
         logsumexp, entropy, *_ = (
             u if u is None else u.contiguous() for u in (*upstreams, None, None)
         )
@@ -195,6 +196,7 @@ def backward(
     options, choices, loss_shape, _, has_extras = recipe
     choices |= which_pass | derivative << 4
     if len(loss_shape) >= _C.MAX_STRIDED_RANK:
+        _storage.check(upstream=upstream)
         upstream = upstream.contiguous()
     if has_extras or extras is not NO_EXTRAS:
         # A reduced loss keeps to the kernel that made its guess, and so to the same bits.
@@ -233,6 +235,7 @@ def gradient(
 
 def row_scale(upstream: Tensor, state: Tensor, options: Options) -> Tensor:
     """The gradient that arrives for each row's loss."""
+    _storage.check(upstream=upstream)
     return upstream * state[0] if options.reduction == MEAN else upstream
 
 
@@ -282,4 +285,7 @@ def _as_kernel_weight(weight: Tensor | None, input: Tensor) -> Tensor | None:
     if weight is None:
         return None
     dtype = accumulator(input.dtype)
-    return (weight if weight.dtype is dtype else weight.to(dtype)).contiguous()
+    if weight.dtype is dtype and weight.is_contiguous():
+        return weight
+    _storage.check(weight=weight)
+    return weight.to(dtype).contiguous()

@@ -1,5 +1,8 @@
 """Which tensors share memory, judged from their addresses and strides."""
 
+from collections.abc import Sequence
+from itertools import pairwise
+
 from torch import Tensor
 
 
@@ -7,6 +10,17 @@ def _steps(tensor: Tensor) -> list[tuple[int, int]]:
     """The (stride in bytes, size) of each axis that moves, smallest stride first."""
     axes = zip(tensor.stride(), tensor.shape, strict=True)
     return sorted((stride * tensor.itemsize, size) for stride, size in axes if size > 1)
+
+
+def merged_rank(tensors: Sequence[Tensor | None]) -> int:
+    """How many axes `make_row_layout` in csrc/core/layout.cpp leaves of tensors of one shape."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    strides = zip(*(tensor.stride() for tensor in given), strict=True)
+    axes = sorted(axis for axis in zip(strides, given[0].shape, strict=True) if axis[1] > 1)
+    return 1 + sum(
+        outer != tuple(size * stride for stride in inner)
+        for (inner, size), (outer, _) in pairwise(axes)
+    )
 
 
 def may_overlap_itself(tensor: Tensor) -> bool:

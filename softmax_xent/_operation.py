@@ -9,6 +9,9 @@ from torch._C import _are_functorch_transforms_active
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
+from softmax_xent import _storage
+from softmax_xent._operator import Operator
+
 
 def needs_reference(upstreams: Sequence[Tensor | None]) -> bool:
     """Whether somebody looks into this backward pass: a second derivative, or a transform."""
@@ -34,10 +37,8 @@ def refuse_tangents() -> None:
 
 
 class Operation:
-    """Exported programs name the operator, so its schema may only gain arguments with defaults.
-
-    `save` is torch's `setup_context`. `backward(ctx, by_reference, *upstreams)` returns the first
-    arguments' gradients. `forward` also serves for fake tensors, unless `fake` is given.
+    """`save` is torch's `setup_context`. `backward(ctx, by_reference, *upstreams)` returns the
+    first arguments' gradients.
     """
 
     def __init__(
@@ -46,13 +47,14 @@ class Operation:
         forward: Callable[..., Any],
         save: Callable[[Any, tuple[Any, ...], Any], None],
         backward: Callable[..., Sequence[Tensor | None]],
-        fake: Callable[..., Any] | None = None,
+        fake: Callable[..., Any],
     ) -> None:
         def traced_forward(*arguments: Any) -> Any:
             refuse_tangents()
             return forward(*arguments)
 
         def gradients(ctx: Any, by_reference: bool, *upstreams: Tensor | None) -> tuple[Any, ...]:
+            _storage.check_upstreams(upstreams)
             first = backward(ctx, by_reference, *upstreams)
             return *first, *(None,) * (len(ctx.needs_input_grad) - len(first))
 
@@ -61,20 +63,16 @@ class Operation:
             save(ctx, arguments, result)
             return result
 
-        name, bracket, rest = schema.partition("(")
         self.forward = forward
-        self.traced = torch.library.custom_op(
-            f"softmax_xent::{name}", traced_forward, mutates_args=(), schema=bracket + rest
-        )
-        self.traced.register_fake(fake or forward)
+        self.traced = Operator(schema, traced_forward, fake)
         self.traced.register_autograd(
-            lambda ctx, *ups: gradients(ctx, is_grad_enabled(), *ups), setup_context=save
+            lambda ctx, *ups: gradients(ctx, is_grad_enabled(), *ups), save
         )
         methods = {
             "forward": staticmethod(eager_forward),
             "backward": staticmethod(lambda ctx, *ups: gradients(ctx, needs_reference(ups), *ups)),
         }
-        function: Any = type(name, (torch.autograd.Function,), methods)
+        function: Any = type(schema.partition("(")[0], (torch.autograd.Function,), methods)
         self.eager = bare_apply(function)
 
     def __call__(self, tracing: bool, *arguments: Any) -> Any:

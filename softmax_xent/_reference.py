@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softmax_xent import _storage
 from softmax_xent._options import NONE, SUM, Options, accumulator
 from softmax_xent._stats import BLANK_STATS
 
@@ -20,6 +21,8 @@ def results(
     options: Options,
 ) -> list[Tensor]:
     """The loss, and then any stats."""
+    _storage.check(input=input, target=target, weight=weight)
+    _storage.check(normalizer=normalizer, sample_weight=sample_weight)
     dtype = accumulator(input.dtype)
     values = input.movedim(options.dim, -1).to(dtype)
     classes = values.shape[-1]
@@ -59,6 +62,7 @@ def gradients(
     upstreams: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
     """The gradients in torch operations, which autograd and its transforms can see into."""
+    _storage.check_upstreams(upstreams)
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # A view for each role, or a target computed from the input would be counted twice.

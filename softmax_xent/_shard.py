@@ -23,11 +23,7 @@ class Shard(NamedTuple):
     def of(cls, classes: int, num_classes: int, class_offset: int | None, group: Any) -> "Shard":
         """For a rank that holds `classes` of them."""
         num_classes = _checks.as_integer("num_classes", num_classes)
-        if not dist.is_available() or not dist.is_initialized():
-            raise RuntimeError("group: call torch.distributed.init_process_group first")
         rank = dist.get_rank(group)
-        if rank < 0:
-            raise ValueError("group does not include this process")
         if class_offset is None:
             each = -(-num_classes // dist.get_world_size(group))
             class_offset = min(rank * each, num_classes)

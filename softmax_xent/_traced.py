@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softmax_xent import _guess, _kernels, _one_pass, _reference, _unseen
+from softmax_xent import _guess, _kernels, _one_pass, _reference, _storage, _unseen
 from softmax_xent._kernels import Extras, Recipe, RowResults
 from softmax_xent._operation import refuse_tangents
+from softmax_xent._operator import Operator
 from softmax_xent._options import MEAN, NONE, Options, row_shape
 
 _TENSORS = "Tensor input, Tensor target, Tensor? weight, Tensor? normalizer"
@@ -35,12 +36,7 @@ def fake_results(logits: Tensor, options: Options) -> list[Tensor]:
     return [loss, *RowResults.empty(logits, rows, False, options.return_stats).stats]
 
 
-@torch.library.custom_op(
-    "softmax_xent::results",
-    mutates_args=(),
-    schema=f"({_TENSORS}, Tensor? sample_weight, bool for_backward, {OPTIONS}) -> Tensor[]",
-)
-def _results(
+def _compute_results(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,
@@ -71,12 +67,18 @@ def _results(
     return [loss, *stats, factor] + ([] if bare_loss is None else [bare_loss])
 
 
-@_results.register_fake
-def _(input: Tensor, *rest: Any) -> list[Tensor]:
+def _fake_results(input: Tensor, *rest: Any) -> list[Tensor]:
     sample_weight, options = rest[3], Options(*rest[5:])
     factor = input.new_empty(int(options.reduction == MEAN), dtype=torch.float64)
     bare_loss = [] if sample_weight is None else [sample_weight.new_empty(sample_weight.shape)]
     return [*fake_results(input, options), factor, *bare_loss]
+
+
+_results = Operator(
+    f"results({_TENSORS}, Tensor? sample_weight, bool for_backward, {OPTIONS}) -> Tensor[]",
+    _compute_results,
+    _fake_results,
+)
 
 
 def results(
@@ -95,14 +97,7 @@ def results(
     return outputs[: -1 if sample_weight is None else -2]
 
 
-@torch.library.custom_op(
-    "softmax_xent::gradient",
-    mutates_args=(),
-    schema="(SymInt argument, Tensor input, Tensor target, Tensor? weight, Tensor? sample_weight, "
-    "Tensor state, Tensor upstream, Tensor? of_logsumexp, Tensor? of_entropy, "
-    f"{OPTIONS}) -> Tensor",
-)
-def gradient(
+def _compute_gradient(
     argument: int,
     input: Tensor,
     target: Tensor,
@@ -127,13 +122,23 @@ def gradient(
     return _kernels.gradient(argument, input, target, weight, upstream, state, recipe, extras)
 
 
-@gradient.register_fake
-def _(argument: int, input: Tensor, target: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+def _fake_gradient(
+    argument: int, input: Tensor, target: Tensor, weight: Tensor, *rest: Any
+) -> Tensor:
     return (
         weight.new_empty(weight.shape)
         if argument == 2
         else torch.empty_like((input, target)[argument])
     )
+
+
+gradient = Operator(
+    "gradient(SymInt argument, Tensor input, Tensor target, Tensor? weight, Tensor? sample_weight, "
+    "Tensor state, Tensor upstream, Tensor? of_logsumexp, Tensor? of_entropy, "
+    f"{OPTIONS}) -> Tensor",
+    _compute_gradient,
+    _fake_gradient,
+)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -168,7 +173,7 @@ def _backward(ctx: Any, upstreams: list[Tensor | None]) -> tuple[Tensor | None, 
     return *grads, None, grad_sample_weight, *rest
 
 
-_results.register_autograd(_backward, setup_context=_save)
+_results.register_autograd(_backward, _save)
 
 # Programs exported by release 0.1.0 call this.
 torch.library.define(
@@ -182,14 +187,7 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(_results(*arguments[:4], None, any(arguments[10:]), *Options(*arguments[4:10])))
 
 
-@torch.library.custom_op(
-    "softmax_xent::loss_and_grad",
-    mutates_args=("out",),
-    schema=f"({_TENSORS}, Tensor(a4!) out, Tensor scale, bool accumulate, {_PLAIN_OPTIONS}, "
-    "float logit_scale=1., float softcap=0., float z_loss=0., Tensor? sample_weight=None) "
-    "-> Tensor",
-)
-def _loss_and_grad(
+def _compute_loss_and_grad(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,
@@ -204,9 +202,14 @@ def _loss_and_grad(
     return _one_pass.by_kernels(*tensors, Options(*rest[:9]), out, scale, accumulate)[0]
 
 
-@_loss_and_grad.register_fake
-def _(input: Tensor, *rest: Any) -> Tensor:
-    return fake_results(input, Options(*rest[6:15]))[0]
+_loss_and_grad = Operator(
+    f"loss_and_grad({_TENSORS}, Tensor(a4!) out, Tensor scale, bool accumulate, {_PLAIN_OPTIONS}, "
+    "float logit_scale=1., float softcap=0., float z_loss=0., Tensor? sample_weight=None) "
+    "-> Tensor",
+    _compute_loss_and_grad,
+    lambda input, *rest: fake_results(input, Options(*rest[6:15]))[0],
+    mutates_args=("out",),
+)
 
 
 def one_pass(
@@ -228,6 +231,7 @@ def one_pass(
 @torch.library.custom_op("softmax_xent::vetted_labels", mutates_args=())
 def vetted_labels(labels: Tensor, classes: int, ignore_index: int) -> Tensor:
     """Reports a label out of range as a loss does. A compiler would drop it if it returned none."""
+    _storage.check(target=labels)
     labels = labels.contiguous()
     logits = labels.new_empty((), dtype=torch.float32).expand(*labels.shape, classes)
     if labels.is_cuda:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softmax_xent import _checks, _routing, _shard, _sharded, _stats
+from softmax_xent import _agreement, _checks, _routing, _shard, _sharded, _stats, _storage
 from softmax_xent._linear import autograd as _autograd
 from softmax_xent._linear import call as _call
 from softmax_xent._linear import functional as _linear
@@ -50,28 +50,37 @@ def cross_entropy(
         class_offset: This rank's first class. By default where `torch.chunk` puts it.
         group: The ranks that share the classes. By default all.
     """
-    _checks.check_tensor("input", input, input)
-    dim = _checks.class_axis(dim if dim is None else _checks.as_integer("dim", dim), input.dim())
-    shard = _shard.Shard.of(input.shape[dim], num_classes, class_offset, group)
-    whole, whole_target = shard.stand_ins(input, target, dim)
-    options = _checks.check_facts(*_checks.gather_facts(
-        whole, whole_target, weight, normalizer,
-        ignore_index, reduction, label_smoothing, dim, from_logits, loss_dtype,
-        logit_scale, softcap, z_loss, return_stats,
-    ))  # fmt: skip
-    _checks.check_flags(inplace_backward=inplace_backward)
-    divisor = None if normalizer is None else _checks.check_number("normalizer", normalizer, input)
-    if sample_weight is not None:
-        sample_weight = _checks.check_sample_weight(sample_weight, input, dim)
-    if input.dim() == 1:
-        target = _checks.target_of_lone_row(target)
-    _check_plain(input, target, weight, divisor, sample_weight)
+
+    def check() -> tuple[tuple[Any, ...], _agreement.Call]:
+        _checks.check_tensor("input", input, input)
+        axis = dim if dim is None else _checks.as_integer("dim", dim)
+        axis = _checks.class_axis(axis, input.dim())
+        shard = _shard.Shard.of(input.shape[axis], num_classes, class_offset, group)
+        whole, whole_target = shard.stand_ins(input, target, axis)
+        options = _checks.check_facts(*_checks.gather_facts(
+            whole, whole_target, weight, normalizer,
+            ignore_index, reduction, label_smoothing, axis, from_logits, loss_dtype,
+            logit_scale, softcap, z_loss, return_stats,
+        ))  # fmt: skip
+        _storage.check(target=target, weight=weight)
+        _checks.check_flags(inplace_backward=inplace_backward)
+        divisor = weights = None
+        if normalizer is not None:
+            divisor = _checks.check_number("normalizer", normalizer, input)
+        if sample_weight is not None:
+            weights = _checks.check_sample_weight(sample_weight, input, axis)
+        _check_plain(input, target, weight, divisor, weights)
+        call = _agreement.Call(shard, input, target, weight, options)
+        return (shard, whole, options, divisor, weights), call
+
+    shard, whole, options, divisor, weights = _agreement.check_on_all_ranks(check, group, input)
 
     def run(target: Tensor) -> Sequence[Tensor]:
-        tensors = input, target, weight, divisor, sample_weight
+        tensors = input, target, weight, divisor, weights
         return _sharded.results(*tensors, options, inplace_backward, shard)
 
-    return _stats.present(_shard.warning_of_bad_labels(run, whole, target, options))
+    own_target = _checks.target_of_lone_row(target) if input.dim() == 1 else target
+    return _stats.present(_shard.warning_of_bad_labels(run, whole, own_target, options))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -90,14 +99,19 @@ def linear_cross_entropy(
 
     `input` is whole on every rank, and so is its gradient.
     """
-    call = _LINEAR_SIGNATURE.bind(input, linear_weight, target, **options)
-    call.apply_defaults()
-    del call.arguments["options"]
-    operands, settings = _linear.check(
-        **call.arguments,
-        shard_of=lambda classes: _shard.Shard.of(classes, num_classes, class_offset, group),
-    )
-    _check_plain(*operands)
+
+    def check() -> tuple[tuple[_call.Operands, _call.Settings], _agreement.Call]:
+        call = _LINEAR_SIGNATURE.bind(input, linear_weight, target, **options)
+        call.apply_defaults()
+        del call.arguments["options"]
+        operands, settings = _linear.check(
+            **call.arguments,
+            shard_of=lambda classes: _shard.Shard.of(classes, num_classes, class_offset, group),
+        )
+        _check_plain(*operands)
+        return (operands, settings), _autograd.check_sharded(operands, settings)
+
+    operands, settings = _agreement.check_on_all_ranks(check, group, input)
 
     def run(target: Tensor) -> Sequence[Tensor]:
         return _autograd.eager(operands._replace(target=target), settings)

@@ -1,7 +1,6 @@
 """The linear form in torch's own operations, and ways to make ours cut its logits into tiles."""
 
 import contextlib
-import re
 from unittest import mock
 
 import pytest
@@ -26,9 +25,13 @@ def cut_into(rows, classes):
 
 
 def least_limit(*arguments, **options):
-    with pytest.raises(ValueError, match="memory_limit is 0 bytes") as error:
+    """The least that the call takes, which is far below the one that its error offers."""
+    with (
+        mock.patch.object(tiling, "check_limit", wraps=tiling.check_limit) as spy,
+        pytest.raises(ValueError, match="memory_limit is 0 bytes"),
+    ):
         linear_cross_entropy(*arguments, **options, memory_limit=0)
-    return int(re.search(r"at least (\d+)", str(error.value))[1])
+    return tiling._least_limit(spy.call_args.args[0])
 
 
 def layer(batch, hidden, classes, dtype=torch.float32, positions=()):

@@ -1,6 +1,7 @@
 """torch.compile, torch.export, and the operators that they see."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -303,6 +304,11 @@ def test_opcheck_on_every_operator(on, reduction, soft):
     registered = {
         name for name in torch._C._dispatch_get_all_op_names() if "softmax_xent::" in name
     }
+    for name, *arguments in list(calls):
+        if f"softmax_xent::{name}_scheduled" in registered:
+            wide = partial(torch.tensor, dtype=torch.float64)
+            numbers = [wide(a) if isinstance(a, float) else a for a in arguments]
+            calls.append((f"{name}_scheduled", *numbers))
     assert {f"softmax_xent::{name}" for name, *_ in calls} == registered
     for name, *arguments in calls:
         torch.library.opcheck(getattr(torch.ops.softmax_xent, name).default, tuple(arguments))

@@ -36,7 +36,7 @@ from oracle import (
 )
 from torch import distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn import functional
 
 import softmax_xent
@@ -218,12 +218,12 @@ def traffic(device):
     with collectives() as sent:
         loss, stats = distributed.cross_entropy(logits, labels, **options)
         (loss + stats.entropy.sum()).backward()
-        assert sent() == [[16 * 36], []]
+        assert sent() == [[112, 16 * 36], []]
     with collectives() as sent, cut_into(5, 7):
         loss, _ = distributed.linear_cross_entropy(input, weight[classes], labels, **options)
-        assert sent() == [[16 * 36], []]
+        assert sent() == [[112, 16 * 36], []]
         loss.backward()
-        assert sent() == [[16 * 36], [16 * 8 * 4]]
+        assert sent() == [[112, 16 * 36], [16 * 8 * 4]]
 
 
 def bad_label(device):
@@ -280,6 +280,54 @@ def bad_arguments(device):
         torch.autograd.grad(loss, input, create_graph=True)
 
 
+def fault_on_one_rank(device):
+    """Every rank raises, and the group is fit for the next call."""
+    size, is_last = dist.get_world_size(), dist.get_rank() == dist.get_world_size() - 1
+    with torch.device(device):
+        input, weight, _, labels = layer((6,), 3, 4)
+        bad, ignored = (labels.index_fill(0, torch.tensor(2), label) for label in (99, -100))
+        freed = labels.clone()
+    freed.untyped_storage().resize_(0)
+    sound = {"input": input, "target": labels, "num_classes": 4 * size}
+
+    def on_logits(input, **options):
+        return distributed.cross_entropy(functional.linear(input, weight), **options)
+
+    def linear(input, **options):
+        return distributed.linear_cross_entropy(input, weight, **options)
+
+    on_the_last = [
+        ({"target": bad}, r"target must be the same .* position 2 .*99\]"),
+        ({"target": ignored}, r"target must be the same .* position 2 .*-100\]"),
+        ({"target": labels[:5]}, "target has shape"),
+        ({"target": freed}, "target needs 48 bytes"),
+        ({"input": input[:5], "target": labels[:5]}, "agree on the number of rows"),
+        ({"ignore_index": 1}, "agree on ignore_index"),
+        ({"num_classes": 4 * size + 1, "class_offset": 4 * size - 4}, "agree on num_classes"),
+        ({"class_offset": 1}, "slices that overlap"),
+        ({"softcap": -1.0}, "softcap must be positive"),
+    ]
+    only_linear = [
+        ({"memory_limit": 1}, "memory_limit is 1 bytes"),
+        ({"skip_ignored": False}, "agree on skip_ignored"),
+        ({"input": input.detach()}, "agree on whether input needs a gradient"),
+    ]
+    for call, faults in (on_logits, on_the_last), (linear, on_the_last + only_linear):
+        for changes, message in faults:
+            with pytest.raises((ValueError, RuntimeError), match=message):
+                call(**sound | (changes if is_last else {}))
+        with pytest.raises(ValueError, match=f"rank {size - 1} holds 4 classes, .* gives it 3"):
+            call(**sound | {"num_classes": 4 * size - 1})
+        with pytest.warns(RuntimeWarning, match="the ranks hold only the slices"):
+            call(**sound | {"num_classes": 99, "class_offset": 4 * dist.get_rank()})
+        assert_same_on_all_ranks(call(**sound))
+
+    if device == "cpu":  # gloo has few of DTensor's collectives on a GPU
+        head = DTensor.from_local(weight, init_device_mesh(device, (size,)), [Shard(0)])
+        with pytest.raises(ValueError, match="target must be the same"):
+            softmax_xent.linear_cross_entropy(input, head, bad if is_last else labels)
+
+
 def subgroup_within_a_compiled_function(device):
     group = dist.new_group([0, dist.get_world_size() - 1])
     if dist.get_rank(group) >= 0:
@@ -299,6 +347,7 @@ CHECKS = [
     (traffic,),
     (bad_label,),
     (bad_arguments,),
+    (fault_on_one_rank,),
     (subgroup_within_a_compiled_function,),
 ]
 

@@ -175,6 +175,19 @@ def test_tensors_on_another_device(planned_device, name):
         loss_and_grad(r(2, 3), **tensors)
 
 
+@pytest.mark.parametrize(
+    ("logits", "labels", "options", "ending"),
+    [
+        ((2, 9, 1000), (2, 9), {}, "the axis of size 1000, pass dim=-1"),
+        ((2, 1000, 9), (2, 9), {"dim": -1}, "the axis of size 1000, pass dim=1"),
+        ((2, 9, 1000), (2, 8), {}, "or probabilities of their shape"),
+    ],
+)
+def test_labels_that_fit_another_axis_suggest_it(logits, labels, options, ending):
+    with pytest.raises(RuntimeError, match=f"{ending}$"):
+        cross_entropy(torch.zeros(logits), torch.zeros(labels, dtype=torch.long), **options)
+
+
 def test_too_many_classes(planned_device):
     with pytest.raises(ValueError, match=f"the limit is {_C.MAX_CLASSES}"):
         cross_entropy(r(1, 1).expand(1, _C.MAX_CLASSES + 1), zeros(1))

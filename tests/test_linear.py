@@ -195,6 +195,7 @@ def test_a_bias_is_added_before_the_logits_round(planned_device, sides, dtype):
     assert_near(stats.logsumexp, functional.linear(input, weight, bias).double().logsumexp(1), 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:memory_limit is")
 def test_the_weights_gradient_is_not_rounded_at_each_tile(planned_device):
     input = torch.ones(1024, 1, dtype=torch.bfloat16)
     weight = torch.zeros(2, 1, dtype=torch.bfloat16, requires_grad=True)
@@ -291,18 +292,14 @@ class TestKnownAnswers:
         ({"linear_weight": None}, TypeError, "linear_weight must be a Tensor"),
         ({"input": torch.zeros(())}, RuntimeError, r"input must have the shape \(\.\.\., H\)"),
         ({"linear_weight": torch.zeros(5, 4)}, RuntimeError, r"\[2, 3\] and \[5, 4\]"),
-        (
-            {"linear_weight": torch.zeros(5, 3).half()},
-            RuntimeError,
-            "linear_weight is torch.float16",
-        ),
+        ({"linear_weight": torch.zeros(5, 3).int()}, RuntimeError, "linear_weight is torch.int32"),
         (
             {"linear_weight": torch.zeros(5, 3, device="meta")},
             RuntimeError,
             "linear_weight is on meta",
         ),
         ({"linear_bias": torch.zeros(4)}, RuntimeError, r"linear_bias must have the shape \[5\]"),
-        ({"linear_bias": torch.zeros(5).double()}, RuntimeError, "linear_bias is torch.float64"),
+        ({"linear_bias": torch.zeros(5).long()}, RuntimeError, "linear_bias is torch.int64"),
         ({"target": torch.zeros(3).long()}, ValueError, r"target has shape \[3\]"),
         (
             {"target": torch.zeros(2, 5), "ignore_index": -100},
@@ -320,6 +317,14 @@ def test_bad_arguments(changes, error, message):
     arguments = {"input": torch.zeros(2, 3), "linear_weight": torch.zeros(5, 3)}
     with pytest.raises(error, match=message):
         linear_cross_entropy(**arguments | {"target": torch.tensor(Y)} | changes)
+
+
+@pytest.mark.parametrize("batch", [(6,), (2, 3)], ids=str)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_swapped_input_and_weight_are_named(batch, has_bias):
+    input, weight, bias, labels = layer(batch, 4, 15)
+    with pytest.raises(ValueError, match="swapped: the hidden states come first"):
+        linear_cross_entropy(weight, input, labels, linear_bias=bias if has_bias else None)
 
 
 @pytest.mark.skipif(not hasattr(functional, "linear_cross_entropy"), reason="needs torch 2.13")

@@ -2,6 +2,9 @@
 
 import contextlib
 import itertools
+import re
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +15,12 @@ from torch.utils.checkpoint import checkpoint
 from softmax_xent import linear_cross_entropy
 from softmax_xent._linear import tiling
 from softmax_xent._linear.call import Needs, Operands, Settings
+from softmax_xent._linear.tiles import Tiles
 from softmax_xent._options import MEAN, Options
 
 MIB = 2**20
+
+pytestmark = pytest.mark.filterwarnings("ignore:memory_limit is")
 
 
 def leaves_of(arguments, options):
@@ -126,6 +132,7 @@ def variants(tokens, hidden, classes, dtype):
         "frozen_weight": ((input, weight.detach(), labels), {}),
         "soft": ((input, weight, soft.detach().contiguous()), {}),
         "soft_leaves": ((input, weight, soft), {"weight": torch.rand(classes, requires_grad=True)}),
+        "wider_weight": ((input, weight.detach().double().requires_grad_(), labels), {}),
         "k_dimensional": ((*deep, deep_labels), {}),
     }
 
@@ -145,15 +152,39 @@ def test_the_peak_obeys_the_limit(planned_device, dtype):
             assert used <= limit, (name, share, mode)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
-def test_the_least_limit_that_is_named_will_do(planned_device, dtype):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+def test_the_least_limit_that_is_taken_will_do(planned_device, dtype):
     for arguments, options in variants(8, 3, 9, dtype).values():
         least = least_limit(*arguments, **options)
-        with pytest.raises(ValueError, match=f"at least {least}$"):
+        with pytest.raises(ValueError, match=f"memory_limit is {least - 1} bytes"):
             linear_cross_entropy(*arguments, **options, memory_limit=least - 1)
         assert workspace(*arguments, **options, memory_limit=least) <= least
         if dtype == torch.float64:
             check_linear(*arguments, **options, memory_limit=least)
+
+
+@pytest.mark.parametrize("sizes", [(64, 64, 1000), (1, 8, 50), (600, 256, 20000)], ids=str)
+def test_the_limit_that_is_offered_is_worth_using(planned_device, sizes):
+    input, weight, _, labels = layer(sizes[:1], *sizes[1:])
+    with pytest.raises(ValueError, match="memory_limit is 0 bytes") as error:
+        linear_cross_entropy(input, weight, labels, memory_limit=0)
+    offered = int(re.search(r"at least (\d+)$", str(error.value))[1])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "memory_limit")
+        assert workspace(input, weight, labels, memory_limit=offered) <= offered
+    with mock.patch.object(Tiles, "_tile", autospec=True, side_effect=Tiles._tile) as spy:
+        linear_cross_entropy(input, weight, labels, memory_limit=offered)
+    assert spy.call_count <= 8 + sizes[0] * sizes[2] // 256**2
+    with pytest.warns(UserWarning, match=f"memory_limit is {offered - 1} .* at least {offered}$"):
+        check_linear(input, weight, labels, memory_limit=offered - 1)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(8192, 4096, 128256), (8192, 2304, 256000), (16384, 896, 151936), (16384, 768, 50257)]
+)
+@pytest.mark.filterwarnings("error")
+def test_language_models_take_256_mib_without_a_warning(sizes):
+    tiling.warn_if_slow(plan(*sizes).sizes, 256 * MIB)
 
 
 def test_the_workspace_stops_growing_with_the_tokens(planned_device):

@@ -113,6 +113,26 @@ def test_weights_broadcast(pointwise_device, shape):
         check(binary, peaked(shape, dtype), torch.rand(shape).to(dtype), **weights)
 
 
+@pytest.mark.parametrize("rank", [7, 9])
+def test_many_axes_that_do_or_do_not_merge(pointwise_device, rank):
+    shape = (2, 3) * 5
+    input, target = peaked(shape[:rank]), torch.rand(shape[:rank])
+    alternating = torch.rand(((2, 1) * 5)[:rank])
+    check(binary, input, target, pos_weight=torch.rand(2))
+    check(binary, input, target, weight=alternating, ignore_index=0)
+    for _ in range(4):
+        order = torch.randperm(rank).tolist()
+        check(binary, input.permute(order), target.permute(order))
+        check(hinge_loss, input.permute(order), signs(input.permute(order).shape))
+
+
+def test_many_axes_take_no_more_memory_than_few(planned_device):
+    input, target = peaked((6,) * 7).transpose(0, 3), torch.rand((6,) * 7).transpose(0, 3)
+    with Meter() as meter:
+        step(binary, input, target, pos_weight=torch.rand(6))
+    assert meter.peak < 1.3 * input.nbytes
+
+
 TARGET_DTYPES = [
     torch.bool,
     torch.uint8,

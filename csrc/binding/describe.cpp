@@ -18,6 +18,24 @@ void require(bool condition, const char* argument) {
                               " has the wrong shape, dtype or device");
 }
 
+// FSDP frees a tensor by resizing its storage, which leaves the sizes and strides as they were.
+void require_storage(const Tensor& tensor, const char* name, DType dtype) {
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  int64_t end = tensor.storage_offset() + 1;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    if (sizes[axis] == 0) return;
+    end += (sizes[axis] - 1) * strides[axis];
+  }
+  const int64_t needed = end * size_of(dtype);
+  int64_t held = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &held));
+  if (held >= needed) return;
+  throw std::runtime_error(std::string(name) + " needs " + std::to_string(needed) +
+                           " bytes of storage, but has " + std::to_string(held) +
+                           ": it has been freed or shrunk");
+}
+
 DType dtype_of(const Tensor& tensor, const char* name) {
   switch (tensor.scalar_type()) {
     case ScalarType::Half: return DType::kFloat16;
@@ -35,6 +53,13 @@ DType dtype_of(const Tensor& tensor, const char* name) {
     case ScalarType::UInt64: return DType::kUInt64;
     default: require(false, name); return {};
   }
+}
+
+// Asking for a pointer to write through would copy a copy-on-write tensor, so only outputs do.
+AnyArray array_of(const Tensor& tensor, const char* name, bool written) {
+  const DType dtype = dtype_of(tensor, name);
+  require_storage(tensor, name, dtype);
+  return {written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr()), dtype};
 }
 
 class Describer {
@@ -63,11 +88,9 @@ class Describer {
     return rows;
   }
 
-  // Asking for a pointer to write through would copy a copy-on-write tensor, so only outputs do.
   AnyArray array(const Tensor& tensor, const char* name, bool written) const {
     require(tensor.get_device_index() == device_, name);
-    return {written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr()),
-            dtype_of(tensor, name)};
+    return array_of(tensor, name, written);
   }
 
   // Of the input's shape.
@@ -103,8 +126,7 @@ class Describer {
   Number number(const Tensor& tensor, const char* name) const {
     require(tensor.numel() == 1 && is_floating(dtype_of(tensor, name)), name);
     if (!tensor.is_cpu()) return {array(tensor, name, false)};
-    const AnyArray host{const_cast<void*>(tensor.const_data_ptr()), dtype_of(tensor, name)};
-    return {{}, read<double>(host, 0)};
+    return {{}, read<double>(array_of(tensor, name, false), 0)};
   }
 
   AnyArray flat(const Tensor& tensor, const char* name, int64_t length, bool written) const {

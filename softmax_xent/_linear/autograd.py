@@ -7,16 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from softmax_xent import _guess, _reference, _shard, _traced, _unseen
+from softmax_xent import _agreement, _guess, _reference, _shard, _storage, _traced, _unseen
+from softmax_xent._linear import tiling
 from softmax_xent._linear.call import Needs, Operands, Settings, logits_like
 from softmax_xent._linear.passes import Memo, Passes
 from softmax_xent._operation import needs_reference
+from softmax_xent._operator import Operator
 
 _COUNT = len(Operands._fields)
 
 
 def by_reference(operands: Operands, settings: Settings) -> list[Tensor]:
     input, linear_weight, linear_bias, target, weight, sample_weight, normalizer = operands
+    _storage.check(**operands._asdict())
     dtype = settings.dtype
     bias = None if linear_bias is None else linear_bias.flatten().to(dtype)
     logits = functional.linear(input.to(dtype), linear_weight.flatten(0, -2).to(dtype), bias)
@@ -63,6 +66,19 @@ def eager(operands: Operands, settings: Settings) -> Sequence[Tensor]:
     return results
 
 
+def check_sharded(operands: Operands, settings: Settings) -> _agreement.Call:
+    """Raises what `eager` would raise on this rank alone, and describes its collectives."""
+    assert settings.shard is not None
+    if settings.memory_limit is not None:
+        sizes = tiling.Sizes.of(operands, settings, Needs.of(operands))
+        tiling.check_limit(sizes, settings.memory_limit)
+    logits = logits_like(operands.input, operands.linear_weight, settings.dtype)
+    return _agreement.Call(
+        settings.shard, logits, operands.target, operands.weight, settings.options,
+        operands.input, settings.skip_ignored,
+    )  # fmt: skip
+
+
 _OPERANDS = (
     "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, Tensor? weight, "
     "Tensor? sample_weight, Tensor? normalizer"
@@ -79,12 +95,7 @@ def _parse(tensors: Sequence[Any], bits: int, *flat: Any) -> tuple[Operands, Set
     return Operands(*tensors), Settings.of_flat(*flat), needs
 
 
-@torch.library.custom_op(
-    "softmax_xent::linear_results",
-    mutates_args=(),
-    schema=f"({_OPERANDS}, {_SETTINGS}) -> Tensor[]",
-)
-def _results(*arguments: Any) -> list[Tensor]:
+def _compute_results(*arguments: Any) -> list[Tensor]:
     """The loss and any stats, and then a tensor that backward's buffers may be tied to."""
     operands, settings, needs = _parse(arguments[:_COUNT], *arguments[_COUNT:])
     _traced.before_forward(operands.input)
@@ -96,20 +107,13 @@ def _results(*arguments: Any) -> list[Tensor]:
     return [*results, anchor]
 
 
-@_results.register_fake
-def _(input: Tensor, linear_weight: Tensor, *rest: Any) -> list[Tensor]:
+def _fake_results(input: Tensor, linear_weight: Tensor, *rest: Any) -> list[Tensor]:
     settings = Settings.of_flat(*rest[_COUNT - 1 :])
     logits = logits_like(input, linear_weight, settings.dtype)
     return [*_traced.fake_results(logits, settings.options), input.new_empty(1)]
 
 
-@torch.library.custom_op(
-    "softmax_xent::linear_gradients",
-    mutates_args=(),
-    schema="(Tensor anchor, Tensor? upstream, Tensor? of_logsumexp, Tensor? of_entropy, "
-    f"{_OPERANDS}, {_SETTINGS}) -> Tensor[]",
-)
-def _gradients(anchor: Tensor, *arguments: Any) -> list[Tensor]:
+def _compute_gradients(anchor: Tensor, *arguments: Any) -> list[Tensor]:
     """Those that are needed."""
     operands, settings, needs = _parse(arguments[3 : 3 + _COUNT], *arguments[3 + _COUNT :])
     memo = _unseen.untie(anchor, (needs, operands.input.shape))
@@ -117,11 +121,21 @@ def _gradients(anchor: Tensor, *arguments: Any) -> list[Tensor]:
     return [grad for grad in grads if grad is not None]
 
 
-@_gradients.register_fake
-def _(anchor: Tensor, *arguments: Any) -> list[Tensor]:
+def _fake_gradients(anchor: Tensor, *arguments: Any) -> list[Tensor]:
     operands, _, needs = _parse(arguments[3 : 3 + _COUNT], *arguments[3 + _COUNT :])
     pairs = zip(operands, needs, strict=True)
     return [t.new_empty(t.shape) for t, needed in pairs if needed and t is not None]
+
+
+_results = Operator(
+    f"linear_results({_OPERANDS}, {_SETTINGS}) -> Tensor[]", _compute_results, _fake_results
+)
+_gradients = Operator(
+    "linear_gradients(Tensor anchor, Tensor? upstream, Tensor? of_logsumexp, Tensor? of_entropy, "
+    f"{_OPERANDS}, {_SETTINGS}) -> Tensor[]",
+    _compute_gradients,
+    _fake_gradients,
+)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -141,7 +155,7 @@ def _backward(ctx: Any, upstreams: list[Tensor | None]) -> tuple[Tensor | None, 
     return tuple(next(grads) if needed else None for needed in needs)
 
 
-_results.register_autograd(_backward, setup_context=_save)
+_results.register_autograd(_backward, _save)
 
 
 def traced(operands: Operands, settings: Settings) -> Sequence[Tensor]:

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softmax_xent import _C, _checks, _kernels, _routing
+from softmax_xent import _C, _checks, _kernels, _routing, _storage
 from softmax_xent._linear import autograd
 from softmax_xent._linear.call import Operands, Settings, logits_like
 from softmax_xent._shard import Shard
 from softmax_xent._stats import present
+from softmax_xent._symbolic import shapes_match
 
 
 def linear_cross_entropy(
@@ -83,7 +84,8 @@ def check(
     shard_of: Callable[[int], Shard] | None = None,
 ) -> tuple[Operands, Settings]:
     """`shard_of` places a count of classes among those of all ranks."""
-    logits = logits_like(input, linear_weight, _check_layer(input, linear_weight, linear_bias))
+    dtype = _check_layer(input, linear_weight, linear_bias, target)
+    logits = logits_like(input, linear_weight, dtype)
     dim, shard, whole_target = input.dim() - 1, None, target
     if shard_of is not None:
         shard = shard_of(len(linear_weight))
@@ -95,6 +97,7 @@ def check(
     )  # fmt: skip
     _check_target(whole_target, logits, dim, ignore_index)
     options = _checks.check_facts(*facts)
+    _storage.check(target=target, weight=weight)
     _checks.check_flags(skip_ignored=skip_ignored)
     if memory_limit is not None:
         memory_limit = _checks.as_integer("memory_limit", memory_limit)
@@ -112,13 +115,16 @@ def check(
     )
 
 
-def _check_layer(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None) -> torch.dtype:
+def _check_layer(
+    input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, target: Tensor
+) -> torch.dtype:
     """Returns the dtype of the logits."""
     tensors = {"input": input, "linear_weight": linear_weight}
     if linear_bias is not None:
         tensors["linear_bias"] = linear_bias
     for name, tensor in tensors.items():
         _checks.check_tensor(name, tensor, input)
+    _check_order(input, linear_weight, target)
     if input.dim() < 1 or linear_weight.dim() < 2 or input.shape[-1] != linear_weight.shape[-1]:
         raise RuntimeError(
             "input must have the shape (..., H) and linear_weight (C, ..., H), but they have "
@@ -135,9 +141,26 @@ def _check_layer(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | Non
         )
     dtype = dtype_in_product(input)
     for name, tensor in tensors.items():
-        if dtype_in_product(tensor) != dtype:
+        own = dtype_in_product(tensor)
+        if own != dtype and not (own in _checks.FLOAT_DTYPES and dtype in _checks.FLOAT_DTYPES):
             raise RuntimeError(f"{name} is {tensor.dtype}, but input is {input.dtype}")
+        dtype = torch.promote_types(dtype, own)
     return dtype
+
+
+def _check_order(input: Tensor, linear_weight: Tensor, target: Tensor) -> None:
+    """Raises if the labels fit only with the first two arguments swapped, as Liger has them."""
+    if not isinstance(target, Tensor) or target.is_floating_point():
+        return
+    if input.dim() != 2 or target.dim() == 0:
+        return
+    labels = (*input.shape[:-1], *linear_weight.shape[1:-1])
+    if not shapes_match(target.shape, labels) and target.shape == linear_weight.shape[:-1]:
+        raise (ValueError if len(target) != len(input) else RuntimeError)(
+            f"target has shape {list(target.shape)}, which fits linear_weight, "
+            f"{list(linear_weight.shape)}, and not input, {list(input.shape)}. They seem to be "
+            "swapped: the hidden states come first, and then the weight"
+        )
 
 
 def dtype_in_product(tensor: Tensor) -> torch.dtype:
@@ -149,10 +172,10 @@ def dtype_in_product(tensor: Tensor) -> torch.dtype:
 
 def _check_target(target: Tensor, logits: Tensor, dim: int, ignore_index: int | None) -> None:
     """Where torch's function of this name differs from its `cross_entropy`."""
-    if target.shape == logits.shape:
+    if shapes_match(target.shape, logits.shape):
         if ignore_index is not None:
             raise RuntimeError("ignore_index must be None when target holds class probabilities")
-    elif dim > 1 and target.shape[:dim] != logits.shape[:dim]:
+    elif dim > 1 and not shapes_match(target.shape[:dim], logits.shape[:dim]):
         raise RuntimeError(
             f"target has shape {list(target.shape)}, which does not start with the batch axes of "
             f"input, {list(logits.shape[:dim])}"

@@ -1,12 +1,16 @@
 """A factor on a half-precision gradient of the logits, taken off its float32 sums afterwards.
 
 A power of two keeps float16 out of the subnormal range, and leaves all other roundings as they are
-in torch. An early gradient cannot have torch's roundings, since its upstream value is unknown. Its
-largest entries are the labels', which are alike while their probabilities are small, so that their
-errors would add up. There the factor also moves that usual entry to a power of two.
+in torch. It follows from a bound on each row's gradient. A token whose bound is far below the
+largest gets a greater factor than the rest.
+
+An early gradient cannot have torch's roundings, since its upstream value is unknown. Its largest
+entries are the labels', which are alike while their probabilities are small, so that their errors
+would add up. There the factor also moves that usual entry to a power of two.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +19,30 @@ from softmax_xent._kernels import Extras
 from softmax_xent._linear.call import Operands, Settings
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
+FLOAT16_CEILING = 2.0**15
+# Tokens within this many binades of the largest share its factor. A token's own factor is taken off
+# its input for the weight's gradient, so this shares the range between that product's two operands.
+_SHARED_BINADES = 10
+# These keep the kernels' float32 products of a factor and an upstream gradient finite.
+_LARGEST_FACTOR = 2.0**100
+_LEAST_SHARE_OF_MASS = 2.0**-60
+
+
+class Rows(NamedTuple):
+    """What is known of each row, in the shape (kept tokens, positions)."""
+
+    labels: Tensor | None
+    losses: Tensor | None = None  # these two only after forward
+    entropy: Tensor | None = None
+
+
+class Lift(NamedTuple):
+    shared: Tensor  # 0-d
+    # shared / each token's factor, in the shape (kept tokens, 1). None if all are 1.
+    ratios: Tensor | None
+
+    def factors(self) -> Tensor:
+        return self.shared if self.ratios is None else self.shared / self.ratios
 
 
 def fewest_classes(dtype: torch.dtype) -> float:
@@ -22,41 +50,105 @@ def fewest_classes(dtype: torch.dtype) -> float:
     return 16 / torch.finfo(dtype).eps
 
 
-def _largest(values: Tensor) -> Tensor:
+def _finite_sizes(values: Tensor) -> Tensor:
     """What is not finite lies in an ignored row, or spoils the result in any case."""
+    return values.abs().nan_to_num_(0, 0, 0)
+
+
+def _largest(values: Tensor) -> Tensor:
     if values.numel() == 0:
         return values.new_zeros((), dtype=torch.float64)
-    return values.abs().nan_to_num_(0, 0, 0).max().double()
+    return _finite_sizes(values).max().double()
 
 
 def choose(
-    scale: Tensor, extras: Extras, operands: Operands, settings: Settings, is_early: bool
-) -> Tensor:
-    """For rows whose losses get the upstream gradient `scale`."""
-    options, target, shard = settings.options, operands.target, settings.shard
-    log_classes = math.log1p(shard.all_classes if shard else len(operands.linear_weight))
-    rows = _largest(scale if extras.sample_weight is None else scale * extras.sample_weight)
-    mass = rows if operands.weight is None else rows * _largest(operands.weight)
-
-    # A bound on |p·Σq − q|, and then on the parts that come through the logsumexp and the entropy.
-    bound = mass
-    if target.is_floating_point():
-        of_token = tuple(range(options.dim, target.dim()))
-        total = _largest(torch.linalg.vector_norm(target, 1, of_token))
-        bound = mass * (shard.add_up(total) if shard else total).clamp(min=1)
-    if options.z_loss:
-        logsumexp = (options.softcap or options.logit_scale * _FLOAT16_MAX) + log_classes
-        bound = bound + rows * (2 * options.z_loss * logsumexp)
-    for upstream, slope in (
-        (extras.logsumexp_upstream, 1),
-        (extras.entropy_upstream, log_classes + 1),
-    ):
-        if upstream is not None:
-            bound = bound + _largest(upstream) * slope
-
+    scale: Tensor, extras: Extras, rows: Rows, operands: Operands, settings: Settings
+) -> Lift:
+    """For rows whose losses get the float64 upstream gradient `scale`."""
+    options, is_early = settings.options, rows.losses is None
+    bounds, masses = _bounds(scale, extras, rows, operands, settings)
+    largest = _largest(bounds)
     unit: Tensor | float = 1.0
     if is_early:
-        unit = mass * (options.logit_scale * (1 - options.smoothing or 1))
-    ceiling = 2**15 if settings.dtype == torch.float16 else 1
-    lift = (unit * (ceiling / options.logit_scale) / bound).log2().floor().exp2() / unit
-    return lift.nan_to_num(1, 1).clamp(max=2.0**100)
+        unit = _largest(masses) * (options.logit_scale * (1 - options.smoothing or 1))
+    ceiling = FLOAT16_CEILING if settings.dtype == torch.float16 else 1
+    shared = (unit * (ceiling / options.logit_scale) / largest).log2().floor().exp2() / unit
+    shared = shared.nan_to_num(1, 1).clamp(max=_LARGEST_FACTOR)
+    if settings.dtype != torch.float16 or bounds.dim() == 0 or bounds.numel() == 0:
+        return Lift(shared, None)
+    gaps = (largest / _finite_sizes(bounds).amax(1, keepdim=True)).log2_().floor_()
+    ratios = (_SHARED_BINADES - gaps.nan_to_num_(0, 0, 0)).clamp_(max=0).exp2_()
+    return Lift(shared, ratios.clamp_(min=shared / _LARGEST_FACTOR))
+
+
+def input_factor(input: Tensor) -> Tensor:
+    """The power of two that takes the input to the top of float16's range."""
+    sizes = torch.linalg.vector_norm(input, math.inf, -1) if input.numel() else input
+    return (FLOAT16_CEILING / _largest(sizes)).log2().floor().exp2().clamp(1, FLOAT16_CEILING)
+
+
+def _bounds(
+    scale: Tensor, extras: Extras, rows: Rows, operands: Operands, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    """Bounds each row's gradient with respect to z, and then the part |p·Σq − q| of it by Σ|q|.
+
+    Each is 0-d if it is the same for all rows.
+    """
+    options, shard = settings.options, settings.shard
+    log_classes = math.log1p(shard.all_classes if shard else len(operands.linear_weight))
+    upstream = scale.abs()
+    if extras.sample_weight is not None:
+        upstream = upstream * extras.sample_weight.abs()
+    mass, is_positive = _mass(rows.labels, operands, settings)
+    bounds = masses = upstream if mass is None else upstream * mass
+    of_z_loss = None
+    if options.z_loss:
+        logsumexp = (options.softcap or options.logit_scale * _FLOAT16_MAX) + log_classes
+        of_z_loss = upstream * (2 * options.z_loss * logsumexp)
+
+    # Where q ≥ 0, both |p·Σq − q| and z_loss·logsumexp² are at most the row's loss. That is far
+    # less in a confident row, whose upstream gradient may be as much greater.
+    if rows.losses is not None:
+        losses = scale.abs() * rows.losses.abs().double()
+        losses = losses if is_positive is None else losses.where(is_positive, math.inf)
+        bounds = losses.clamp(masses * _LEAST_SHARE_OF_MASS, masses)
+        if of_z_loss is not None:
+            of_z_loss = torch.fmin(of_z_loss, 2 * (options.z_loss * upstream * losses).sqrt())
+    if of_z_loss is not None:
+        bounds = bounds + of_z_loss
+    if extras.logsumexp_upstream is not None:
+        bounds = bounds + extras.logsumexp_upstream.abs()
+    if extras.entropy_upstream is not None and rows.entropy is not None:
+        # |p·(log p + H)| is at most H.
+        entropy = rows.entropy.double().clamp(min=_LEAST_SHARE_OF_MASS)
+        bounds = bounds + extras.entropy_upstream.abs() * entropy
+    if rows.labels is not None and bounds.dim():
+        bounds = bounds.where(rows.labels != options.ignore_index, 0)
+    return bounds, masses
+
+
+def _mass(
+    labels: Tensor | None, operands: Operands, settings: Settings
+) -> tuple[Tensor | None, Tensor | None]:
+    """A bound on each row's Σ|q|, or None for 1; and whether its q ≥ 0, or None if that is sure."""
+    options, target, weight = settings.options, operands.target, operands.weight
+    keep, spread = 1 - options.smoothing, options.smoothing
+    if weight is not None and len(weight) == 0:
+        weight = None
+    is_positive = None if weight is None else weight.min() >= 0
+    if labels is not None:
+        if weight is None:
+            return None, None
+        sizes = weight.abs().double()
+        own = sizes[labels.clamp(0, len(sizes) - 1)].where(labels != options.ignore_index, 0)
+        return own * keep + sizes.mean() * spread if spread else own, is_positive
+
+    total = torch.linalg.vector_norm(target, 1, options.dim)
+    negative = target.amin(options.dim).clamp(max=0) if target.shape[options.dim] else total
+    shape = 2, math.prod(target.shape[: options.dim]), math.prod(target.shape[options.dim + 1 :])
+    sums = torch.stack([total, negative]).view(shape).double()
+    total, negative = settings.shard.add_up(sums) if settings.shard else sums
+    mass = total * keep + spread
+    if weight is None:
+        return mass, negative == 0
+    return mass * _largest(weight), (negative == 0) & is_positive

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from softmax_xent import _C, _kernels
+from softmax_xent import _C, _kernels, _storage
 from softmax_xent._kernels import Extras, Part, Recipe, RowResults
 from softmax_xent._linear import lift, tiling
 from softmax_xent._linear.call import Needs, Operands, Settings, whole_logits_like
@@ -25,6 +25,9 @@ class Memo:
     kept: Tensor | None  # the tokens that are multiplied, unless all are
     carries: Tensor | None = None
     bare_loss: Tensor | None = None
+    # These two bound each row's gradient in float16.
+    losses: Tensor | None = None
+    entropy: Tensor | None = None
     # Backward uses these two up. Without them it repeats forward's steps, to the same bits.
     tile: Tile | None = None
     sums: Sums | None = None
@@ -38,6 +41,7 @@ def _prepare(operands: Operands, settings: Settings, needs: Needs) -> Memo:
     sizes, limit = tiling.Sizes.of(operands, settings, needs), settings.memory_limit
     if limit is not None:
         tiling.check_limit(sizes, limit)
+        tiling.warn_if_slow(sizes, limit)
     logits = whole_logits_like(operands, settings)
     # Before the tiles, which would report a label's position within themselves.
     state = _kernels.count_labels(
@@ -62,6 +66,7 @@ class Passes:
     def __init__(
         self, operands: Operands, settings: Settings, needs: Needs, memo: Memo | None = None
     ) -> None:
+        _storage.check(**operands._asdict())
         self.memo = memo = memo or _prepare(operands, settings, needs)
         self._operands, self._settings, self._options = operands, settings, settings.options
         self._tiling, self._sizes = memo.tiling, memo.tiling.sizes
@@ -91,19 +96,23 @@ class Passes:
 
     def backward(self, upstream: Tensor | None, *of_stats: Tensor | None) -> list[Tensor | None]:
         """Returns a gradient or None for each of the operands."""
+        _storage.check_upstreams((upstream, *of_stats))
         memo, operands, needs = self.memo, self._operands, self.memo.needs
         extras = Extras.of_backward(self._sample_weight, *map(self._of_kept, of_stats))
         scale = memo.state.new_zeros(())
         if upstream is not None:
             scale = self._keep(upstream) if upstream.dim() else upstream
             scale = _kernels.row_scale(scale, memo.state, self._options)
-        if (self._tiling.has_carries and memo.carries is None) or (
-            needs.sample_weight and memo.bare_loss is None
+        is_early = self._tiling.is_early and upstream is not None and not extras.has_upstreams
+        if (
+            (self._tiling.has_carries and memo.carries is None)
+            or (needs.sample_weight and memo.bare_loss is None)
+            or (self._sizes.dtype == torch.float16 and not is_early and memo.losses is None)
         ):
             self._walk_forward(holds=False)
 
         grad_target = grad_weight = grad_sample_weight = None
-        if self._tiling.is_early and upstream is not None and not extras.has_upstreams:
+        if is_early and upstream is not None:
             if memo.sums is None:
                 self._walk_forward(holds=True)
             _, sums = memo.release()
@@ -134,18 +143,19 @@ class Passes:
         extras = Extras(self._sample_weight, RowResults(bare_loss, stats))
         if self._tiling.has_carries:
             memo.carries = losses.new_zeros(*shape, _C.CARRY_VALUES)
-        is_early, sums, scale = holds and self._tiling.is_early, None, None
+        is_early, sums, scale = holds and self._tiling.is_early, None, memo.state[0]
 
         def visit(tile: Tile) -> None:
-            nonlocal sums, scale
+            nonlocal sums, scale, extras
             # No sooner, since the GPU may be idle until the first tile.
             if is_early and sums is None:
-                sums, scale = self._new_sums(memo.state[0], extras, is_early=True)
+                sums = self._new_sums(scale, extras, is_early=True)
+                scale, extras = self._lift_forward(scale, extras, sums.lift)
             logits, target, recipe, own_extras = self._kernel_arguments(tile, extras)
             which_pass = _kernels.LOSS if sums is None else _kernels.LOSS_AND_GRADIENT
             call = logits, target, self._operands.weight, None, recipe, own_extras
-            grad = None if sums is None else logits
-            losses[tile.rows] = _kernels.forward(which_pass, *call, grad, scale)[0]
+            grad_and_scale = (None, None) if sums is None else (logits, scale)
+            losses[tile.rows] = _kernels.forward(which_pass, *call, *grad_and_scale)[0]
             if sums is not None:
                 sums.add(tile)
             elif holds and self._tiling.is_one_tile and any(memo.needs[:5]):
@@ -157,6 +167,10 @@ class Passes:
             losses, _ = shard.join(memo.carries, self._settings.dtype, *call)
         # Only now: if a tile runs out of memory, a later backward must not find half a sum.
         memo.bare_loss, memo.sums = bare_loss, sums
+        if self._sizes.dtype == torch.float16:
+            if sums is not None and sums.lift is not None and sums.lift.ratios is not None:
+                losses.mul_(sums.lift.ratios)  # powers of two, so this undoes the lift exactly
+            memo.losses, memo.entropy = losses, stats[1] if stats else None
         return losses, list(stats)
 
     def _walk_backward(
@@ -165,11 +179,13 @@ class Passes:
         """Also returns the gradients of the target and of the class weights."""
         operands, needs, sizes = self._operands, self.memo.needs, self._sizes
         held = self.memo.release()[0]
-        sums, lifted_scale = self._new_sums(scale, extras, is_early=False)
-        lifted = extras
-        if sums.scale is not None:
+        sums = self._new_sums(scale, extras, is_early=False)
+        lifted_scale, lifted = scale, extras
+        if sums.lift is not None:
+            factors = sums.lift.factors()
+            lifted_scale = scale.double() * factors
             of_logsumexp, of_entropy = (
-                upstream if upstream is None else upstream / sums.scale
+                upstream if upstream is None else (upstream * factors).to(self._wide)
                 for upstream in (extras.logsumexp_upstream, extras.entropy_upstream)
             )
             lifted = Extras.of_backward(extras.sample_weight, of_logsumexp, of_entropy)
@@ -211,15 +227,25 @@ class Passes:
             (shard.whole_of(of_classes) if shard else of_classes).to(operands.weight.dtype),
         )
 
-    def _new_sums(self, scale: Tensor, extras: Extras, is_early: bool) -> tuple[Sums, Tensor]:
-        """Also returns the upstream gradient to give the kernels in place of `scale`."""
-        sizes, device = self._sizes, self._logits.device
-        lifts = sizes.dtype == torch.float16 or (is_early and sizes.dtype == torch.bfloat16)
-        if not lifts:
-            return Sums(self._tiling, device, None), scale
-        scale = scale.double()
-        factor = lift.choose(scale, extras, self._operands, self._settings, is_early)
-        return Sums(self._tiling, device, 1 / factor), scale * factor
+    def _new_sums(self, scale: Tensor, extras: Extras, is_early: bool) -> Sums:
+        dtype, memo, chosen = self._sizes.dtype, self.memo, None
+        if dtype == torch.float16 or (is_early and dtype == torch.bfloat16):
+            known = () if is_early else (memo.losses, memo.entropy)
+            rows = lift.Rows(self._labels, *known)
+            chosen = lift.choose(scale.double(), extras, rows, self._operands, self._settings)
+        return Sums(self._tiling, self._operands.input, chosen)
+
+    def _lift_forward(
+        self, scale: Tensor, extras: Extras, chosen: lift.Lift | None
+    ) -> tuple[Tensor, Extras]:
+        """A forward pass takes one scale, so the tokens' own factors join their sample weights."""
+        if chosen is None:
+            return scale, extras
+        if chosen.ratios is not None:
+            weights = (1 if extras.sample_weight is None else extras.sample_weight) / chosen.ratios
+            weights = weights.to(self._wide).expand(self._tiling.kept, self._sizes.positions)
+            extras = extras._replace(sample_weight=weights.contiguous())
+        return scale * chosen.shared, extras
 
     def _kernel_arguments(
         self, tile: Tile, extras: Extras

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from softmax_xent._linear.lift import FLOAT16_CEILING, Lift, input_factor
 from softmax_xent._linear.tiles import Tile
 from softmax_xent._linear.tiling import Tiling, column_runs
 from softmax_xent._options import accumulator
@@ -21,13 +22,13 @@ def _multiply(out: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
         torch.addmm(out, left.to(out.dtype), right.to(out.dtype), beta=int(adds), out=out)
 
 
-def add_column_sums(out: Tensor, matrix: Tensor) -> None:
+def add_column_sums(out: Tensor, matrix: Tensor, weights: Tensor | None = None) -> None:
     """As a product, since `sum` takes scratch memory of a size that it does not tell."""
-    ones = matrix.new_ones(len(matrix))
+    weights = matrix.new_ones(len(matrix)) if weights is None else weights
     if out.dtype == matrix.dtype:  # unlike a product of matrices, never in TF32
-        out.addmv_(matrix.T, ones)
+        out.addmv_(matrix.T, weights)
     else:
-        _multiply(out[None], ones[None], matrix, adds=True)
+        _multiply(out[None], weights[None], matrix, adds=True)
 
 
 def _round_into(result: Tensor, sums: Tensor, scale: Tensor | None) -> Tensor:
@@ -42,10 +43,16 @@ def _round_into(result: Tensor, sums: Tensor, scale: Tensor | None) -> Tensor:
 class Sums:
     """Takes tiles whose logits have become their gradient, one range of classes after another."""
 
-    def __init__(self, tiling: Tiling, device: torch.device, scale: Tensor | None) -> None:
-        """`scale` multiplies the sums before their one rounding."""
-        sizes = tiling.sizes
-        self.scale = scale
+    def __init__(self, tiling: Tiling, input: Tensor, lift: Lift | None) -> None:
+        sizes, device = tiling.sizes, input.device
+        self.lift = lift
+        self.scale = None if lift is None else 1 / lift.shared  # applied before the one rounding
+        # A sum over tokens needs one factor on all. So the tokens' own factors are taken off its
+        # other operand, which is lifted in turn to make room for that.
+        self._ratios = None if lift is None else lift.ratios
+        self._input_factor: Tensor | None = None
+        if self._ratios is not None and sizes.needs.linear_weight:
+            self._input_factor = input_factor(input)
         self._tiling, self._device, self._wide = tiling, device, accumulator(sizes.dtype)
         self._all_columns = sizes.classes * sizes.positions
         self._input = self._weight_sums = self._bias = None
@@ -58,25 +65,28 @@ class Sums:
             self._bias = torch.zeros(self._all_columns, dtype=self._wide, device=device)
 
     def add(self, tile: Tile) -> None:
-        columns = self._columns(tile.classes)
+        columns, input, bias_input = self._columns(tile.classes), tile.input, None
+        if self._ratios is not None and self._input_factor is not None:
+            factors = (self._ratios[tile.rows] * self._input_factor).to(self._wide)
+            input = torch.mul(input, factors, out=torch.empty_like(input))
+        if self._ratios is not None and self._bias is not None:
+            bias_input = (self._ratios[tile.rows, 0] * FLOAT16_CEILING).to(input.dtype)
         for run in column_runs(tile.logits.shape[1]):
             grad = tile.logits[:, run]
             if self._input is not None:
                 adds = columns.start + run.start > 0
                 _multiply(self._input[tile.rows], grad, tile.linear_weight[run], adds)
             if self._tiling.sizes.needs.linear_weight:
-                _multiply(
-                    self._weight_sums_of(columns)[run], grad.T, tile.input, tile.rows.start > 0
-                )
+                _multiply(self._weight_sums_of(columns)[run], grad.T, input, tile.rows.start > 0)
             if self._bias is not None:
-                add_column_sums(self._bias[columns][run], grad)
+                add_column_sums(self._bias[columns][run], grad, bias_input)
         if self._tiling.is_sliced and tile.rows.stop == self._tiling.kept:
             self._round_weight(columns)
 
     def input_gradient(
         self, input: Tensor, kept: Tensor | None, shard: Shard | None
     ) -> Tensor | None:
-        sums, self._input, scale = self._input, None, self._wide_scale()
+        sums, self._input, scale = self._input, None, self._wide_scale(self._ratios)
         if sums is None:
             return None
         if shard:  # whose ranks may each have another scale
@@ -87,7 +97,8 @@ class Sums:
         result = input.new_zeros(self._tiling.sizes.tokens, sums.shape[1])
         for rows in self._tiling.row_ranges():
             part = self._new(rows.stop - rows.start, input.dtype)
-            result.index_copy_(0, kept[rows], _round_into(part, sums[rows], scale))
+            own_scale = scale if scale is None or scale.dim() == 0 else scale[rows]
+            result.index_copy_(0, kept[rows], _round_into(part, sums[rows], own_scale))
         return result.view(input.shape)
 
     def weight_gradient(self, linear_weight: Tensor) -> Tensor | None:
@@ -100,10 +111,13 @@ class Sums:
         if self._bias is None or bias is None:
             return None
         result = bias.new_empty(self._all_columns)
-        return _round_into(result, self._bias, self._wide_scale()).view(bias.shape)
+        scale = self._wide_scale(None if self._ratios is None else 1 / FLOAT16_CEILING)
+        return _round_into(result, self._bias, scale).view(bias.shape)
 
-    def _wide_scale(self) -> Tensor | None:
-        return None if self.scale is None else self.scale.to(self._wide)
+    def _wide_scale(self, factor: Tensor | float | None) -> Tensor | None:
+        if self.scale is None:
+            return None
+        return (self.scale if factor is None else self.scale * factor).to(self._wide)
 
     def _new(self, rows: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(rows, self._tiling.sizes.hidden, dtype=dtype, device=self._device)
@@ -127,4 +141,5 @@ class Sums:
         if self._tiling.sizes.needs.linear_weight:
             sums = self._weight_sums_of(columns)
             result = sums if self._weight_sums is None else self._weight_result()[columns]
-            _round_into(result, sums, self._wide_scale())
+            factor = None if self._input_factor is None else 1 / self._input_factor
+            _round_into(result, sums, self._wide_scale(factor))

@@ -6,6 +6,7 @@ The figures beside them are an H100's.
 import bisect
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -35,6 +36,13 @@ _SIDE_MULTIPLES = 128, _COLUMN_MULTIPLE, 1
 # Multiply-adds that take 30 µs over the three products, which a wait for the GPU would not repay.
 _WORTH_A_WAIT = 1 << 32
 
+# The host's time for one tile, and the loss's for one logit, as multiply-adds of a product.
+_GPU_TILE_OVERHEAD = 1 << 37
+_CPU_TILE_OVERHEAD = 1 << 26
+_LOGIT_OVERHEAD = 64
+# A memory_limit is worth using if a call's estimated time grows by no more than this factor.
+_WORST_SLOWDOWN = 3
+
 
 class Sizes(NamedTuple):
     """All that the choice depends on."""
@@ -54,6 +62,7 @@ class Sizes(NamedTuple):
     target_copy_bytes: int  # for each logit
     has_sample_weight: bool
     has_stats: bool
+    weighs_probabilities: bool  # class weights beside probability targets
     is_reduced: bool
     may_skip: bool
     needs: Needs
@@ -87,6 +96,7 @@ class Sizes(NamedTuple):
             2 * target.itemsize if soft and not target.is_contiguous() else 0,
             operands.sample_weight is not None,
             settings.options.return_stats,
+            soft and operands.weight is not None,
             settings.options.reduction != NONE,
             may_skip,
             needs,
@@ -120,8 +130,10 @@ class Tiling(NamedTuple):
     def is_early(self) -> bool:
         """Whether forward can sum the gradients, for backward to scale. That saves a product."""
         sizes, needs = self.sizes, self.sizes.needs
-        if self.is_direct or self.has_carries or needs.target or needs.weight:
+        if self.is_one_tile or self.has_carries or needs.target or needs.weight:
             return False
+        if sizes.dtype == torch.float16 and sizes.weighs_probabilities:
+            return False  # only the losses tell which of the weights a row has met
         is_accurate = sizes.dtype.itemsize > 2 or sizes.classes >= lift.fewest_classes(sizes.dtype)
         return sizes.is_reduced and needs.through_logits and is_accurate
 
@@ -148,6 +160,14 @@ class Tiling(NamedTuple):
         cut_sides = (self.rows < self.kept) / self.rows + self.is_sliced / self.classes
         return products + _BREAK_EVEN_SIDE * cut_sides
 
+    def estimated_time(self) -> float:
+        """In multiply-adds. A call's fixed cost is about that of two more tiles."""
+        sizes = self.sizes
+        tiles = math.ceil(self.kept / self.rows) * math.ceil(sizes.classes / self.classes)
+        logits = self.kept * sizes.classes * sizes.positions
+        overhead = _GPU_TILE_OVERHEAD if sizes.on_gpu else _CPU_TILE_OVERHEAD
+        return max(self.cost() * logits * (sizes.hidden + _LOGIT_OVERHEAD), (tiles + 2) * overhead)
+
     def workspace(self) -> int:
         """A bound on the bytes that either pass allocates, beyond what `memory_limit` exempts."""
         sizes, needs = self.sizes, self.sizes.needs
@@ -157,6 +177,7 @@ class Tiling(NamedTuple):
 
         # Labels, their indices and the kernels' scratch; then losses, weights and upstream values.
         values = 5 + 8 * sizes.has_sample_weight + 14 * sizes.has_stats
+        values += 16 * (own < wide)  # the lift's bounds and factors, in float64
         per_row = 48 + wide * (values + _C.CARRY_VALUES * (self.has_carries + 2 * sizes.ranks))
         total = sizes.tokens * sizes.positions * per_row + 2 * wide * _C.STATE_DOUBLES + 1024
         total += (
@@ -173,7 +194,8 @@ class Tiling(NamedTuple):
             own * (sizes.copies_weight or sizes.may_pad_weight)
             + wide * needs.linear_weight * self.sums_weight_apart
         )
-        if needs.input and sizes.may_skip:  # of float64 sums, only half are exempt
+        if needs.input and (sizes.may_skip or sizes.input_dtype != sizes.dtype):
+            # of float64 sums, only half are exempt
             total += sizes.tokens * sizes.hidden * (wide - 4)
         if not sizes.on_gpu:
             return total + (logits + inputs + weights) * wide * (
@@ -201,12 +223,40 @@ def column_runs(width: int) -> list[slice]:
 
 
 def check_limit(sizes: Sizes, limit: int) -> None:
-    """It judges all the tokens, so that the verdict does not depend on the labels."""
+    """Raises if no tile fits. It judges all the tokens, so that the labels have no say."""
+    if limit < _least_limit(sizes):
+        raise ValueError(
+            f"memory_limit is {limit} bytes, which is too few for this call; give it at least "
+            f"{_worthwhile_limit(sizes, _least_limit(sizes))}"
+        )
+
+
+def warn_if_slow(sizes: Sizes, limit: int) -> None:
+    if not _is_worthwhile(sizes, limit):
+        warnings.warn(
+            f"memory_limit is {limit} bytes, which leaves tiles so small that this call will take "
+            f"several times as long, or more; give it at least {_worthwhile_limit(sizes, limit)}",
+            stacklevel=1,
+        )
+
+
+def _least_limit(sizes: Sizes) -> int:
     tokens, classes = max(sizes.tokens, 1), max(sizes.classes, 1)
     shapes = (1, 1), (1, classes), (tokens, classes)
-    least = min(Tiling(sizes, tokens, *shape).workspace() for shape in shapes)
-    if limit < least:
-        raise ValueError(f"memory_limit is {limit} bytes, but this call needs at least {least}")
+    return min(Tiling(sizes, tokens, *shape).workspace() for shape in shapes)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_worthwhile(sizes: Sizes, limit: int) -> bool:
+    limited, free = (choose(sizes, sizes.tokens, own) for own in (limit, None))
+    return limited.estimated_time() <= _WORST_SLOWDOWN * free.estimated_time()
+
+
+@functools.lru_cache(maxsize=256)
+def _worthwhile_limit(sizes: Sizes, least: int) -> int:
+    """The first such limit from `least` on."""
+    limits = range(least, max(least, choose(sizes, sizes.tokens, None).workspace()))
+    return least + bisect.bisect_left(limits, True, key=functools.partial(_is_worthwhile, sizes))
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softmax_xent import _guess, _kernels, _reference, _unseen
+from softmax_xent import _C, _guess, _kernels, _memory, _reference, _storage, _unseen
 from softmax_xent._operation import Operation
+from softmax_xent._operator import Operator
 from softmax_xent._options import MEAN, NONE, SUM, accumulator
 from softmax_xent._pointwise.call import SCHEMA, Options, reference
 
@@ -28,12 +29,20 @@ def _walk(
     grad: Tensor | None = None,
 ) -> None:
     input, target, *weights = tensors
+    weights = [w if w is None else w.expand(input.shape) for w in weights]
+    output = loss if options.reduction == NONE else grad
+    arrays, dense = (input, target, output, *weights), output
+    if input.dim() >= _C.MAX_STRIDED_RANK and _memory.merged_rank(arrays) >= _C.MAX_STRIDED_RANK:
+        input, target = input.contiguous(), target.contiguous()
+        dense, *weights = (t if t is None else t.contiguous() for t in arrays[2:])
+        loss, grad = (dense, None) if options.reduction == NONE else (loss, dense)
     _kernels.walk_points(
         input, target, state, options.function | which_pass << 4 | options.reduction << 8,
         options.margin, math.nan if options.ignore_index is None else float(options.ignore_index),
-        *(w if w is None else w.expand(input.shape) for w in weights),
-        normalizer, upstream, loss, grad,
+        *weights, normalizer, upstream, loss, grad,
     )  # fmt: skip
+    if output is not None and dense is not None and dense is not output:
+        output.copy_(dense)
 
 
 def _empty_loss(input: Tensor, options: Options) -> Tensor:
@@ -46,6 +55,8 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     """The loss, and for backward any factor of the reduction."""
     input, target, weight, pos_weight, for_backward, tracing, *fields = arguments
     options, normalizer, guess = Options(*fields), None, None
+    if tracing:  # an eager call has just checked
+        _storage.check(input=input, target=target, weight=weight, pos_weight=pos_weight)
     if input.is_cuda:
         _kernels.require_cuda_build()
     state = input.new_empty(_kernels.state_doubles(input.numel()), dtype=torch.float64)
@@ -73,6 +84,7 @@ def _fake(input: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 def _gradient(*arguments: Any) -> Tensor:
     input, target, weight, pos_weight, state, upstream, *fields = arguments
     options, which_pass = Options(*fields), _kernels.GRADIENT
+    _storage.check(input=input, target=target, weight=weight, pos_weight=pos_weight)
     if options.reduction == NONE:  # an upstream gradient for each element is one more weight
         weight = upstream if weight is None else upstream.to(accumulator(input.dtype)) * weight
         options, upstream = options._replace(reduction=SUM), None
@@ -85,13 +97,11 @@ def _gradient(*arguments: Any) -> Tensor:
     return grad
 
 
-_traced_gradient = torch.library.custom_op(
-    "softmax_xent::pointwise_gradient",
+_traced_gradient = Operator(
+    f"pointwise_gradient({_TENSORS}, Tensor state, Tensor upstream, {SCHEMA}) -> Tensor",
     _gradient,
-    mutates_args=(),
-    schema=f"({_TENSORS}, Tensor state, Tensor upstream, {SCHEMA}) -> Tensor",
+    lambda input, *_: torch.empty_like(input),
 )
-_traced_gradient.register_fake(lambda input, *_: torch.empty_like(input))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

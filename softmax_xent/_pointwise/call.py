@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from softmax_xent import _storage
 from softmax_xent._kernels import HINGE
 from softmax_xent._options import accumulator
 from softmax_xent._reference import reduce
@@ -29,6 +30,7 @@ def reference(
     pos_weight: Tensor | None,
     options: Options,
 ) -> list[Tensor]:
+    _storage.check(input=input, target=target, weight=weight, pos_weight=pos_weight)
     dtype = accumulator(input.dtype)
     logits, target = input.to(dtype), target.to(dtype)
     kept = target != (math.nan if options.ignore_index is None else float(options.ignore_index))

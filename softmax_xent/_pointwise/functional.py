@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import _reduction
 
-from softmax_xent import _C, _checks, _kernels, _routing
+from softmax_xent import _checks, _kernels, _routing, _storage
 from softmax_xent._options import accumulator
 from softmax_xent._pointwise.autograd import loss_and_factor
 from softmax_xent._pointwise.call import Options, reference
+from softmax_xent._symbolic import shapes_match
 
 _REAL_DTYPES = _checks.FLOAT_DTYPES | _checks.LABEL_DTYPES | {torch.bool}
 
@@ -75,12 +76,8 @@ def _loss(
     options: Options,
 ) -> Tensor:
     tracing, tensors = is_compiling(), (input, target, weight, pos_weight)
-    takes_kernels = (
-        _routing.suits_kernels(input, tensors, tracing)
-        and input.dim() < _C.MAX_STRIDED_RANK
-        and not (target.requires_grad and torch.is_grad_enabled())
-    )
-    if not takes_kernels:
+    target_needs_grad = target.requires_grad and torch.is_grad_enabled()
+    if target_needs_grad or not _routing.suits_kernels(input, tensors, tracing):
         return reference(*tensors, options)[0]
     for_backward = input.requires_grad and torch.is_grad_enabled()
     loss: Tensor = loss_and_factor(tracing, *tensors, for_backward, tracing, *options)[0]
@@ -94,7 +91,7 @@ def _under_autocast(dtype: torch.dtype, input: Tensor) -> torch.dtype:
 def _check_pair(input: Tensor, target: Tensor) -> None:
     _checks.check_tensor("input", input, input)
     _check_real("target", target, input)
-    if target.shape != input.shape:
+    if not shapes_match(target.shape, input.shape):
         raise ValueError(
             f"target has shape {list(target.shape)}, but must have that of input, "
             f"{list(input.shape)}"
@@ -111,6 +108,7 @@ def _check_real(name: str, tensor: Tensor, input: Tensor) -> None:
 def _checked_factor(name: str, factor: Tensor, input: Tensor) -> Tensor:
     # torch lets a 0-d tensor on the CPU stand beside tensors on a GPU.
     if isinstance(factor, Tensor) and factor.is_cpu and factor.dim() == 0:
+        _storage.check(**{name: factor})
         factor = factor.to(input.device, non_blocking=True)
     _check_real(name, factor, input)
     _checks.check_broadcast(name, factor.shape, input.shape, "the shape of input")

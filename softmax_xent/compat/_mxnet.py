@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from softmax_xent import _checks, _reference, _routing, _traced
+from softmax_xent import _checks, _reference, _routing, _storage, _traced
 from softmax_xent._kernels import OF_LOGITS
 from softmax_xent._operation import Operation
 from softmax_xent._options import IGNORE_NOTHING, SUM, Options, accumulator, row_shape
 from softmax_xent._softmax import softmax
+from softmax_xent._symbolic import as_tensor, is_known, is_symbolic, shapes_match
 
 _NORMALIZATIONS = "null", "batch", "valid"
 
@@ -67,7 +68,7 @@ def softmax_output(
     norm = data.new_ones((), dtype=accumulator(data.dtype))
     ignore_index = int(ignore_label) if use_ignore else IGNORE_NOTHING
     tracing, classes = is_compiling(), logits.shape[1]
-    if label.shape == data.shape:
+    if shapes_match(label.shape, data.shape):
         target = label.detach().to(accumulator(data.dtype)).reshape(logits.shape)
     else:
         target = _as_labels(label, data.shape, rows).reshape(row_shape(logits.shape, 1))
@@ -77,10 +78,14 @@ def softmax_output(
         else:
             norm = norm * math.prod(target.shape[normalization == "null" :])
 
+    suits_kernels = _routing.suits_kernels(logits, (logits, target), tracing)
+    alpha: float | Tensor = smooth_alpha
+    if suits_kernels and is_symbolic(smooth_alpha):
+        alpha = as_tensor(smooth_alpha, "cpu")  # or torch 2.11 would recompile for each product
     # α/(C − 1) on each other class is this much spread over all of them.
-    smoothing = smooth_alpha * classes / (classes - 1) if classes > 1 else 0.0
+    smoothing = alpha * classes / (classes - 1) if classes > 1 else 0.0
     call = logits, target, grad_scale / norm, ignore_index, smoothing, out_grad
-    if _routing.suits_kernels(logits, (logits, target), tracing):
+    if suits_kernels:
         probabilities: Tensor = _output(tracing, *call)
     else:
         probabilities = _OutputByReference.apply(*call)
@@ -102,12 +107,12 @@ def _with_classes_on_axis_1(
 
 def _as_labels(label: Tensor, data: torch.Size, rows: tuple[int, ...]) -> Tensor:
     """Neighbouring axes may have been flattened, and axes of size 1 added."""
-    own = [size for size in label.shape if size != 1]
+    own = [size for size in label.shape if not is_known(size == 1)]
     flattened = (
-        [size for size in (*rows[:start], math.prod(rows[start:])) if size != 1]
+        [size for size in (*rows[:start], math.prod(rows[start:])) if not is_known(size == 1)]
         for start in range(len(rows) + 1)
     )
-    if not any(own == sizes for sizes in flattened):
+    if not any(shapes_match(own, sizes) for sizes in flattened):
         raise ValueError(
             f"label has shape {list(label.shape)}, but data of shape {list(data)} needs class "
             f"indices of shape {list(rows)}, or probabilities of its own shape"
@@ -134,6 +139,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, by_reference: bool, upstream: Tensor) -> list[Tensor]:
     """From the logits, since a rounded p − 1 would lose a confident row's gradient."""
     logits, target, scale = ctx.saved_tensors
+    _storage.check(data=logits, label=target)
     options = _options(ctx.ignore_index, ctx.smoothing, scale.dtype)
     dtype = logits.dtype
     if target.is_floating_point():

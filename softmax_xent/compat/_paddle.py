@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from softmax_xent import _C, _checks, _kernels, _reference, _routing, _traced
+from softmax_xent import _C, _checks, _kernels, _reference, _routing, _storage, _traced
 from softmax_xent._functional import cross_entropy
 from softmax_xent._operation import Operation
 from softmax_xent._options import IGNORE_NOTHING, NONE, Options, accumulator, row_shape
 from softmax_xent._softmax import gradient_through, softmax
+from softmax_xent._symbolic import shapes_match
 
 
 def softmax_with_cross_entropy(
@@ -80,9 +81,9 @@ def _as_target(label: Tensor, soft_label: bool, shape: torch.Size, axis: int) ->
         kind = "probabilities in floats" if soft_label else "class indices in integers"
         raise TypeError(f"with soft_label={soft_label}, label must hold {kind}, not {label.dtype}")
     expected = (*shape[:axis], shape[axis] if soft_label else 1, *shape[axis + 1 :])
-    if label.shape == expected:
+    if shapes_match(label.shape, expected):
         return label if soft_label else label.squeeze(axis)
-    if soft_label or label.shape != row_shape(shape, axis):
+    if soft_label or not shapes_match(label.shape, row_shape(shape, axis)):
         raise ValueError(
             f"label has shape {list(label.shape)}, but with soft_label={soft_label}, logits of "
             f"shape {list(shape)} and axis {axis} it must have shape {list(expected)}"
@@ -100,6 +101,7 @@ def _fake(logits: Tensor, target: Tensor, *fields: Any) -> tuple[Tensor, Tensor]
 
 def _forward(logits: Tensor, target: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
     """The softmax is the logsumexp's gradient, so the pass that gives both gives that instead."""
+    _storage.check(logits=logits, label=target)
     if logits.is_cuda:
         _kernels.before_cuda_call()
     options, ignored = _options(*fields)._replace(return_stats=True), None
@@ -137,6 +139,7 @@ def _backward(
     ctx: Any, by_reference: bool, of_loss: Tensor | None, of_softmax: Tensor | None
 ) -> list[Tensor | None]:
     logits, target, probabilities = ctx.saved_tensors
+    _storage.check(logits=logits, label=target)
     needs, options = ctx.needs_input_grad[:2], ctx.options
     grads: list[Tensor | None] = [None, None]
     if of_loss is not None and by_reference:

@@ -1,0 +1,172 @@
+"""A tensor whose storage is too small for it is an error that names it, and never a stray read."""
+
+from functools import partial
+
+import pytest
+import torch
+from compiling import exported
+from torch.utils._pytree import tree_leaves
+
+import softmax_xent as sx
+from softmax_xent import compat
+
+SHAPES = {"rows": (4, 8), "lone_row": (8,), "many_axes": (2, 8, 2, 1, 2, 1, 2, 2)}
+
+
+def arguments(name, shape, dtype):
+    """The function, its tensors, and the names of those that its backward pass reads."""
+    axis = min(len(shape) - 1, 1)
+    logits, rows = torch.randn(shape, dtype=dtype), shape[:axis] + shape[axis + 1 :]
+    labels, soft = torch.randint(8, rows), torch.rand(shape, dtype=dtype)
+    pair = {"input": logits, "target": labels}
+    extras = {
+        "weight": torch.rand(8, dtype=dtype),
+        "sample_weight": torch.rand(rows, dtype=dtype),
+        "normalizer": torch.tensor(3, dtype=torch.int32),
+    }
+    layer = {
+        "input": torch.randn(*rows, 3, dtype=dtype),
+        "linear_weight": torch.randn(8, 3, dtype=dtype),
+        "linear_bias": torch.randn(8, dtype=dtype),
+        "target": labels,
+    }
+    points = {"input": logits, "target": soft}
+    weights = {"weight": soft.clone(), "pos_weight": torch.rand(shape[-1], dtype=dtype)}
+    out = {"out": torch.empty_like(logits), "grad_scale": torch.tensor(2.0)}
+    return {
+        "plain": (sx.cross_entropy, pair, pair),
+        "unreduced": (partial(sx.cross_entropy, reduction="none"), points, points),
+        "options": (
+            partial(sx.cross_entropy, return_stats=True),
+            pair | extras,
+            [*pair, "weight"],
+        ),
+        "loss_and_grad": (sx.loss_and_grad, pair | extras | out, []),
+        "linear": (
+            partial(sx.linear_cross_entropy, return_stats=True),
+            layer | extras,
+            ["input", "linear_weight", "linear_bias", "weight"],
+        ),
+        "softmax": (partial(sx.softmax, dim=axis), {"input": logits.movedim(0, -1)}, []),
+        "log_softmax": (partial(sx.log_softmax, dim=0, dtype=torch.float32), {"input": logits}, []),
+        "logsumexp": (
+            partial(sx.logsumexp, dim=0),
+            {"input": logits},
+            ["input"] * (len(shape) < 8),
+        ),
+        "binary": (
+            partial(sx.binary_cross_entropy_with_logits, reduction="none"),
+            points | weights,
+            points | weights,
+        ),
+        "hinge": (sx.hinge_loss, points, points),
+        "paddle": (
+            partial(compat.softmax_with_cross_entropy, return_softmax=True, axis=axis),
+            {"logits": logits, "label": labels},
+            ["logits", "label"] * (len(shape) < 8),
+        ),
+        "mxnet": (
+            partial(compat.softmax_output, preserve_shape=True),
+            {"data": logits, "label": torch.zeros(shape[:-1])},
+            ["data"],
+        ),
+    }[name]
+
+
+FUNCTIONS = [
+    "plain", "unreduced", "options", "loss_and_grad", "linear", "softmax", "log_softmax",
+    "logsumexp", "binary", "hinge", "paddle", "mxnet",
+]  # fmt: skip
+DIFFERENTIABLE = [name for name in FUNCTIONS if name != "loss_and_grad"]
+
+
+def refused(name, tensor, keep=0):
+    """Frees the tensor's storage, or with `keep=-1` only its last byte."""
+    storage = tensor.untyped_storage()
+    storage.resize_(keep % storage.nbytes())
+    return pytest.raises(RuntimeError, match=rf"^{name} needs \d+ bytes of storage, but has")
+
+
+def first_as_leaf(tensors):
+    return next(iter(tensors.values())).requires_grad_()
+
+
+def differentiable_results(function, tensors):
+    return [result for result in tree_leaves(function(**tensors)) if result.requires_grad]
+
+
+@pytest.mark.usefixtures("planned_device")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+class TestEveryTensor:
+    @pytest.mark.parametrize("name", FUNCTIONS)
+    def test_in_forward(self, name, shape, dtype):
+        for argument in arguments(name, shape, dtype)[1]:
+            for keep, mode in (0, torch.enable_grad), (-1, torch.no_grad):
+                function, tensors, _ = arguments(name, shape, dtype)
+                first_as_leaf(tensors)
+                with refused(argument, tensors[argument], keep), mode():
+                    function(**tensors)
+
+    @pytest.mark.parametrize("name", DIFFERENTIABLE)
+    @pytest.mark.parametrize("create_graph", [False, True])
+    def test_in_backward(self, name, shape, dtype, create_graph):
+        for argument in arguments(name, shape, dtype)[2]:
+            function, tensors, _ = arguments(name, shape, dtype)
+            leaf = first_as_leaf(tensors)
+            total = sum(result.sum() for result in differentiable_results(function, tensors))
+            with refused(argument, tensors[argument]):
+                torch.autograd.grad(total, leaf, create_graph=create_graph)
+
+
+@pytest.mark.usefixtures("planned_device")
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if name != "mxnet"])
+def test_an_upstream_gradient(name, create_graph):
+    function, tensors, _ = arguments(name, SHAPES["rows"], torch.float32)
+    leaf = first_as_leaf(tensors)
+    for result in differentiable_results(function, tensors):
+        if name == "paddle" and result.shape != leaf.shape:
+            continue  # torch's own unsqueeze comes first
+        upstream = torch.ones_like(result)
+        with refused("upstream", upstream):
+            torch.autograd.grad(result, leaf, upstream, True, create_graph)
+
+
+@pytest.mark.usefixtures("planned_device")
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_the_result_that_softmax_has_saved(create_graph):
+    input = torch.randn(4, 8, requires_grad=True)
+    result = sx.softmax(input, 1)
+    with refused("result", result):
+        torch.autograd.grad(result, input, torch.ones(4, 8), create_graph=create_graph)
+
+
+@pytest.mark.parametrize("name", ["plain", "linear", "softmax", "logsumexp", "binary"])
+@pytest.mark.parametrize("way", ["exported", "compiled", "func"])
+def test_beyond_eager_mode(on, name, way):
+    function, tensors, _ = arguments(name, SHAPES["rows"], torch.float32)
+    tensors = {key: on(tensor) for key, tensor in tensors.items()}
+
+    def total(*values):
+        return tree_leaves(function(**dict(zip(tensors, values, strict=True))))[0].sum()
+
+    if way == "exported":
+        run = exported(total, *tensors.values())
+    else:
+        run = torch.func.grad(total) if way == "func" else torch.compile(total, backend="aot_eager")
+    run(*tensors.values())
+    with refused("input", tensors["input"]):
+        run(*tensors.values())
+
+
+@pytest.mark.usefixtures("planned_device")
+def test_views_that_end_where_their_storage_does_are_taken():
+    input, labels = torch.randn(5, 9)[1:, 1:], torch.zeros(1, dtype=torch.long).expand(4)
+    empty = torch.empty(3, 8)[3:]
+    empty.untyped_storage().resize_(0)
+    for weight in None, torch.rand(16)[1::2]:
+        expected = torch.nn.functional.cross_entropy(input, labels, weight)
+        torch.testing.assert_close(sx.cross_entropy(input, labels, weight), expected)
+        torch.testing.assert_close(sx.loss_and_grad(input, labels, weight=weight)[0], expected)
+        assert sx.loss_and_grad(empty, labels[:0], weight=weight, reduction="sum")[0] == 0
