@@ -21,7 +21,7 @@ if(XENT_SANITIZE)
 endif()
 
 # The GPU planner is plain C++, so it is built and tested everywhere.
-file(GLOB host_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*.cpp csrc/cuda/*.cpp)
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*.cpp csrc/cuda/*.cpp)
 add_library(xent STATIC ${host_sources})
 target_include_directories(xent PUBLIC csrc)
 
@@ -43,7 +43,7 @@ if(XENT_CUDA AND CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
   endif()
   enable_language(CUDA)
-  file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
   target_sources(xent PRIVATE ${cuda_sources})
   add_xent_test(cuda_test cuda_test.cu)
   # The CUDA driver maps memory where AddressSanitizer keeps a gap.

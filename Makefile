@@ -48,7 +48,7 @@ sanitizer-build:
 # With its cache, torch would hide a stray access inside one large allocation.
 $(SANITIZERS): sanitizer-build
 	$(RUN) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 \
-		$(SANITIZER_FLAGS) python tests/sanitized_calls.py
+		$(SANITIZER_FLAGS) python tests/support/sanitized_calls.py
 
 # A stray access may show in torch's kernels, but a race of ours cannot.
 racecheck: SANITIZER_FLAGS = --kernel-name kernel_substring=xent
@@ -57,7 +57,7 @@ synccheck: SANITIZER_FLAGS = --kernel-name kernel_substring=xent --num-cuda-barr
 
 install-test:
 	$(PREPARE) test
-	$(RUN) python -m pytest -q -m install --noconftest tests/test_installs.py $(ARGS)
+	$(RUN) python -m pytest -q -m install --noconftest tests/package/test_installs.py $(ARGS)
 
 cpp-test:
 	$(PREPARE) cpp
@@ -71,7 +71,7 @@ lint:
 	$(RUN) python -m ruff format --check
 	$(RUN) python -m mypy
 	$(RUN) clang-format --dry-run --Werror $(CXX_FILES)
-	ls csrc/core/*.cpp csrc/cpu/*.cpp csrc/cuda/*.cpp tests/cpp/*.cpp | \
+	find csrc/core csrc/cpu csrc/cuda tests/cpp -name '*.cpp' | \
 		$(RUN) xargs -P "$$(nproc)" -I FILE clang-tidy --quiet FILE -- -std=c++17 -Wall -Wextra -Icsrc
 
 clean:

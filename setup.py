@@ -40,7 +40,7 @@ def add_cuda(extension: Extension, toolkit: Path, nvcc_flags: list[str]) -> None
     cpp_extension.CUDA_HOME = str(toolkit)
     if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
         os.environ["TORCH_CUDA_ARCH_LIST"] = DEFAULT_ARCHITECTURES
-    extension.sources += files("cuda/*.cu")
+    extension.sources += files("**/*.cu")
     extension.define_macros.append(("XENT_WITH_CUDA", None))
     # A private runtime, so that the build does not depend on torch's CUDA version.
     extension.library_dirs += [str(toolkit / "lib64"), str(toolkit / "lib")]
@@ -49,7 +49,7 @@ def add_cuda(extension: Extension, toolkit: Path, nvcc_flags: list[str]) -> None
     vars(cpp_extension)["_check_cuda_version"] = lambda *_: None  # it demands torch's own
     # Beside a CPU-only torch, ninja is not told which headers a .cu file reads. It does rebuild
     # when a flag changes.
-    headers = b"".join(Path(name).read_bytes() for name in files("core/*.h", "cuda/*.*h"))
+    headers = b"".join(Path(name).read_bytes() for name in files("core/**/*.h", "cuda/**/*.*h"))
     nvcc_flags.append(f"-DXENT_HEADERS={hashlib.sha256(headers).hexdigest()[:16]}")
 
 
@@ -63,8 +63,8 @@ def make_extension() -> Extension:
         nvcc_flags += ["--Werror=all-warnings", "-Xcompiler=-Wall,-Wextra,-Werror"]
     extension: Extension = cpp_extension.CppExtension(
         "softmax_xent._C",
-        sources=files("*/*.cpp"),
-        depends=files("*/*.h", "*/*.cuh"),
+        sources=files("**/*.cpp"),
+        depends=files("**/*.h", "**/*.cuh"),
         include_dirs=[str(Path("csrc").resolve())],
         extra_compile_args={"cxx": cxx_flags, "nvcc": nvcc_flags},
     )

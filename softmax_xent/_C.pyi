@@ -1,11 +1,63 @@
+from collections.abc import Callable
+
+from torch import Tensor
+
 CUDA_BUILD: str | None
 MAX_CLASSES: int
-ROWS_OF_LARGEST_STATE: int
 MAX_STRIDED_RANK: int
-STATE_DOUBLES: int
-CARRY_VALUES: int
+SLICE_RECORD_VALUES: int
 CACHED_BYTES: int
 
+class Reduction:
+    NONE: int
+    MEAN: int
+    SUM: int
+
+class Function:
+    CROSS_ENTROPY: int
+    LOGSUMEXP: int
+    SOFTMAX: int
+    LOG_SOFTMAX: int
+    SOFTMAX_BACKWARD: int
+    LOG_SOFTMAX_BACKWARD: int
+    BINARY: int
+    HINGE: int
+    COUNT: int
+
+class Pass:
+    LOSS: int
+    LOSS_AND_GRADIENT: int
+    LOSS_AND_GUESS: int
+    GRADIENT: int
+    GRADIENT_UNLESS_GUESSED: int
+
+class Derivative:
+    LOGITS: int
+    TARGET: int
+    WEIGHT_PER_ROW: int
+
+class Settings:
+    def __init__(
+        self,
+        *,
+        function: int,
+        reduction: int = ...,
+        dim: int = ...,
+        ignore_index: int = ...,
+        smoothing: float = ...,
+        logit_scale: float = ...,
+        softcap: float = ...,
+        z_loss: float = ...,
+        from_logits: bool = ...,
+        keeps_stats: bool = ...,
+        margin: float = ...,
+        ignored_target: float = ...,
+    ) -> None: ...
+
+# The keywords are the fields of `Call` in csrc/binding/call.h.
+def run(settings: Settings, which_pass: int, /, **fields: Tensor | int | None) -> None: ...
+def connect(handle_of: Callable[[Tensor], object], run_on_copies: Callable[..., None]) -> None: ...
+def state_doubles(rows: int) -> int: ...
 def has_bad_label() -> bool: ...
 def raise_bad_label(synchronize: bool) -> None: ...
 def instruction_sets() -> list[str]: ...

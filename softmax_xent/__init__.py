@@ -1,25 +1,27 @@
 """Fused softmax cross-entropy for PyTorch."""
 
 import importlib as _importlib
-from types import ModuleType as _ModuleType
+import typing as _typing
 
-from softmax_xent import _require_extension, compat  # noqa: F401
-from softmax_xent._functional import check_labels, cross_entropy, loss_and_grad
+from softmax_xent import _require_extension  # noqa: F401
+
+# isort: split
+from softmax_xent import _legacy, compat  # noqa: F401
+from softmax_xent._cross_entropy.functional import check_labels, cross_entropy, loss_and_grad
+from softmax_xent._cross_entropy.module import CrossEntropyLoss
 from softmax_xent._linear.functional import linear_cross_entropy
-from softmax_xent._modules import (
-    BCEWithLogitsLoss,
-    CrossEntropyLoss,
-    HingeLoss,
-    LinearCrossEntropyLoss,
-)
+from softmax_xent._linear.module import LinearCrossEntropyLoss
 from softmax_xent._pointwise.functional import binary_cross_entropy_with_logits, hinge_loss
-from softmax_xent._softmax import log_softmax, logsumexp, softmax
+from softmax_xent._pointwise.module import BCEWithLogitsLoss, HingeLoss
+from softmax_xent._softmax.functional import log_softmax, logsumexp, softmax
+from softmax_xent._stats import RowStats
 
 __all__ = [
     "BCEWithLogitsLoss",
     "CrossEntropyLoss",
     "HingeLoss",
     "LinearCrossEntropyLoss",
+    "RowStats",
     "binary_cross_entropy_with_logits",
     "check_labels",
     "compat",
@@ -33,9 +35,18 @@ __all__ = [
 ]
 __version__ = "0.3.0"
 
+# Pickles then name the public path, which leaves the private modules free to move. RowStats keeps
+# its module, since `torch.load` allows a class by the name that older files have for it.
+for _name in set(__all__) - {"RowStats", "compat"}:
+    globals()[_name].__module__ = __name__
 
-def __getattr__(name: str) -> _ModuleType:
-    # These load torch's compiler, which takes a second.
-    if name in ("distributed", "hf"):
-        return _importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if _typing.TYPE_CHECKING:
+    from softmax_xent import distributed as distributed
+    from softmax_xent import hf as hf
+else:
+
+    def __getattr__(name: str) -> object:
+        # These are imported on first use, since they load torch's compiler, which is slow.
+        if name in ("distributed", "hf"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 import softmax_xent
-from softmax_xent import _C, _reference
-from softmax_xent._options import MEAN, Options
+from softmax_xent import _C
+from softmax_xent._cross_entropy import reference
+from softmax_xent._cross_entropy.options import Options
+from softmax_xent._runtime.rows import MEAN
 
 # Long rows, short rows and an inner class axis, which each take another kernel.
 _SHAPES = [(8, 50257), (300, 10), (2, 19, 33, 17)]
@@ -35,10 +37,10 @@ def _labels_for(logits: Tensor) -> Tensor:
 def _agrees(logits: Tensor, target: Tensor) -> bool:
     wide = logits.detach().double().requires_grad_()
     options = Options(1, -100, 0.0, MEAN, True, wide.dtype)
-    (exact,) = _reference.results(wide, target, None, None, None, options)
+    (exact,) = reference.cross_entropy(options, wide, target, None, None, None)
     loss = softmax_xent.cross_entropy(logits.requires_grad_(), target)
     (grad,), (exact_grad,) = torch.autograd.grad(loss, logits), torch.autograd.grad(exact, wide)
-    # Relative for each element: most probabilities are below any sensible absolute tolerance.
+    # The tolerance is relative to each element, since most probabilities are tiny.
     info = torch.finfo(logits.dtype)
     cancelled = wide.softmax(1) * logits.shape[1] / logits.numel()
     allowed = info.eps * (exact_grad.abs() + info.tiny) + 1e-5 * (2 * cancelled + exact_grad.abs())

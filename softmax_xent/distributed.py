@@ -1,22 +1,58 @@
-"""The losses for classes that are sharded over the ranks of a process group."""
+"""Losses whose classes are sharded over the ranks of a process group (vocabulary parallelism)."""
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from softmax_xent import _agreement, _checks, _routing, _shard, _sharded, _stats, _storage
-from softmax_xent._linear import autograd as _autograd
-from softmax_xent._linear import call as _call
+from softmax_xent import _stats
+from softmax_xent._cross_entropy import checks as _loss_checks
+from softmax_xent._cross_entropy.functional import SharedKeywords as _SharedKeywords
+from softmax_xent._linear import checks as _linear_checks
 from softmax_xent._linear import functional as _linear
+from softmax_xent._linear import options as _options
+from softmax_xent._parallel import agreement as _agreement
+from softmax_xent._parallel import op as _op
+from softmax_xent._parallel import shard as _shard
+from softmax_xent._runtime import checks as _checks
+from softmax_xent._runtime import paths as _paths
+from softmax_xent._runtime import storage as _storage
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 __all__ = ["cross_entropy", "linear_cross_entropy"]
 
 _LINEAR_SIGNATURE = inspect.signature(_linear.linear_cross_entropy)
 
 
+class _Keywords(_SharedKeywords, total=False):
+    dim: int
+    weight: Tensor | None
+    ignore_index: int
+    reduction: str
+    label_smoothing: float
+    from_logits: bool
+    inplace_backward: bool
+
+
+@overload
+def cross_entropy(
+    input: Tensor, target: Tensor, *, num_classes: int, class_offset: int | None = ...,
+    group: Any = ..., return_stats: Literal[False] = ..., **keywords: "Unpack[_Keywords]",
+) -> Tensor: ...  # fmt: skip
+@overload
+def cross_entropy(
+    input: Tensor, target: Tensor, *, num_classes: int, class_offset: int | None = ...,
+    group: Any = ..., return_stats: Literal[True], **keywords: "Unpack[_Keywords]",
+) -> tuple[Tensor, _stats.RowStats]: ...  # fmt: skip
+@overload
+def cross_entropy(
+    input: Tensor, target: Tensor, *, num_classes: int, class_offset: int | None = ...,
+    group: Any = ..., return_stats: bool, **keywords: "Unpack[_Keywords]",
+) -> Any: ...  # fmt: skip
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def cross_entropy(
     input: Tensor,
@@ -40,15 +76,30 @@ def cross_entropy(
     inplace_backward: bool = False,
     return_stats: bool = False,
 ) -> Any:
-    """`softmax_xent.cross_entropy` of logits of which each rank holds a slice of the classes.
+    """Computes the cross-entropy of logits of which each rank holds a slice of the classes.
 
-    Labels and `weight` are whole on every rank, and probability targets are sliced like `input`.
-    Every rank gets the whole loss, and the gradient of its slice.
+    Every rank of `group` must make the same call. The ranks exchange a few numbers for each row,
+    and never the logits.
 
     Args:
-        num_classes: Over all ranks.
-        class_offset: This rank's first class. By default where `torch.chunk` puts it.
-        group: The ranks that share the classes. By default all.
+        input: This rank's logits, with its slice of the classes on the axis `dim`.
+        target: Labels in [0, num_classes), the same on every rank. Or probabilities, sliced like
+            `input`.
+        num_classes: The number of classes over all ranks.
+        class_offset: This rank's first class. The default is where `torch.chunk` puts it.
+        group: The process group that shares the classes. The default is all ranks.
+        dim: The class axis. Unlike in `softmax_xent.cross_entropy`, the default is the last.
+        weight: A weight for each of the `num_classes` classes, the same on every rank.
+
+    The other arguments are those of `softmax_xent.cross_entropy`.
+
+    Returns:
+        The whole loss on every rank, or with `return_stats` the pair of it and a `RowStats`.
+        Backward gives each rank the gradient of its own slice.
+
+    Raises:
+        ValueError: The ranks disagree on the call, or another rank has refused its arguments. A
+            label out of range gives a warning and a NaN loss instead of an error.
     """
 
     def check() -> tuple[tuple[Any, ...], _agreement.Call]:
@@ -57,18 +108,14 @@ def cross_entropy(
         axis = _checks.class_axis(axis, input.dim())
         shard = _shard.Shard.of(input.shape[axis], num_classes, class_offset, group)
         whole, whole_target = shard.stand_ins(input, target, axis)
-        options = _checks.check_facts(*_checks.gather_facts(
-            whole, whole_target, weight, normalizer,
-            ignore_index, reduction, label_smoothing, axis, from_logits, loss_dtype,
-            logit_scale, softcap, z_loss, return_stats,
-        ))  # fmt: skip
+        options, divisor, weights = _loss_checks.check_arguments(
+            whole, whole_target, weight, normalizer, sample_weight,
+            ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing,
+            dim=axis, logit_scale=logit_scale, softcap=softcap, z_loss=z_loss,
+            loss_dtype=loss_dtype, from_logits=from_logits, return_stats=return_stats,
+            inplace_backward=inplace_backward,
+        )  # fmt: skip
         _storage.check(target=target, weight=weight)
-        _checks.check_flags(inplace_backward=inplace_backward)
-        divisor = weights = None
-        if normalizer is not None:
-            divisor = _checks.check_number("normalizer", normalizer, input)
-        if sample_weight is not None:
-            weights = _checks.check_sample_weight(sample_weight, input, axis)
         _check_plain(input, target, weight, divisor, weights)
         call = _agreement.Call(shard, input, target, weight, options)
         return (shard, whole, options, divisor, weights), call
@@ -77,12 +124,30 @@ def cross_entropy(
 
     def run(target: Tensor) -> Sequence[Tensor]:
         tensors = input, target, weight, divisor, weights
-        return _sharded.results(*tensors, options, inplace_backward, shard)
+        return _op.sharded_cross_entropy_op.run_eager((options, shard), tensors)
 
-    own_target = _checks.target_of_lone_row(target) if input.dim() == 1 else target
-    return _stats.present(_shard.warning_of_bad_labels(run, whole, own_target, options))
+    own_target = _loss_checks.target_of_lone_row(target) if input.dim() == 1 else target
+    return _stats.with_stats(_shard.warning_of_bad_labels(run, whole, own_target, options))
 
 
+@overload
+def linear_cross_entropy(
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int,
+    class_offset: int | None = ..., group: Any = ...,
+    return_stats: Literal[False] = ..., **keywords: "Unpack[_linear.LinearKeywords]",
+) -> Tensor: ...  # fmt: skip
+@overload
+def linear_cross_entropy(
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int,
+    class_offset: int | None = ..., group: Any = ...,
+    return_stats: Literal[True], **keywords: "Unpack[_linear.LinearKeywords]",
+) -> tuple[Tensor, _stats.RowStats]: ...  # fmt: skip
+@overload
+def linear_cross_entropy(
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int,
+    class_offset: int | None = ..., group: Any = ...,
+    return_stats: bool, **keywords: "Unpack[_linear.LinearKeywords]",
+) -> Any: ...  # fmt: skip
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def linear_cross_entropy(
     input: Tensor,
@@ -94,37 +159,54 @@ def linear_cross_entropy(
     group: Any = None,
     **options: Any,
 ) -> Any:
-    """`softmax_xent.linear_cross_entropy`, with its `options`, where each rank holds a slice of the
-    classes of `linear_weight` and `linear_bias`. See `cross_entropy` for the other arguments.
+    """Computes the loss of a linear layer of which each rank holds a slice of the classes.
 
-    `input` is whole on every rank, and so is its gradient.
+    Every rank of `group` must make the same call. No rank ever holds all of its own logits.
+
+    Args:
+        input: The hidden states, of shape (..., H), the same on every rank.
+        linear_weight: This rank's rows of the weight. A `linear_bias` is sliced in the same way.
+        target: Labels in [0, num_classes), the same on every rank. Or this rank's slice of the
+            probabilities.
+        num_classes: The number of classes over all ranks.
+        class_offset: This rank's first class. The default is where `torch.chunk` puts it.
+        group: The process group that shares the classes. The default is all ranks.
+        **options: The keywords of `softmax_xent.linear_cross_entropy`.
+
+    Returns:
+        The whole loss on every rank, or with `return_stats` the pair of it and a `RowStats`.
+        Backward gives each rank the whole gradient of `input`, and that of its own weights.
+
+    Raises:
+        ValueError: The ranks disagree on the call, or another rank has refused its arguments. A
+            label out of range gives a warning and a NaN loss instead of an error.
     """
 
-    def check() -> tuple[tuple[_call.Operands, _call.Settings], _agreement.Call]:
+    def check() -> tuple[tuple[_options.Operands, _options.Settings], _agreement.Call]:
         call = _LINEAR_SIGNATURE.bind(input, linear_weight, target, **options)
         call.apply_defaults()
         del call.arguments["options"]
-        operands, settings = _linear.check(
+        operands, settings = _linear_checks.check_arguments(
             **call.arguments,
             shard_of=lambda classes: _shard.Shard.of(classes, num_classes, class_offset, group),
         )
         _check_plain(*operands)
-        return (operands, settings), _autograd.check_sharded(operands, settings)
+        return (operands, settings), _op.describe_linear_call(operands, settings)
 
     operands, settings = _agreement.check_on_all_ranks(check, group, input)
 
     def run(target: Tensor) -> Sequence[Tensor]:
-        return _autograd.eager(operands._replace(target=target), settings)
+        return _op.sharded_linear_op.run_eager(settings, operands._replace(target=target))
 
-    whole = _call.whole_logits_like(operands, settings)
-    return _stats.present(
+    whole = _options.whole_logits_like(operands, settings)
+    return _stats.with_stats(
         _shard.warning_of_bad_labels(run, whole, operands.target, settings.options)
     )
 
 
 def _check_plain(input: Tensor, *others: Tensor | None) -> None:
-    if not _routing.suits_kernels(input, (input, *others), tracing=False):
+    if _paths.choose(input, (input, *others)) is not _paths.EAGER:
         raise NotImplementedError(
-            "input and the other tensors must be plain CPU or CUDA tensors, outside torch.func and "
-            "forward mode. A DTensor goes to the functions of softmax_xent itself"
+            "input and the other tensors must be plain CPU or CUDA tensors, outside torch.func, "
+            "forward mode and tracing. A DTensor goes to the functions of softmax_xent itself"
         )

@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from softmax_xent import _checks
+from softmax_xent._cross_entropy.checks import check_loss_constants as _check_loss_constants
+from softmax_xent._runtime.checks import check_flags as _check_flags
 from softmax_xent._transformers import patch as _patch
 
 # Pickled models name these five as attributes of this module.
@@ -22,19 +23,29 @@ _Model = TypeVar("_Model", bound=nn.Module)
 def patch(
     model: _Model, *, skip_logits: bool = True, label_smoothing: float = 0.0, z_loss: float = 0.0
 ) -> _Model:
-    """Replaces the loss of this one model, which may be wrapped by PEFT, DDP or `torch.compile`.
+    """Makes a transformers language model compute its loss with this package, in place.
 
-    Warns if the model would not use it.
+    It changes only this one instance, and warns if the model would not use the new loss.
 
     Args:
-        skip_logits: In training with labels, makes no logits where the head allows it. The
-            output's `logits` is then None.
+        model: A transformers model. It may be wrapped by PEFT, DDP or `torch.compile`.
+        skip_logits: In training with labels, fuses the head with the loss and makes no logits,
+            where the head allows it. The output's `logits` is then None.
+        label_smoothing: The share of each label that is spread evenly over all classes.
+        z_loss: Adds z_loss·logsumexp(logits)² to each token's loss.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        TypeError: `model` neither is nor holds a transformers model.
+        ImportError: transformers is not installed.
     """
     inner = _transformer_in(model)
     from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
-    _checks.check_flags(skip_logits=skip_logits)
-    options = _checks.check_loss_constants(label_smoothing, z_loss)
+    _check_flags(skip_logits=skip_logits)
+    options = _check_loss_constants(label_smoothing, z_loss)
     unpatch(inner)
     own_loss = inner.loss_function
     if not _names_its_loss_function(type(inner)):
@@ -48,7 +59,11 @@ def patch(
 
 
 def unpatch(model: _Model) -> _Model:
-    """Undoes `patch`. It does nothing to a model that is not patched."""
+    """Gives `model` its own loss back, in place, and returns it. An unpatched model stays as it is.
+
+    Raises:
+        TypeError: `model` neither is nor holds a transformers model.
+    """
     _patch.remove(_transformer_in(model))
     return model
 

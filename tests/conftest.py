@@ -1,49 +1,20 @@
 """Every test that takes `device` runs under each CPU instruction set and each CUDA plan."""
 
 import contextlib
+import weakref
 
 import pytest
 import torch
 from linear_oracle import CUTS, cut_into
+from oracle import guesses_made, without_a_guess
+from plans import PLANS, SOFTMAX_PLANS
 from ranks import Ranks
 
 import softmax_xent
-from softmax_xent import _C, _guess
-from softmax_xent._linear import lift
+from softmax_xent import _C
+from softmax_xent._linear import prescale
+from softmax_xent._runtime import guess
 
-# A plan that a problem does not allow falls back to the planner's own.
-PLANS = {
-    "planned": {},
-    "before_hopper": {"before_hopper": True},
-    "as_if_large": {"as_if_large": True},
-    "staged_part_of_warp": {"kernel": "staged", "lanes": 4, "threads": 32, "cluster": 1},
-    "staged_warp": {"kernel": "staged", "lanes": 32, "threads": 64, "cluster": 1},
-    "staged_block": {"kernel": "staged", "lanes": 512, "cluster": 1, "max_clusters": 3},
-    "staged_pair": {"kernel": "staged", "lanes": 64, "cluster": 2, "as_if_large": True},
-    "staged_cluster": {"kernel": "staged", "lanes": 256, "cluster": 8, "max_clusters": 2},
-    "streamed_part_of_warp": {"kernel": "streamed", "lanes": 16, "cluster": 1, "max_clusters": 2},
-    "streamed_block": {"kernel": "streamed", "lanes": 1024, "cluster": 1},
-    "streamed_cluster": {"kernel": "streamed", "lanes": 32, "cluster": 4, "max_clusters": 5},
-    "tiled_thread": {"kernel": "tiled", "lanes": 1, "threads": 32, "tile_rows": 64},
-    "tiled_lanes": {
-        "kernel": "tiled",
-        "lanes": 8,
-        "threads": 64,
-        "tile_rows": 16,
-        "max_clusters": 3,
-    },
-    "held_part_of_warp": {"kernel": "held", "lanes": 8, "threads": 64, "cluster": 1},
-    "held_warps": {"kernel": "held", "lanes": 128, "threads": 256, "cluster": 1},
-    "held_packs": {"kernel": "held", "lanes": 32, "threads": 64, "cluster": 2},
-    "held_cluster": {"kernel": "held", "lanes": 512, "threads": 512, "cluster": 4},
-    "strided_lanes": {"kernel": "strided", "lanes": 16, "cluster": 1, "max_clusters": 2},
-    "strided_cluster": {"kernel": "strided", "lanes": 32, "threads": 128, "cluster": 4},
-}
-SOFTMAX_PLANS = {name: plan for name, plan in PLANS.items() if not name.startswith("held")} | {
-    "brief_part_of_warp": {"kernel": "brief", "lanes": 8, "threads": 64},
-    "brief_warp": {"kernel": "brief", "lanes": 32, "threads": 32},
-    "brief_block": {"kernel": "brief", "lanes": 512},
-}
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -92,15 +63,15 @@ def on(request):
 
 
 @pytest.fixture(params=["two_passes", "guessing"])
-def either_way(request, monkeypatch):
-    if request.param == "two_passes":
-        monkeypatch.setattr(_guess, "reserve", lambda input: None)
+def either_way(request):
+    with without_a_guess() if request.param == "two_passes" else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(params=CUTS)
 def cut(request, monkeypatch):
-    """Each way to walk a small linear layer's logits, early gradients of halves among them."""
-    monkeypatch.setattr(lift, "fewest_classes", lambda dtype: 0)
+    """Each way to walk a small linear layer's logits, 16-bit gradients in forward among them."""
+    monkeypatch.setattr(prescale, "fewest_classes", lambda dtype: 0)
     with cut_into(*CUTS[request.param]):
         yield
 
@@ -113,13 +84,20 @@ def ranks(request, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _clean_slate():
+def _clean_slate(monkeypatch):
+    def reserve_and_note(input, reserve=guess.reserve):
+        made = reserve(input)
+        guesses_made.append(weakref.ref(made))
+        return made
+
+    monkeypatch.setattr(guess, "reserve", reserve_and_note)
     torch.manual_seed(0)
     # This fills every new tensor with NaN, so an element that no kernel wrote cannot pass.
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     _C.force_plan()
     _C.force_instruction_set()
-    _guess._latest.clear()
+    guess._holders.clear()
+    guesses_made.clear()
     with contextlib.suppress(IndexError):
         softmax_xent.check_labels()

@@ -1,12 +1,12 @@
-// What tests and tuning runs may force. It holds for the whole process, since autograd runs
-// backward on threads of its own.
+// The choices that tests and tuning runs may force. They hold for the whole process and not for one
+// thread, since autograd runs backward on threads of its own.
 #pragma once
 
 #include <mutex>
 #include <optional>
 
 #include "cpu/run.h"
-#include "cuda/plan.h"
+#include "cuda/host/planner.h"
 
 namespace xent::binding {
 

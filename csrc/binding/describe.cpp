@@ -14,8 +14,13 @@ using torch::headeronly::ScalarType;
 
 void require(bool condition, const char* argument) {
   if (condition) return;
-  throw std::invalid_argument(std::string("softmax_xent: an operator's ") + argument +
+  throw std::invalid_argument(std::string("softmax_xent: a kernel's ") + argument +
                               " has the wrong shape, dtype or device");
+}
+
+const Tensor& given(const std::optional<Tensor>& tensor, const char* name) {
+  require(tensor.has_value(), name);
+  return *tensor;
 }
 
 // FSDP frees a tensor by resizing its storage, which leaves the sizes and strides as they were.
@@ -55,13 +60,14 @@ DType dtype_of(const Tensor& tensor, const char* name) {
   }
 }
 
-// Asking for a pointer to write through would copy a copy-on-write tensor, so only outputs do.
+// Only outputs ask for a mutable pointer, since asking copies a copy-on-write tensor.
 AnyArray array_of(const Tensor& tensor, const char* name, bool written) {
   const DType dtype = dtype_of(tensor, name);
   require_storage(tensor, name, dtype);
   return {written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr()), dtype};
 }
 
+// Collects the strides of every tensor of a call along the input's row axes.
 class Describer {
  public:
   // Without a class axis, each element is a row.
@@ -93,7 +99,7 @@ class Describer {
     return array_of(tensor, name, written);
   }
 
-  // Of the input's shape.
+  // Describes a tensor with the input's shape, and notes its strides in `field`.
   Operand per_class(const Tensor& tensor, const char* name, int64_t Offsets::* field,
                     bool written = false) {
     const auto sizes = tensor.sizes();
@@ -110,7 +116,7 @@ class Describer {
     return operand;
   }
 
-  // Of the input's shape without its class axis.
+  // Describes a tensor with one value for each row: the input's shape without its class axis.
   AnyArray per_row(const Tensor& tensor, const char* name, int64_t Offsets::* field) {
     const auto sizes = tensor.sizes();
     const auto strides = tensor.strides();
@@ -122,7 +128,7 @@ class Describer {
     return array(tensor, name, false);
   }
 
-  // A number on the CPU may stand beside tensors on a GPU.
+  // Describes a tensor of one element, which may be on the CPU while the others are on a GPU.
   Number number(const Tensor& tensor, const char* name) const {
     require(tensor.numel() == 1 && is_floating(dtype_of(tensor, name)), name);
     if (!tensor.is_cpu()) return {array(tensor, name, false)};
@@ -187,7 +193,7 @@ void describe_upstream(const Tensor& upstream, Describer& describer, Problem& pr
 }
 
 void describe_state(const Tensor& tensor, const Describer& describer, Problem& problem) {
-  // A plain backward pass reads only the mean's factor, which comes first.
+  // A pass of kGradient reads only the mean's factor, which is the state's first value.
   const int64_t factors = problem.reduction == Reduction::kMean ? 1 : 0;
   const int64_t room = problem.pass == Pass::kGradient ? factors : state_doubles(problem.rows);
   const AnyArray state = describer.flat(tensor, "state", room, true);
@@ -195,112 +201,145 @@ void describe_state(const Tensor& tensor, const Describer& describer, Problem& p
   problem.state = state.as<State>();
 }
 
-void describe_rows(const RowTensors& tensors, const Describer& describer, Problem& problem) {
-  const auto data = [&](const Tensor* tensor, const char* name, bool written, DType dtype,
-                        int64_t each = 1) -> void* {
-    if (tensor == nullptr) return nullptr;
-    const AnyArray array = describer.flat(*tensor, name, problem.rows * each, written);
+void describe_rows(const Call& call, const Describer& describer, Problem& problem) {
+  const auto data = [&](const std::optional<Tensor>& tensor, const char* name, bool written,
+                        DType dtype, int64_t per_row = 1) -> void* {
+    if (!tensor) return nullptr;
+    const AnyArray array = describer.flat(*tensor, name, problem.rows * per_row, written);
     require(array.dtype == dtype, name);
     return array.data;
   };
   const DType wide = accumulator_of(problem.logits.dtype);
-  const bool has_stats = tensors.argmax != nullptr;
-  require(has_stats == (tensors.logsumexp != nullptr) && has_stats == (tensors.entropy != nullptr),
+  const bool has_stats = call.argmax.has_value();
+  require(has_stats == call.logsumexp.has_value() && has_stats == call.entropy.has_value(),
           "argmax");
-  problem.extras.rows = {
-      data(tensors.sample_weight, "sample_weight", false, wide),
-      data(tensors.logsumexp_upstream, "logsumexp_upstream", false, wide),
-      data(tensors.entropy_upstream, "entropy_upstream", false, wide),
-      data(tensors.bare_loss, "bare_loss", true, wide),
-      data(tensors.logsumexp, "logsumexp", true, wide),
-      data(tensors.entropy, "entropy", true, wide),
-      static_cast<int64_t*>(data(tensors.argmax, "argmax", true, DType::kInt64))};
-  problem.extras.carries = data(tensors.carries, "carries", true, wide, kCarryValues);
-  if (tensors.other_carries != nullptr && problem.rows > 0) {
-    const int64_t slices = tensors.other_carries->numel() / (problem.rows * kCarryValues);
-    problem.extras.other_slices = static_cast<int32_t>(slices);
-    problem.extras.other_carries =
-        data(tensors.other_carries, "other_carries", false, wide, slices * kCarryValues);
+  Extras& extras = problem.extras;
+  extras.rows = {data(call.sample_weight, "sample_weight", false, wide),
+                 data(call.logsumexp_upstream, "logsumexp_upstream", false, wide),
+                 data(call.entropy_upstream, "entropy_upstream", false, wide),
+                 data(call.bare_loss, "bare_loss", true, wide),
+                 data(call.logsumexp, "logsumexp", true, wide),
+                 data(call.entropy, "entropy", true, wide),
+                 static_cast<int64_t*>(data(call.argmax, "argmax", true, DType::kInt64))};
+  extras.slice_records = data(call.slice_records, "slice_records", true, wide, kSliceRecordValues);
+  if (call.other_slice_records && problem.rows > 0) {
+    const int64_t slices = call.other_slice_records->numel() / (problem.rows * kSliceRecordValues);
+    extras.other_slices = static_cast<int32_t>(slices);
+    extras.other_slice_records = data(call.other_slice_records, "other_slice_records", false, wide,
+                                      slices * kSliceRecordValues);
   }
+}
+
+void describe_cross_entropy(const Settings& settings, const Call& call, Problem& problem) {
+  require(call.first_class >= 0 && call.first_class <= call.all_classes &&
+              call.all_classes <= kMaxClasses,
+          "all_classes");
+  problem.all_classes = static_cast<int32_t>(call.all_classes);
+  problem.extras.first_class = static_cast<int32_t>(call.first_class);
+  problem.derivative = call.derivative;
+  problem.accumulate = call.accumulate;
+  problem.ignore_index = settings.ignore_index;
+  problem.smoothing = settings.smoothing;
+  problem.from_logits = settings.from_logits;
+  problem.extras.set_transform(settings.logit_scale, settings.softcap);
+  problem.extras.z_loss = settings.z_loss;
+  problem.extras.keeps_stats = settings.keeps_stats;
+
+  Describer describer(given(call.input, "input"), settings.dim);
+  describe_logits(*call.input, describer, problem);
+  require(problem.extras.first_class <= problem.all_classes - problem.classes, "first_class");
+  require(!problem.is_slice() || problem.pass == Pass::kLoss || problem.pass == Pass::kGradient,
+          "all_classes");
+  const Tensor& target = given(call.target, "target");
+  problem.target = is_floating(dtype_of(target, "target"))
+                       ? describer.per_class(target, "target", &Offsets::target)
+                       : Operand{describer.per_row(target, "target", &Offsets::target)};
+
+  if (call.weight) {
+    const AnyArray weight = describer.flat(*call.weight, "weight", problem.all_classes, false);
+    require(weight.dtype == accumulator_of(problem.logits.dtype), "weight");
+    problem.weight = weight.data;
+  }
+  problem.has_normalizer = call.normalizer.has_value();
+  if (call.normalizer) problem.normalizer = describer.number(*call.normalizer, "normalizer");
+  if (call.upstream) describe_upstream(*call.upstream, describer, problem);
+  if (call.loss) describe_loss(*call.loss, describer, problem);
+  if (call.output) describe_output(*call.output, describer, problem);
+  describe_state(given(call.state, "state"), describer, problem);
+  describe_rows(call, describer, problem);
+  problem.layout = describer.layout();
+}
+
+// Python has broadcast both weights to the input's shape.
+void describe_pointwise(const Settings& settings, const Call& call, Problem& problem) {
+  Pointwise& pointwise = problem.pointwise;
+  pointwise.margin = settings.margin;
+  pointwise.ignored = settings.ignored_target;
+
+  Describer describer(given(call.input, "input"));
+  describe_logits(*call.input, describer, problem);
+  const Tensor& target = given(call.target, "target");
+  problem.target = Operand{describer.per_row(target, "target", &Offsets::target)};
+  if (call.weight) pointwise.weight = describer.per_row(*call.weight, "weight", &Offsets::upstream);
+  if (call.pos_weight) {
+    pointwise.pos_weight = describer.per_row(*call.pos_weight, "pos_weight", &Offsets::position);
+  }
+  // A mean always gets a normalizer, so that no step counts an integer target as if it were labels.
+  problem.has_normalizer = problem.reduction == Reduction::kMean;
+  problem.normalizer = call.normalizer ? describer.number(*call.normalizer, "normalizer")
+                                       : Number{{}, static_cast<double>(problem.rows)};
+  if (call.upstream) problem.upstream = describer.number(*call.upstream, "upstream");
+
+  require(problem.reduction != Reduction::kNone || problem.pass == Pass::kLoss, "reduction");
+  if (problem.sums_loss()) {
+    describe_loss(*call.loss, describer, problem);
+  } else if (call.loss) {
+    problem.loss = describer.per_class(*call.loss, "loss", &Offsets::output, true);
+  }
+  if (call.output) describe_output(*call.output, describer, problem);
+  describe_state(given(call.state, "state"), describer, problem);
+  problem.layout = describer.layout();
+}
+
+// The value of kLogsumexp is a pass of kLoss. Every other result is an output of kGradient.
+void describe_softmax(const Settings& settings, const Call& call, Problem& problem) {
+  Describer describer(given(call.input, "input"), settings.dim);
+  describe_logits(*call.input, describer, problem);
+  const bool is_logsumexp = problem.function == Function::kLogsumexp;
+  require(problem.pass == Pass::kGradient || (is_logsumexp && problem.pass == Pass::kLoss), "pass");
+  problem.reduction = is_logsumexp ? Reduction::kNone : Reduction::kSum;
+  if (problem.has_dense_target()) {
+    const Tensor& upstream = given(call.upstream, "upstream");
+    problem.target = describer.per_class(upstream, "upstream", &Offsets::target);
+    require(problem.target.dtype == problem.logits.dtype, "upstream");
+  } else if (is_logsumexp && call.upstream) {
+    describe_upstream(*call.upstream, describer, problem);
+  }
+  if (problem.computes_loss()) {
+    describe_loss(*call.loss, describer, problem);
+  } else {
+    describe_output(*call.output, describer, problem);
+  }
+  problem.layout = describer.layout();
 }
 
 }  // namespace
 
-void describe(const Tensors& tensors, int64_t class_axis, Problem& problem) {
-  Describer describer(tensors.input, class_axis);
-  describe_logits(tensors.input, describer, problem);
-  require(problem.extras.first_class <= problem.all_classes - problem.classes, "first_class");
-  require(!problem.is_slice() || problem.pass == Pass::kLoss || problem.pass == Pass::kGradient,
-          "all_classes");
-  problem.target = is_floating(dtype_of(tensors.target, "target"))
-                       ? describer.per_class(tensors.target, "target", &Offsets::target)
-                       : Operand{describer.per_row(tensors.target, "target", &Offsets::target)};
-
-  if (tensors.weight) {
-    const AnyArray weight = describer.flat(*tensors.weight, "weight", problem.all_classes, false);
-    require(weight.dtype == accumulator_of(problem.logits.dtype), "weight");
-    problem.weight = weight.data;
-  }
-  problem.has_normalizer = tensors.normalizer != nullptr;
-  if (tensors.normalizer) problem.normalizer = describer.number(*tensors.normalizer, "normalizer");
-  if (tensors.upstream) describe_upstream(*tensors.upstream, describer, problem);
-  require(problem.computes_loss() == (tensors.loss != nullptr), "loss");
-  if (tensors.loss) describe_loss(*tensors.loss, describer, problem);
-  if (tensors.output) describe_output(*tensors.output, describer, problem);
-  describe_state(tensors.state, describer, problem);
-  describe_rows(tensors.rows, describer, problem);
-  problem.layout = describer.layout();
-}
-
-void describe_points(const Tensors& tensors, const Tensor* pos_weight, Problem& problem) {
-  Describer describer(tensors.input);
-  describe_logits(tensors.input, describer, problem);
-  problem.target = Operand{describer.per_row(tensors.target, "target", &Offsets::target)};
-  if (tensors.weight) {
-    problem.pointwise.weight = describer.per_row(*tensors.weight, "weight", &Offsets::upstream);
-  }
-  if (pos_weight) {
-    problem.pointwise.pos_weight = describer.per_row(*pos_weight, "pos_weight", &Offsets::position);
-  }
-  // With a normalizer, no step mistakes an integer target for labels to be counted.
-  problem.has_normalizer = problem.reduction == Reduction::kMean;
-  problem.normalizer = tensors.normalizer ? describer.number(*tensors.normalizer, "normalizer")
-                                          : Number{{}, static_cast<double>(problem.rows)};
-  if (tensors.upstream) problem.upstream = describer.number(*tensors.upstream, "upstream");
-
-  require(problem.computes_loss() == (tensors.loss != nullptr), "loss");
-  require(problem.reduction != Reduction::kNone || problem.pass == Pass::kLoss, "choices");
-  require(problem.computes_loss() || tensors.output, "output");
-  if (problem.sums_loss()) {
-    describe_loss(*tensors.loss, describer, problem);
-  } else if (tensors.loss) {
-    problem.loss = describer.per_class(*tensors.loss, "loss", &Offsets::output, true);
-  }
-  if (tensors.output) describe_output(*tensors.output, describer, problem);
-  describe_state(tensors.state, describer, problem);
-  problem.layout = describer.layout();
-}
-
-void describe_softmax(const Tensor& input, const Tensor& output, const Tensor* upstream,
-                      int64_t class_axis, Problem& problem) {
-  Describer describer(input, class_axis);
-  describe_logits(input, describer, problem);
-  const bool by_row = problem.function == Function::kLogsumexp;
-  require(by_row || problem.has_dense_target() == (upstream != nullptr), "upstream");
-  problem.pass = by_row && !upstream ? Pass::kLoss : Pass::kGradient;
-  problem.reduction = by_row ? Reduction::kNone : Reduction::kSum;
-  if (problem.has_dense_target()) {
-    problem.target = describer.per_class(*upstream, "upstream", &Offsets::target);
-    require(problem.target.dtype == problem.logits.dtype, "upstream");
-  } else if (upstream) {
-    describe_upstream(*upstream, describer, problem);
-  }
-  if (problem.computes_loss()) {
-    describe_loss(output, describer, problem);
+Problem describe(const Settings& settings, const Call& call) {
+  Problem problem;
+  problem.function = settings.function;
+  problem.reduction = settings.reduction;
+  problem.pass = call.pass;
+  require(problem.computes_loss() == call.loss.has_value(), "loss");
+  require(problem.computes_loss() || call.output, "output");
+  if (problem.function == Function::kCrossEntropy) {
+    describe_cross_entropy(settings, call, problem);
+  } else if (problem.is_pointwise()) {
+    describe_pointwise(settings, call, problem);
   } else {
-    describe_output(output, describer, problem);
+    describe_softmax(settings, call, problem);
   }
-  problem.layout = describer.layout();
+  return problem;
 }
 
 }  // namespace xent::binding

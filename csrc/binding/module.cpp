@@ -1,8 +1,9 @@
-// The Python module: facts about the build, bad-label reports, and the controls that tests use.
-// It binds no torch type, so it does not depend on torch's version.
+// The Python module `_C`. It binds no type of torch's, so one binary serves every version of torch.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cmath>
+#include <map>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -10,15 +11,87 @@
 
 #include "binding/bad_label.h"
 #include "binding/controls.h"
+#include "binding/keywords.h"
+#include "binding/run.h"
 #include "core/problem.h"
 #include "core/slice.h"
 #include "cpu/run.h"
-#include "cuda/run.h"
+#include "cuda/host/run.h"
 
 namespace py = pybind11;
 
 namespace xent::binding {
 namespace {
+
+PyObject* run_on_copies = nullptr;
+
+void connect(py::handle handle_of, py::handle fallback) {
+  set_handle_getter(handle_of);
+  run_on_copies = fallback.inc_ref().ptr();
+}
+
+Settings make_settings(int64_t function, int64_t reduction, int64_t dim, int64_t ignore_index,
+                       double smoothing, double logit_scale, double softcap, double z_loss,
+                       bool from_logits, bool keeps_stats, double margin, double ignored_target) {
+  return {checked_enum("function", function, Function::kCount),
+          checked_enum("reduction", reduction, Reduction::kSum),
+          dim,
+          ignore_index,
+          smoothing,
+          logit_scale,
+          softcap,
+          z_loss,
+          from_logits,
+          keeps_stats,
+          margin,
+          ignored_target};
+}
+
+void run_from_python(const Settings& settings, int64_t pass, const py::kwargs& keywords) {
+  Call call;
+  call.pass = checked_enum("pass", pass, Pass::kGradientUnlessGuessed);
+  if (!read_keywords(keywords, call)) {
+    const py::handle fallback(run_on_copies);
+    fallback(settings, pass, **keywords);
+    return;
+  }
+  const py::gil_scoped_release unlocked;
+  run(settings, call);
+}
+
+// Makes a class of plain ints, which torch.compile can trace and an operator's schema can hold.
+template <class Enum>
+void export_enum(py::module_& module, const char* name, const std::map<const char*, Enum>& values) {
+  py::dict members;
+  for (const auto& [member, value] : values) members[member] = static_cast<int>(value);
+  module.attr(name) = py::module_::import("builtins").attr("type")(name, py::tuple(), members);
+}
+
+void export_enums(py::module_& module) {
+  export_enum<Reduction>(
+      module, "Reduction",
+      {{"NONE", Reduction::kNone}, {"MEAN", Reduction::kMean}, {"SUM", Reduction::kSum}});
+  export_enum<Function>(module, "Function",
+                        {{"CROSS_ENTROPY", Function::kCrossEntropy},
+                         {"LOGSUMEXP", Function::kLogsumexp},
+                         {"SOFTMAX", Function::kSoftmax},
+                         {"LOG_SOFTMAX", Function::kLogSoftmax},
+                         {"SOFTMAX_BACKWARD", Function::kSoftmaxBackward},
+                         {"LOG_SOFTMAX_BACKWARD", Function::kLogSoftmaxBackward},
+                         {"BINARY", Function::kBinary},
+                         {"HINGE", Function::kHinge},
+                         {"COUNT", Function::kCount}});
+  export_enum<Pass>(module, "Pass",
+                    {{"LOSS", Pass::kLoss},
+                     {"LOSS_AND_GRADIENT", Pass::kLossAndGradient},
+                     {"LOSS_AND_GUESS", Pass::kLossAndGuess},
+                     {"GRADIENT", Pass::kGradient},
+                     {"GRADIENT_UNLESS_GUESSED", Pass::kGradientUnlessGuessed}});
+  export_enum<Derivative>(module, "Derivative",
+                          {{"LOGITS", Derivative::kLogits},
+                           {"TARGET", Derivative::kTarget},
+                           {"WEIGHT_PER_ROW", Derivative::kWeightPerRow}});
+}
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
@@ -70,15 +143,26 @@ std::optional<std::string> cuda_build() { return std::nullopt; }
 PYBIND11_MODULE(_C, module) {
   module.attr("CUDA_BUILD") = cuda_build();
   module.attr("MAX_CLASSES") = kMaxClasses;
-  module.attr("ROWS_OF_LARGEST_STATE") = kMaxPartials - kSparePartials;
   module.attr("MAX_STRIDED_RANK") = RowLayout::kMaxRank + 1;
-  module.attr("STATE_DOUBLES") = state_doubles(0);
-  module.attr("CARRY_VALUES") = kCarryValues;
+  module.attr("SLICE_RECORD_VALUES") = kSliceRecordValues;
   module.attr("CACHED_BYTES") = cuda::kCachedBytes;
+
+  export_enums(module);
+
+  py::class_<Settings>(module, "Settings", py::module_local())
+      .def(py::init(&make_settings), py::kw_only(), py::arg("function"), py::arg("reduction") = 0,
+           py::arg("dim") = 0, py::arg("ignore_index") = -100, py::arg("smoothing") = 0.0,
+           py::arg("logit_scale") = 1.0, py::arg("softcap") = 0.0, py::arg("z_loss") = 0.0,
+           py::arg("from_logits") = true, py::arg("keeps_stats") = false, py::arg("margin") = 0.0,
+           py::arg("ignored_target") = NAN);
+  module.def("connect", &connect, py::arg("handle_of"), py::arg("run_on_copies"));
+  module.def("run", &run_from_python);
+  module.def("state_doubles", &state_doubles, py::arg("rows"));
 
   module.def("has_bad_label", &has_bad_label);
   module.def("raise_bad_label", &raise_bad_label, py::arg("synchronize"));
 
+  // For tests and for tuning.
   module.def("instruction_sets", &instruction_sets);
   module.def("force_instruction_set", &force_instruction_set, py::arg("name") = py::none());
   module.def("force_plan", &force_plan, py::kw_only(), py::arg("kernel") = py::none(),

@@ -5,5 +5,4 @@
 #define TORCH_TARGET_VERSION 0x020a000000000000
 
 #include <torch/csrc/stable/accelerator.h>
-#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>

@@ -12,14 +12,14 @@
 
 namespace xent {
 
-// The parts of exp(x) = 2^n·2^f, for x <= 0, with n whole and |f| <= ½. Without a branch, so that
-// several run at once. V is T or a vector of it.
+// Computes exp(x) for x <= 0 as 2^n·2^f, with n an integer and |f| <= ½. It has no branch, so that
+// it vectorises. V is T or a vector of T.
 template <class T>
 struct Exponential {
   using Limits = std::numeric_limits<T>;
   static constexpr T kLog2E = static_cast<T>(1.4426950408889634);
   static constexpr T kLogOfSmallest = sizeof(T) == 4 ? -87 : -708;
-  // Adding this rounds to a whole number, and leaves that number's biased exponent in the low bits.
+  // Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
   static constexpr T kRounder = (uint64_t{3} << (Limits::digits - 2)) + Limits::max_exponent - 1;
 
   // `Bits::to_exponent(v)` moves the low bits of v to the exponent's place.
@@ -30,7 +30,8 @@ struct Exponential {
     return x < kLogOfSmallest ? V{} : result;
   }
 
-  // Polynomials through (0, 1), with relative errors of 9e-8 and 3e-17.
+  // Approximates 2^f by a polynomial that is exactly 1 at 0. The relative error is 9e-8 for float
+  // and 3e-17 for double.
   template <class V>
   static XENT_INLINE V exp2_near_zero(V f) {
     if constexpr (sizeof(T) == 4) {
@@ -46,7 +47,7 @@ struct Exponential {
   }
 };
 
-// A polynomial in x, from its highest coefficient down.
+// Evaluates a polynomial in x, whose coefficients are given from the highest down.
 template <class T, class V, class... Others>
 XENT_INLINE V horner(V x, T highest, Others... others) {
   V sum = highest - V{};
@@ -54,10 +55,11 @@ XENT_INLINE V horner(V x, T highest, Others... others) {
   return sum;
 }
 
-// Beyond this, tanh is as accurate from an exponential.
+// Above this |u|, tanh(u) from an exponential is as accurate as the series.
 constexpr double kTanhSeriesLimit = 0.55;
 
-// Chebyshev fits of (tanh(u)/u − 1)/u² in u², which leave tanh relative errors of 4e-9 and 3e-18.
+// tanh(u) for small u, from a Chebyshev fit of (tanh(u)/u − 1)/u² in u². The relative error is 4e-9
+// for float and 3e-18 for double.
 template <class T, class V>
 XENT_INLINE V tanh_series(V u) {
   const V square = u * u;
@@ -84,19 +86,20 @@ XENT_INLINE V atanh_series(V square) {
   }
 }
 
+// The scalar versions, for the device and the host.
 template <class V>
 struct Math {
   using Scalar = V;
-  using Whole = std::conditional_t<sizeof(V) == 8, int64_t, int32_t>;
+  using Integer = std::conditional_t<sizeof(V) == 8, int64_t, int32_t>;
 
-  // `b`, if `a` is NaN. A GPU has one instruction for floats only.
+  // Returns `b` if `a` is NaN. A GPU has a max instruction for float, but none for double.
   static XENT_INLINE V max(V a, V b) {
     if (sizeof(V) == 4) return std::fmax(a, b);
     return a > b ? a : b;
   }
 
-  static XENT_INLINE Whole bits_of(V x) { return bit_cast<Whole>(x); }
-  static XENT_INLINE V with_bits(Whole bits) { return bit_cast<V>(bits); }
+  static XENT_INLINE Integer bits_of(V x) { return bit_cast<Integer>(x); }
+  static XENT_INLINE V with_bits(Integer bits) { return bit_cast<V>(bits); }
   static XENT_INLINE V multiply_add(V a, V b, V c) { return std::fma(a, b, c); }
 
   static XENT_INLINE V abs(V x) { return std::fabs(x); }
@@ -104,7 +107,7 @@ struct Math {
   static XENT_INLINE V log(V x) { return std::log(x); }
   static XENT_INLINE V log1p(V x) { return std::log1p(x); }
 
-  // For a divisor between 1 and 2^126, to 2 ulp.
+  // Accurate to 2 ulp, for a divisor between 1 and 2^126.
   static XENT_INLINE V divide(V dividend, V divisor) {
 #ifdef __CUDA_ARCH__
     if constexpr (std::is_same_v<V, float>) return __fdividef(dividend, divisor);
@@ -112,7 +115,7 @@ struct Math {
     return dividend / divisor;
   }
 
-  // For the same range, to 1 ulp.
+  // Accurate to 1 ulp, for x between 1 and 2^126.
   static XENT_INLINE V reciprocal(V x) {
 #ifdef __CUDA_ARCH__
     if constexpr (std::is_same_v<V, float>) {
@@ -154,9 +157,8 @@ XENT_INLINE V lowest() {
   return splat<V>(std::is_same_v<typename Math<V>::Scalar, float> ? -FLT_MAX : -DBL_MAX);
 }
 
-// For x from 0 to 1, in a third of log1p's instructions. A float takes a minimax fit with a
-// relative error of 5e-8, and a double 2·atanh(x / (2 + x)), up to the last term within its
-// precision.
+// log1p(x) for x in [0, 1], in a third of the library's instructions. float uses a minimax fit with
+// a relative error of 5e-8, and double the series of 2·atanh(x / (2 + x)).
 template <class V>
 XENT_INLINE V log1p_of_fraction(V x) {
   using T = typename Math<V>::Scalar;
@@ -170,7 +172,7 @@ XENT_INLINE V log1p_of_fraction(V x) {
   }
 }
 
-// A term without mass is absent, even where its value is infinite.
+// Returns sum + mass·value, where a mass of 0 adds nothing even if the value is infinite.
 template <class V>
 XENT_INLINE V add_term(V sum, V mass, V value) {
   return mass == 0 ? sum : sum + mass * value;

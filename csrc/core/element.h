@@ -1,4 +1,4 @@
-// What passes between a walk and a row's formula.
+// The values that pass between a walk and a loss's formula.
 #pragma once
 
 #include <cmath>
@@ -7,16 +7,17 @@
 
 namespace xent {
 
-// One class of one row. Labels leave `target` at 0: their one-hot share enters once a row.
-// Padding, and the label of a row that has none, have a logit and a floor of −inf, and no weight.
+// One class of one row. With labels, `target` stays 0, since the formula adds the label's one-hot
+// mass once a row. Padding has a logit and a floor of −inf, and a weight of 0. So has the label of
+// a row that has none.
 template <class V>
 struct Element {
   V logit;
   V target;
   V weight;
-  V floor;  // added after a cap, which would give a logit of −inf a term
+  V floor;  // 0 or −inf; added after the cap, which makes a logit of −inf finite
 
-  // Unlike +0, adding −0 costs no instruction.
+  // The floor is −0 since adding that, unlike +0, compiles to nothing.
   static XENT_INLINE Element of(V logit) { return {logit, V{}, splat<V>(1), -V{}}; }
 
   template <class Mask>
@@ -25,7 +26,7 @@ struct Element {
   }
 };
 
-// The gradients that arrive for a row's results. The loss's includes the sample weight.
+// The upstream gradients of a row's results. The loss's is already multiplied by the sample weight.
 template <class V>
 struct Upstream {
   V loss;
@@ -37,14 +38,15 @@ struct Upstream {
 template <class V>
 struct Summary {
   V max;
-  V rest;  // the sum of the terms, less 1
-  V log_sum;
-  V mass;
-  V scale;
-  V scale_over_sum;
-  V lift;        // the part of a term's factor that comes through the logsumexp
-  V tilt;        // and through the entropy, for each unit of v above `mean_shift`
-  V mean_shift;  // Σ p·(v − max)
+  V rest;              // the sum of the terms, less 1
+  V log_sum;           // log(1 + rest)
+  V mass;              // Σ q
+  V scale;             // the loss's upstream gradient, times the transform's slope
+  V scale_over_sum;    // scale / (1 + rest)
+  V logsumexp_factor;  // what the logsumexp's gradient adds to each term's factor
+  V entropy_factor;    // what the entropy's gradient adds, for each unit of v − max above
+                       // `mean_shift`
+  V mean_shift;        // Σ p·(v − max)
 };
 
 }  // namespace xent

@@ -1,5 +1,6 @@
-// The upstream gradient is unknown during forward, so forward writes the gradient for the last
-// value seen. A guess decides only whether backward has work left, never what it computes.
+// The guess: forward cannot know the loss's upstream gradient, so it writes the gradient for the
+// last value that a backward pass saw. If the guess is wrong, backward writes the gradient again.
+// So a guess changes the time that backward takes, and never its result.
 #pragma once
 
 #include <cmath>
@@ -11,17 +12,19 @@ namespace xent {
 
 constexpr double kNoGuess = NAN;
 
-// The bits tell 0 from −0, and the values keep a NaN from matching kNoGuess.
+// Compares the bits to tell 0 from −0, and the values so that a NaN never matches kNoGuess.
 XENT_INLINE bool is_right_guess(double guess, double upstream) {
   return guess == upstream && bit_cast<uint64_t>(guess) == bit_cast<uint64_t>(upstream);
 }
 
-// Calls on other streams and threads share a slot. Whatever a torn read gives is just a guess.
+// The last upstream value of similar calls. Streams and threads share a slot without a lock on the
+// GPU, which is safe since a torn read is only a wrong guess.
 struct GuessSlot {
   double last_seen = 1;
   int32_t changes_in_a_row = 0;
 
-  // One change is a loss scaler at work. Two in a row are a value that will keep changing.
+  // Whether guessing is worth it. One change is usual with a loss scaler, but after two in a row
+  // the value will probably keep changing.
   XENT_INLINE bool steady() const { return changes_in_a_row < 2; }
 
   XENT_INLINE void observe(double upstream) {

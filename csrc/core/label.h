@@ -25,6 +25,7 @@ struct Label {
 
   XENT_INLINE bool kept() const { return status == RowStatus::kKept; }
 
+  // Counts the index from the slice's first class. It is -1 if the label is in another slice.
   XENT_INLINE Label within_slice(const Problem& problem) const {
     const int32_t local = index - problem.extras.first_class;
     return {status, local >= 0 && local < problem.classes ? local : -1, weight};
@@ -49,7 +50,7 @@ XENT_INLINE Label<Acc> interpret_label(const Problem& problem, int64_t value) {
   return {kept ? RowStatus::kKept : other, kept ? static_cast<int32_t>(value) : -1, weight};
 }
 
-// Probability targets ignore no row, but a row without classes has nothing to count.
+// The Label of a row with probability targets, which counts unless it has no classes.
 template <class Acc>
 XENT_INLINE Label<Acc> no_label(const Problem& problem) {
   return {problem.all_classes > 0 ? RowStatus::kKept : RowStatus::kIgnored};

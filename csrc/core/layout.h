@@ -7,7 +7,7 @@
 
 namespace xent {
 
-// Counted in elements. The same type holds one axis's strides.
+// One row's offset in each array, in elements. The same type holds one axis's strides.
 struct Offsets {
   int64_t logits = 0;
   int64_t target = 0;
@@ -49,11 +49,12 @@ struct RowLayout {
   int64_t rows_per_step[kMaxRank] = {1};
 };
 
-// Sorts `axes` in place and joins those that every array steps through evenly.
+// Sorts `axes` in place, and merges neighbours that are contiguous with each other in every array.
 // Throws std::invalid_argument when more than kMaxRank remain.
 RowLayout make_row_layout(Axis* axes, int count);
 
-// The same rows in the target's own order, with the axes joined that only other arrays keep apart.
+// Returns the layout for reading the target alone. It merges axes that only the other arrays keep
+// apart.
 RowLayout layout_of_target(RowLayout layout);
 
 }  // namespace xent

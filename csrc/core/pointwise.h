@@ -1,4 +1,5 @@
-// Losses that take each element by itself. Each is a functor from a point to its loss and slope.
+// What the pointwise losses share. A pointwise loss type has one function, `of(point, margin)`,
+// which returns one element's loss and its derivative. The types are in losses/.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -19,48 +20,7 @@ struct PointResult {
   V slope;
 };
 
-// With a = pos_weight·t and b = 1 − t, the loss is −a·log σ(x) − b·log σ(−x). Only exp(−|x|) is
-// taken, so nothing overflows, and a confident logit keeps its tiny loss and slope.
-struct BinaryLoss {
-  template <class V>
-  static XENT_INLINE PointResult<V> of(const Point<V>& point, V /*margin*/) {
-    const V size = Math<V>::abs(point.logit);
-    const V decay = Math<V>::exp(-size, splat<V>(1));
-    const V positive = point.pos_weight * point.target;
-    const V negative = 1 - point.target;
-    const V agreeing = point.logit < 0 ? negative : positive;
-    const V opposing = point.logit < 0 ? positive : negative;
-    const V pull =
-        Math<V>::multiply_add(-agreeing, decay, opposing) * Math<V>::reciprocal(1 + decay);
-    return {add_term((positive + negative) * log1p_of_fraction(decay), opposing, size),
-            point.logit < 0 ? -pull : pull};
-  }
-};
-
-struct HingeLoss {
-  template <class V>
-  static XENT_INLINE PointResult<V> of(const Point<V>& point, V margin) {
-    const V shortfall = Math<V>::multiply_add(-point.logit, point.target, margin);
-    return {shortfall <= 0 ? V{} : shortfall, shortfall <= 0 ? V{} : -point.target};
-  }
-};
-
-// Its sum is the denominator of a mean that ignores some targets.
-struct Count {
-  template <class V>
-  static XENT_INLINE PointResult<V> of(const Point<V>& /*point*/, V /*margin*/) {
-    return {splat<V>(1), V{}};
-  }
-};
-
-// Returns `visit(functor)`.
-template <class Visit>
-inline auto with_pointwise_loss(Function function, const Visit& visit) {
-  if (function == Function::kBinary) return visit(BinaryLoss{});
-  return function == Function::kHinge ? visit(HingeLoss{}) : visit(Count{});
-}
-
-// What all the losses share: weights, ignored targets and the upstream gradient.
+// Applies the weights, the ignored target and the upstream gradient to a pointwise loss.
 template <class Loss, class V>
 class PointwiseFormula {
  public:

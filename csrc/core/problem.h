@@ -15,34 +15,36 @@ constexpr int64_t kMaxClasses = int64_t{1} << 30;
 // The most partial sums that a call keeps. One block adds them up in a few microseconds.
 constexpr int kMaxPartials = 16384;
 
-// Beyond one for each row, since a few long rows are shared out in parts.
+// Room for partial sums beyond one for each row, since several blocks may share a long row.
 constexpr int kSparePartials = 256;
 
-// The values are torch's.
+// The values are those of torch's own enum.
 enum class Reduction : uint8_t { kNone, kMean, kSum };
 
+// Exported programs store these values, so they must never change.
 enum class Function : uint8_t {
-  kCrossEntropy,
-  // softmax.h has the next five. The first three have no target.
-  kLogsumexp,
-  kSoftmax,
-  kLogSoftmax,
-  // The logits are the forward result, and the target is its upstream gradient.
-  kSoftmaxBackward,
-  kLogSoftmaxBackward,
-  // pointwise.h has these. Each element is a row of one class.
-  kBinary,
-  kHinge,
-  kCount,
+  kCrossEntropy = 0,
+  // The softmax family (losses/softmax.h). These three have no target.
+  kLogsumexp = 1,
+  kSoftmax = 2,
+  kLogSoftmax = 3,
+  // For these two, the logits are the forward result and the target is its upstream gradient.
+  kSoftmaxBackward = 4,
+  kLogSoftmaxBackward = 5,
+  // The pointwise losses, for which each element is a row of one class.
+  kBinary = 6,
+  kHinge = 7,
+  kCount = 8,
 };
 
+// What one walk over the rows computes.
 enum class Pass : uint8_t {
   kLoss,
   kLossAndGradient,
-  // Writes the gradient for a guessed upstream value, if there is an output and a steady guess.
-  // The sums are the same whether it does or not.
+  // Also writes the gradient for a guessed upstream value, if there is an output and the guess is
+  // steady. The loss has the same bits either way.
   kLossAndGuess,
-  kGradient,               // after either of the passes that may leave the gradient out
+  kGradient,               // after kLoss or kLossAndGuess
   kGradientUnlessGuessed,  // after kLossAndGuess, into the same output
 };
 
@@ -67,7 +69,7 @@ struct Number {
 
 // What one launch leaves for the next, and the forward pass for the backward.
 struct State {
-  double factor;  // the reduction's: 1 over the mean's denominator
+  double factor;  // 1 over the mean's denominator, or 1 for a sum
   double guess;   // the upstream value that the output was written for; NaN if none
   double scale;   // upstream × factor, for the launch that follows
   bool writes_output;
@@ -77,23 +79,25 @@ XENT_INLINE constexpr int64_t room_for_partials(int64_t rows) {
   return rows + kSparePartials < kMaxPartials ? rows + kSparePartials : kMaxPartials;
 }
 
-// The room at `Problem::state`: the State, then partial sums of the losses and of the weights.
+// The doubles needed at `Problem::state`: the State, then the partial sums of the losses and of the
+// weights.
 constexpr int64_t state_doubles(int64_t rows) {
   return static_cast<int64_t>(sizeof(State) / sizeof(double)) + 2 * room_for_partials(rows);
 }
 
-// Each has an accumulator for each row, in the order of the unreduced loss. Any may be null.
+// Arrays with one value of the accumulator type for each row, in the order of the unreduced loss.
+// Any may be null.
 struct RowArrays {
   const void* sample_weight = nullptr;
   const void* logsumexp_upstream = nullptr;
   const void* entropy_upstream = nullptr;
-  void* bare_loss = nullptr;  // before the sample weight, whose gradient it gives
-  void* logsumexp = nullptr;  // this and the next two come together
+  void* bare_loss = nullptr;  // the loss before the sample weight, for that weight's gradient
+  void* logsumexp = nullptr;  // the three stats are all given, or none
   void* entropy = nullptr;
   int64_t* argmax = nullptr;
 };
 
-// What a plain call leaves as it is.
+// The options that most calls leave at their defaults.
 struct Extras {
   double logit_scale = 1;
   // The softmax takes z = rate·v, where v is x, or under a cap tanh(steepness·x / 2).
@@ -101,16 +105,16 @@ struct Extras {
   double steepness = 0;
   double z_loss = 0;
   bool capped = false;
-  bool keeps_stats = false;  // a guess and its backward pass agree on it, to share a kernel
+  bool keeps_stats = false;  // the same in forward and backward, so that both take one kernel
   RowArrays rows;
 
-  // For a slice of the classes (see slice.h).
+  // These four are for a slice of the classes (see slice.h).
   int32_t first_class = 0;
   int32_t other_slices = 0;
-  const void* other_carries = nullptr;  // every row's of one other slice, then of the next
-  void* carries = nullptr;              // may be the same
+  const void* other_slice_records = nullptr;  // indexed by [slice][row]
+  void* slice_records = nullptr;              // this slice's; may alias the others
 
-  // A `softcap` of 0 is none.
+  // A `softcap` of 0 means no cap.
   void set_transform(double scale, double softcap) {
     logit_scale = scale;
     capped = softcap > 0;
@@ -119,8 +123,8 @@ struct Extras {
   }
 };
 
-// What only a pointwise loss has. It has no use for a row's upstream gradient or position, so those
-// Offsets place the two arrays. An unreduced loss lies as the output would.
+// The options of a pointwise loss. It needs no row's upstream gradient or position, so its two
+// weights borrow those fields of Offsets. An unreduced loss uses Offsets::output.
 struct Pointwise {
   AnyArray weight;      // at Offsets::upstream
   AnyArray pos_weight;  // at Offsets::position
@@ -131,10 +135,10 @@ struct Pointwise {
 struct Problem {
   int64_t rows = 0;
   int32_t classes = 0;
-  int32_t all_classes = 0;  // more than `classes` in a slice; labels and weights go by these
+  int32_t all_classes = 0;  // more than `classes` in a slice; labels and weights count these
 
   Operand logits;
-  Operand target;                // of cross-entropy: labels if it is integer, else probabilities
+  Operand target;                // labels if it is an integer type, else probabilities
   const void* weight = nullptr;  // contiguous, in the logits' accumulator type
   Number upstream;
   Number normalizer;
@@ -153,7 +157,7 @@ struct Problem {
   bool accumulate = false;
   Function function = Function::kCrossEntropy;
 
-  // Last, since most of their fields are seldom read.
+  // These come last, since kernels seldom read most of their fields.
   RowLayout layout;
   Extras extras;
   Pointwise pointwise;
@@ -163,8 +167,11 @@ struct Problem {
     return function == Function::kCrossEntropy ? !has_labels()
                                                : function >= Function::kSoftmaxBackward;
   }
-  XENT_INLINE bool is_slice() const { return all_classes > classes || extras.carries != nullptr; }
+  XENT_INLINE bool is_slice() const {
+    return all_classes > classes || extras.slice_records != nullptr;
+  }
   XENT_INLINE bool has_labels() const { return !is_floating(target.dtype); }
+  // Whether the labels are int64 and lie along one axis, so that a row's is one load.
   XENT_INLINE bool has_plain_labels() const {
     return layout.rank == 1 && target.dtype == DType::kInt64;
   }

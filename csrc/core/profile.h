@@ -1,9 +1,11 @@
-// The closed list of per-element work that kernels are compiled for.
-// Whatever costs once a row is a run-time value, which only the plainest go without.
+// A profile names the loss type that a problem's kernel is compiled for. Options that cost
+// something for each element need a profile of their own. Options that cost something once a row
+// are run-time values, in every profile but the plainest.
 #pragma once
 
 #include <cstdint>
 
+#include "core/loss.h"
 #include "core/problem.h"
 
 namespace xent {
@@ -12,19 +14,19 @@ enum class Profile : uint8_t {
   kSoftmax,           // no target
   kSoftmaxBackward,   // an upstream gradient in the target's place
   kLabel,             // all of a row's target mass lies on its label
-  kScaled,            // and a logit scale, z-loss and sample weights
-  kCapped,            // kScaled under a small softcap, on halves
+  kScaled,            // kLabel with a logit scale, z-loss and sample weights
+  kCapped,            // kScaled under a small softcap, on 16-bit floats
   kStats,             // kScaled with the entropy and the argmax
-  kOnlySmoothed,      // kLabel with an equal share of the mass on every class
-  kSmoothed,          // kScaled with that share
-  kSmoothedWeighted,  // or a share that follows the class weights
+  kOnlySmoothed,      // kLabel with label smoothing
+  kSmoothed,          // kScaled with label smoothing
+  kSmoothedWeighted,  // kSmoothed with class weights
   kDense,             // probability targets, in the logits' type or its accumulator's
   kFull,              // any mix of the above, decided at run time
-  kGeneral,           // and any type of target, any derivative, and probabilities as the input
+  kGeneral,           // kFull with any target type, any derivative, or probabilities as input
 };
 
-// Without its series, tanh is off by up to 2^-24 near 0. Up to this cap, that moves z by at most
-// two float32 ulps of a z of 16.
+// The largest cap for kCapped, whose tanh has no series and is off by up to 2^-24 near 0. Up to
+// this cap, that moves z by at most two float32 ulps of a z of 16.
 constexpr double kLargestQuickCap = 64;
 
 XENT_INLINE constexpr bool is_softmax(Profile profile) { return profile < Profile::kLabel; }
@@ -45,41 +47,7 @@ XENT_INLINE constexpr bool spreads_mass(Profile profile) {
   return profile >= Profile::kOnlySmoothed;
 }
 
-XENT_INLINE constexpr bool may_read_weights(Profile profile) {
-  return profile >= Profile::kSmoothedWeighted;
-}
-
-XENT_INLINE constexpr bool may_read_targets(Profile profile) {
-  return profile >= Profile::kDense || profile == Profile::kSoftmaxBackward;
-}
-
-XENT_INLINE constexpr bool may_have_labels(Profile profile) {
-  return profile != Profile::kDense && !is_softmax(profile);
-}
-
-// Whether any class but the label has mass.
-XENT_INLINE bool spreads_mass(const Problem& problem) {
-  return !problem.has_labels() || problem.smoothing != 0;
-}
-
-template <Profile kProfile>
-XENT_INLINE bool reads_weights(const Problem& problem) {
-  return kProfile == Profile::kSmoothedWeighted ||
-         (may_read_weights(kProfile) && problem.weight != nullptr &&
-          (kProfile == Profile::kDense || spreads_mass(problem)));
-}
-
-template <Profile kProfile>
-XENT_INLINE bool reads_targets(const Problem& problem) {
-  return may_read_targets(kProfile) && (!may_have_labels(kProfile) || !problem.has_labels());
-}
-
-template <Profile kProfile>
-XENT_INLINE bool reads_labels(const Problem& problem) {
-  return may_have_labels(kProfile) && !reads_targets<kProfile>(problem);
-}
-
-// The one that does the least work. A pointwise problem has none.
+// Returns the profile that does the least work for the problem, which must not be pointwise.
 XENT_INLINE Profile profile_of(const Problem& problem) {
   if (problem.function != Function::kCrossEntropy) {
     return problem.has_dense_target() ? Profile::kSoftmaxBackward : Profile::kSoftmax;

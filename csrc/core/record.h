@@ -1,37 +1,39 @@
-// What any part of a row reduces to. Two records merge by rebasing both to the larger max and
-// adding, which serves SIMD lanes, warps, the blocks of a cluster and slices of the classes alike.
+// A record holds the max and the sums of any part of a row, as in online softmax. Two records merge
+// by rebasing both to the larger max and adding. The same merge serves SIMD lanes, warps, the
+// blocks of a cluster and slices of the classes.
 #pragma once
 
 #include <type_traits>
 
 #include "core/arithmetic.h"
-#include "core/profile.h"
 
 namespace xent {
 
 // The largest logit, and the first class that has it.
 template <class V>
-struct Leader {
-  using Whole = typename Math<V>::Whole;
+struct ArgMax {
+  using Integer = typename Math<V>::Integer;
 
   V logit;
-  // A normal number whose bits count down as the classes go up, so that it travels like any sum.
+  // The class, encoded in the bits of a normal float that falls as the class rises. So it can be
+  // shuffled and stored like the record's sums, and a max picks the first class.
   V precedence;
 
-  static XENT_INLINE Leader of(V logit, Whole index) {
+  static XENT_INLINE ArgMax of(V logit, Integer index) {
     return {logit, Math<V>::with_bits(first() - index)};
   }
-  static XENT_INLINE Leader none() { return of(splat<V>(-INFINITY), Whole{}); }
-  XENT_INLINE Whole index() const { return first() - Math<V>::bits_of(precedence); }
+  static XENT_INLINE ArgMax none() { return of(splat<V>(-INFINITY), Integer{}); }
+  XENT_INLINE Integer index() const { return first() - Math<V>::bits_of(precedence); }
 
-  XENT_INLINE void meet_later(const Leader& other) {
+  // Merges with later classes, which lose a tie.
+  XENT_INLINE void merge_later(const ArgMax& other) {
     precedence = other.logit > logit ? other.precedence : precedence;
     logit = Math<V>::max(other.logit, logit);
   }
 
-  XENT_INLINE void merge(const Leader& other) {
+  XENT_INLINE void merge(const ArgMax& other) {
     precedence = other.logit == logit ? Math<V>::max(other.precedence, precedence) : precedence;
-    meet_later(other);
+    merge_later(other);
   }
 
   template <class Group>
@@ -42,53 +44,53 @@ struct Leader {
   }
 
  private:
-  static XENT_INLINE Whole first() { return Math<V>::bits_of(splat<V>(FLT_MAX)); }
+  static XENT_INLINE Integer first() { return Math<V>::bits_of(splat<V>(FLT_MAX)); }
 };
 
 template <class V>
 struct StatsRecord {
   V moment;  // Σ term·(v − max), without the label's
-  Leader<V> leader;
+  ArgMax<V> argmax;
 };
 
 struct NoStats {};
 
-// A term is exp(rate·(v − max)). A confident row's terms add up to 1 and a tiny rest, which one
-// float cannot hold. So the terms that may be that 1 stay out of `rest`: the label's, and where
-// there may be no label, or the entropy is wanted, every term equal to 1.
-template <Profile kProfile, class V>
-struct Record : std::conditional_t<may_keep_stats(kProfile), StatsRecord<V>, NoStats> {
-  static constexpr bool kHasStats = may_keep_stats(kProfile);
-  static constexpr bool kUsesMax = kProfile != Profile::kSoftmaxBackward;
-  static constexpr bool kCountsPeaks =
-      kProfile >= Profile::kDense || kProfile == Profile::kSoftmax || kHasStats;
+// A term is exp(rate·(v − max)). The terms of a confident row add up to 1 plus a tiny rest, which
+// one float cannot hold. So `rest` leaves out the term that may be that 1, which is the label's.
+// Where there may be no label, or the entropy is wanted, it leaves out every term equal to 1, and
+// `peaks` counts those.
+template <class Loss, class V>
+struct Record : std::conditional_t<Loss::kMayKeepStats, StatsRecord<V>, NoStats> {
+  static constexpr bool kHasStats = Loss::kMayKeepStats;
+  static constexpr bool kUsesMax = Loss::kUsesMax;
+  static constexpr bool kCountsPeaks = Loss::kCountsPeaks;
 
   V max;
   V rest;
   V peaks;  // how many terms were 1
   V mass;   // Σ q, without the label's one-hot share
-  V dot;    // Σ q·(v − max), likewise
+  V dot;    // Σ q·(v − max), also without it
 
   // The max starts finite, so that a run of −inf logits gives zeros and not inf − inf.
   static XENT_INLINE Record empty() {
     Record record{};
     record.max = lowest<V>();
-    if constexpr (kHasStats) record.leader = Leader<V>::none();
+    if constexpr (kHasStats) record.argmax = ArgMax<V>::none();
     return record;
   }
 
-  // Calls `visit` with the sums that this profile keeps.
+  // Calls `visit` with the sums that this loss keeps.
   template <class Visit>
   XENT_INLINE void with_sums(const Visit& visit) {
-    if constexpr (kHasStats && spreads_mass(kProfile)) {
+    if constexpr (kHasStats && Loss::kSpreadsMass) {
       visit(rest, peaks, mass, dot, this->moment);
     } else if constexpr (kHasStats) {
       visit(rest, peaks, this->moment);
-    } else if constexpr (kCountsPeaks && spreads_mass(kProfile)) {
+    } else if constexpr (kCountsPeaks && Loss::kSpreadsMass) {
       visit(rest, peaks, mass, dot);
     } else if constexpr (kCountsPeaks) {
       visit(rest, peaks);
-    } else if constexpr (spreads_mass(kProfile)) {
+    } else if constexpr (Loss::kSpreadsMass) {
       visit(rest, mass, dot);
     } else {
       visit(rest);
@@ -99,7 +101,7 @@ struct Record : std::conditional_t<may_keep_stats(kProfile), StatsRecord<V>, NoS
   XENT_INLINE void with_all_but_max(const Visit& visit) {
     with_sums([&](auto&... sums) XENT_INLINE_LAMBDA {
       if constexpr (kHasStats) {
-        visit(sums..., this->leader.logit, this->leader.precedence);
+        visit(sums..., this->argmax.logit, this->argmax.precedence);
       } else {
         visit(sums...);
       }
@@ -111,6 +113,7 @@ struct Record : std::conditional_t<may_keep_stats(kProfile), StatsRecord<V>, NoS
     with_all_but_max([&](auto&... others) XENT_INLINE_LAMBDA { visit(max, others...); });
   }
 
+  // Rescales the sums to a max that is at least the present one.
   XENT_INLINE void rebase(V new_max, V rate) {
     if constexpr (!kUsesMax) return;
     const V shift = max - new_max;
@@ -120,11 +123,12 @@ struct Record : std::conditional_t<may_keep_stats(kProfile), StatsRecord<V>, NoS
     }
     const V factor = Math<V>::exp(shift, rate);
     rest *= factor;
-    if constexpr (spreads_mass(kProfile)) dot = add_term(dot, mass, shift);
+    if constexpr (Loss::kSpreadsMass) dot = add_term(dot, mass, shift);
     if constexpr (kHasStats) this->moment = add_term(this->moment * factor, rest, shift);
     max = new_max;
   }
 
+  // Raises the max to cover `value`.
   XENT_INLINE void make_room_for(V value, V rate) { rebase(Math<V>::max(value, max), rate); }
 
   XENT_INLINE void merge(Record other, V rate) {
@@ -133,7 +137,7 @@ struct Record : std::conditional_t<may_keep_stats(kProfile), StatsRecord<V>, NoS
     add_sums(other);
   }
 
-  // Of a record with the same max.
+  // Adds the sums of a record that has the same max.
   XENT_INLINE void add_sums(const Record& other) {
     rest += other.rest;
     peaks += other.peaks;
@@ -141,11 +145,12 @@ struct Record : std::conditional_t<may_keep_stats(kProfile), StatsRecord<V>, NoS
     dot += other.dot;
     if constexpr (kHasStats) {
       this->moment += other.moment;
-      this->leader.merge(other.leader);
+      this->argmax.merge(other.argmax);
     }
   }
 
-  // Merges with a whole group, which gives `max(v)` and sums `sum(v...)` in place over its members.
+  // Merges the records of all the members of a group, such as a warp. The group provides the
+  // all-reduces `max(v)` and `sum(v...)`.
   template <class Group>
   XENT_INLINE void merge_across(const Group& group, V rate) {
     if constexpr (kUsesMax) rebase(group.max(max), rate);
@@ -155,18 +160,18 @@ struct Record : std::conditional_t<may_keep_stats(kProfile), StatsRecord<V>, NoS
   template <class Group>
   XENT_INLINE void add_sums_across(const Group& group) {
     with_sums([&](auto&... sums) XENT_INLINE_LAMBDA { group.sum(sums...); });
-    if constexpr (kHasStats) this->leader.merge_across(group);
+    if constexpr (kHasStats) this->argmax.merge_across(group);
   }
 };
 
-// A merge in two rounds, for a row that is at hand whole: first the max, then the sums under it.
-// It rebases nothing, so each term is final and the gradient can use it again.
+// MaxOnly and SumsOnly merge a row that is in registers in two rounds: first the max, and then the
+// sums under it. Nothing is rebased, so each term is final and the gradient can use it again.
 template <class V>
-struct MaxAlone {
+struct MaxOnly {
   V max;
 
-  static XENT_INLINE MaxAlone empty() { return {lowest<V>()}; }
-  XENT_INLINE void merge(const MaxAlone& other) { max = Math<V>::max(other.max, max); }
+  static XENT_INLINE MaxOnly empty() { return {lowest<V>()}; }
+  XENT_INLINE void merge(const MaxOnly& other) { max = Math<V>::max(other.max, max); }
 
   template <class Visit>
   XENT_INLINE void with_fields(const Visit& visit) {
@@ -180,11 +185,11 @@ struct MaxAlone {
 };
 
 template <class RowRecord>
-struct SumsAlone {
+struct SumsOnly {
   RowRecord record;
 
-  static XENT_INLINE SumsAlone empty() { return {RowRecord::empty()}; }
-  XENT_INLINE void merge(const SumsAlone& other) { record.add_sums(other.record); }
+  static XENT_INLINE SumsOnly empty() { return {RowRecord::empty()}; }
+  XENT_INLINE void merge(const SumsOnly& other) { record.add_sums(other.record); }
 
   template <class Visit>
   XENT_INLINE void with_fields(const Visit& visit) {

@@ -1,4 +1,4 @@
-// Reads and writes one row's place in a problem's RowArrays.
+// Reads and writes one row's values in a problem's RowArrays.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@ XENT_INLINE Acc read_row(const void* array, int64_t position, Acc if_absent) {
   return array != nullptr ? static_cast<const Acc*>(array)[position] : if_absent;
 }
 
-// As they are for a row that does not count.
+// The defaults are the stats of an ignored row.
 template <class Acc>
 struct RowStats {
   Acc logsumexp = 0;

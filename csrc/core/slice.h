@@ -1,7 +1,8 @@
-// A row that is never at hand whole, as in tiles of a product or on several ranks, is walked in
-// slices of its classes. A forward pass joins its slice with what others came to, keeps the result,
-// and gives the loss as if that were the whole row. A backward pass sums nothing, and works from
-// what the last forward pass kept.
+// A slice is a range of a row's classes: one tile of a linear layer's logits, or one rank's shard.
+//
+// A forward pass over a slice merges its record with those of the other slices that it is given,
+// stores the result, and computes the loss from that. So the pass that sees the last slice gives
+// the whole row's loss. A backward pass sums nothing, and reads the stored record.
 #pragma once
 
 #include <cstdint>
@@ -12,28 +13,27 @@
 
 namespace xent {
 
-// Accumulators for each row, in `Extras::carries`.
-constexpr int kCarryValues = 9;
+// The size of a stored SliceRecord, in values of the accumulator type.
+constexpr int kSliceRecordValues = 9;
 
-template <Profile kProfile, class V>
-struct Carry {
+template <class RowRecord, class V>
+struct SliceRecord {
   using Acc = typename Math<V>::Scalar;
-  using RowRecord = Record<kProfile, V>;
 
   RowRecord record;
   V label_logit;  // −inf where the label is in another slice
 
-  // Turns what one slice came to into what the row has. In a vector, every lane holds the same.
+  // Turns this slice's record into the whole row's. If V is a vector, all its lanes are equal.
   XENT_INLINE void join(const Problem& problem, int64_t position, V rate) {
     const Extras& extras = problem.extras;
-    if (extras.carries == nullptr) return;
-    Acc* values = static_cast<Acc*>(extras.carries) + position * kCarryValues;
+    if (extras.slice_records == nullptr) return;
+    Acc* values = static_cast<Acc*>(extras.slice_records) + position * kSliceRecordValues;
     if (!problem.computes_loss()) return load(values);
     XENT_NO_UNROLL
     for (int slice = 0; slice < extras.other_slices; ++slice) {
-      Carry other{RowRecord::empty(), V{}};
-      other.load(static_cast<const Acc*>(extras.other_carries) +
-                 (slice * problem.rows + position) * kCarryValues);
+      SliceRecord other{RowRecord::empty(), V{}};
+      other.load(static_cast<const Acc*>(extras.other_slice_records) +
+                 (slice * problem.rows + position) * kSliceRecordValues);
       record.merge(other.record, rate);
       label_logit = label_logit == splat<V>(-INFINITY) ? other.label_logit : label_logit;
     }
@@ -42,13 +42,14 @@ struct Carry {
   }
 
  private:
-  // Each has its place in every profile, since the slices of a row may take different kernels.
+  // Each value has the same position for every loss type, since the slices of one row may take
+  // different kernels.
   template <class Visit>
   XENT_INLINE void for_each_value(const Visit& visit) {
     const auto each = [&](auto&... values) XENT_INLINE_LAMBDA { (visit(values), ...); };
     each(label_logit, record.max, record.rest, record.peaks, record.mass, record.dot);
     if constexpr (RowRecord::kHasStats) {
-      each(record.moment, record.leader.logit, record.leader.precedence);
+      each(record.moment, record.argmax.logit, record.argmax.precedence);
     }
   }
 

@@ -16,7 +16,7 @@ XENT_INLINE bool has_zero_normalizer(const Problem& problem) {
 // `kept_weight` is Σ weight[label] over the kept rows; only `mean_needs_labels()` reads it.
 XENT_INLINE double reduction_factor(const Problem& problem, double kept_weight) {
   const double rows = problem.all_classes > 0 ? static_cast<double>(problem.rows) : NAN;
-  // torch divides the label's term apart from the smoothing's, and the first is 0/0.
+  // torch gives NaN here: it divides the label's term apart from the smoothing's, and that is 0/0.
   const double weight = kept_weight == 0 && problem.smoothing > 0 ? NAN : kept_weight;
   double denominator = problem.has_labels() ? weight : rows;
   if (XENT_SELDOM(problem.has_normalizer)) {
@@ -26,7 +26,7 @@ XENT_INLINE double reduction_factor(const Problem& problem, double kept_weight) 
   return 1 / (problem.reduction == Reduction::kMean ? denominator : 1);
 }
 
-// Before the walk of a pass that computes the loss and may write the gradient.
+// Runs before a walk that computes the loss and may write the gradient.
 XENT_INLINE State begin_forward(const Problem& problem, double kept_weight, GuessSlot slot) {
   const bool guesses = problem.pass == Pass::kLossAndGuess;
   const bool writes = problem.output.data != nullptr && (!guesses || slot.steady());
@@ -35,13 +35,13 @@ XENT_INLINE State begin_forward(const Problem& problem, double kept_weight, Gues
   return {factor, guesses && writes ? upstream : kNoGuess, upstream * factor, writes};
 }
 
-// Before the walk of kGradientUnlessGuessed. The guess is spent: a graph may replay this step
-// after the output has been overwritten.
+// Runs before the walk of kGradientUnlessGuessed. It clears the guess, since a CUDA graph may
+// replay this step after the output has been overwritten.
 XENT_INLINE State check_guess(double factor, double guess, double upstream) {
   return {factor, kNoGuess, upstream * factor, !is_right_guess(guess, upstream)};
 }
 
-// What a walk does about the output.
+// Whether a walk writes the output, and with what scale.
 template <class Acc>
 struct Output {
   bool wanted = false;
@@ -60,7 +60,7 @@ struct Output {
     return {true, static_cast<Acc>(problem.upstream.at(0) * factor)};
   }
 
-  // After a right guess.
+  // True in a backward pass after a right guess.
   XENT_INLINE bool leaves_nothing_to_do(const Problem& problem) const {
     return !problem.computes_loss() && !wanted;
   }
@@ -79,7 +79,8 @@ XENT_INLINE void write_reduced_loss(const Problem& problem, double loss, double 
   write(problem.loss, 0, has_zero_normalizer(problem) ? NAN : loss * factor);
 }
 
-// After the walk of a pass that sums the loss. Only kLoss has not seen `kept_weight` before.
+// Runs after a walk that sums the loss. The other passes have found the factor beforehand, but
+// kLoss counts the labels as it walks.
 XENT_INLINE void end_forward(const Problem& problem, double loss, double kept_weight) {
   if (problem.pass == Pass::kLoss) problem.state->factor = reduction_factor(problem, kept_weight);
   write_reduced_loss(problem, loss, problem.state->factor);

@@ -1,5 +1,6 @@
-// From logits x to what the softmax takes: z = scale·x, and then z = cap·tanh(z / cap).
-// Records hold v = z / rate, and only differences of v meet the rate, so a scale rounds no logit.
+// Maps a logit x to the z that the softmax takes: z = scale·x, and then z = cap·tanh(z / cap).
+// Records hold v = z / rate, and the rate multiplies only differences of v. So a scale adds no
+// rounding error to a large logit.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -54,8 +55,8 @@ class Transform {
         const V u = Math<V>::abs(logits[i]) * (steepness_ / 2);
         magnitude = u < static_cast<Scalar>(kTanhSeriesLimit) ? tanh_series<Scalar>(u) : magnitude;
       }
-      // The sign comes last. A product could fuse with a later subtraction, and equal logits would
-      // then not cancel.
+      // The sign is copied and not multiplied in. A product could fuse with a later subtraction,
+      // and equal logits would then not cancel.
       result.values[i] = Math<V>::with_sign_of(magnitude, logits[i]);
       result.slopes[i] = decays[i] * (inverses[i] * inverses[i]);
     }
@@ -71,7 +72,8 @@ class Transform {
   using Scalar = typename Math<V>::Scalar;
   static constexpr bool kQuick = kProfile == Profile::kCapped;
 
-  // Exponentials and reciprocals share a unit that bounds a capped walk, so two share a reciprocal.
+  // Two elements share one reciprocal, since a capped walk is bound by the special function unit,
+  // which computes both exponentials and reciprocals.
   template <int kCount>
   static XENT_INLINE void invert_one_plus(const V (&values)[kCount], V (&inverses)[kCount]) {
     if constexpr (kQuick && kCount % 2 == 0) {

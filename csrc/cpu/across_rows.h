@@ -2,14 +2,15 @@
 // and inner class axes, and vectorises what is done once a row too.
 #pragma once
 
-#include "core/formula.h"
+#include "core/element.h"
+#include "core/loss.h"
 #include "core/row_arrays.h"
 #include "cpu/convert.h"
 #include "cpu/walk.h"
 
 namespace xent::cpu::XENT_ISA {
 
-template <Profile kProfile, class Acc>
+template <class Loss, class Acc>
 class AcrossRows {
  public:
   explicit AcrossRows(const Problem& problem)
@@ -22,7 +23,7 @@ class AcrossRows {
     const int64_t line = problem_.layout.axes[0].size;
     double total = 0;
     for (; first < end; first += rows_) {
-      // A panel stays within one line of the innermost axis, where rows lie evenly.
+      // A panel stays within one line of the innermost axis, where rows are evenly spaced.
       rows_ = static_cast<int>(std::min({int64_t{kPanelRows}, end - first, line - first % line}));
       padded_ = round_up(rows_, kWidth);
       origin_ = problem_.layout.locate(first);
@@ -36,11 +37,12 @@ class AcrossRows {
 
  private:
   using V = Vector<Acc>;
-  using RowRecord = Record<kProfile, V>;
+  using RowRecord = typename Formula<Loss, V>::RowRecord;
   static constexpr int kWidth = kLanes<Acc>;
   static constexpr int kVectors = kPanelRows / kWidth;
   static constexpr int kBatch = 4;
-  // Classes held at a time, within the L1 cache. Rows no longer than this are gathered only once.
+  // The classes that are gathered at a time, to fit the L1 cache. A row no longer than this is
+  // gathered only once.
   static constexpr int kDepth = 32;
 
   XENT_INLINE Run run_of(const Operand& array, int64_t start, int64_t stride, int index) const {
@@ -52,7 +54,7 @@ class AcrossRows {
     for (int i = 0; i < depth; ++i) {
       logits_[i] = view<Acc>(run_of(problem_.logits, origin_.logits, strides_.logits, first + i),
                              padded_, 0, logit_buffers_[i]);
-      if (reads_targets<kProfile>(problem_)) {
+      if (reads_targets<Loss>(problem_)) {
         targets_[i] = view<Acc>(run_of(problem_.target, origin_.target, strides_.target, first + i),
                                 padded_, 0, target_buffers_[i]);
       }
@@ -62,8 +64,8 @@ class AcrossRows {
 
   XENT_INLINE Element<V> element(int first, int index, int row) const {
     Element<V> element = Element<V>::of(load(logits_[index] + row));
-    if (reads_targets<kProfile>(problem_)) element.target = load(targets_[index] + row);
-    if (reads_weights<kProfile>(problem_)) {
+    if (reads_targets<Loss>(problem_)) element.target = load(targets_[index] + row);
+    if (reads_weights<Loss>(problem_)) {
       element.weight = splat<V>(static_cast<const Acc*>(problem_.weight)[first + index]);
     }
     return element;
@@ -94,14 +96,14 @@ class AcrossRows {
         for (; index + kBatch <= depth; index += kBatch) absorb<kBatch>(part, first, index, row);
         if (index + 2 <= depth) absorb<2>(part, first, index, row);
         if (depth % 2 != 0) absorb<1>(part, first, depth - 1, row);
-        carry(part, first, row / kWidth);
+        merge_part(part, first, row / kWidth);
       }
     }
   }
 
-  // Stretches are summed by themselves, and so are groups of them. Each small sum that is added to
-  // a large one is rounded, and in a long row those errors can all point one way.
-  XENT_INLINE void carry(RowRecord part, int first, int vector) {
+  // Merges the record of kDepth classes into the row's, in two levels. Each small sum that is added
+  // to a large one is rounded, and in a long row those errors could all point one way.
+  XENT_INLINE void merge_part(RowRecord part, int first, int vector) {
     constexpr int kGroup = kDepth * kDepth;
     if (first % kGroup != 0) part.merge(groups_[vector], formula_.rate());
     const int end = first + kDepth;
@@ -114,7 +116,7 @@ class AcrossRows {
   }
 
   void read_labels() {
-    // Local copies, which the stores cannot alias, stay in registers.
+    // Local copies stay in registers, since the stores cannot alias them.
     const Problem problem = problem_;
     const Offsets strides = strides_;
     const int rows = rows_;
@@ -137,7 +139,7 @@ class AcrossRows {
 
   XENT_INLINE V read_rows(const void* array, int row, Acc if_absent) const {
     V values = splat<V>(if_absent);
-    if (!may_scale(kProfile) || array == nullptr) return values;
+    if (!Loss::kMayUseRowArrays || array == nullptr) return values;
     for (int lane = 0; lane < std::min(kWidth, rows_ - row); ++lane) {
       values[lane] = read_row(array, position_of(row + lane), if_absent);
     }
@@ -153,7 +155,7 @@ class AcrossRows {
     if (arrays.argmax == nullptr) return;
     const V logsumexp = formula_.logsumexp(summaries_[row / kWidth]);
     const V entropy = formula_.entropy(summaries_[row / kWidth]);
-    const auto argmax = records_[row / kWidth].leader.index();
+    const auto argmax = records_[row / kWidth].argmax.index();
     for (int lane = 0; lane < lanes; ++lane) {
       const RowStats<Acc> stats{logsumexp[lane], entropy[lane], argmax[lane]};
       write_stats(arrays, position_of(row + lane),
@@ -198,7 +200,7 @@ class AcrossRows {
         const Run run = run_of(problem_.output, origin_.output, strides_.output, first + index);
         Acc* direct = problem_.accumulate ? nullptr : in_place<Acc>(run, padded_);
         compute_class(first, index, direct != nullptr ? direct : values_);
-        if (direct == nullptr) deliver(run, values_, problem_.accumulate, spare_);
+        if (direct == nullptr) store_or_add(run, values_, problem_.accumulate, spare_);
       }
     }
   }
@@ -214,7 +216,7 @@ class AcrossRows {
 
   const Problem& problem_;
   const Offsets strides_;
-  const Formula<kProfile, V> formula_;
+  const Formula<Loss, V> formula_;
   const Output<Acc> output_;
 
   Offsets origin_;
@@ -234,7 +236,7 @@ class AcrossRows {
   alignas(64) Acc values_[kPanelRows];
   alignas(64) Acc spare_[kPanelRows];
   alignas(64) Acc logit_buffers_[kDepth][kPanelRows];
-  alignas(64) Acc target_buffers_[may_read_targets(kProfile) ? kDepth : 1][kPanelRows];
+  alignas(64) Acc target_buffers_[Loss::kMayReadTargets ? kDepth : 1][kPanelRows];
 };
 
 }  // namespace xent::cpu::XENT_ISA

@@ -1,20 +1,21 @@
 // Walks one row at a time, with a vector's lanes along its classes.
 #pragma once
 
-#include "core/formula.h"
+#include "core/element.h"
+#include "core/loss.h"
 #include "core/row_arrays.h"
 #include "core/slice.h"
 #include "cpu/convert.h"
 
 namespace xent::cpu::XENT_ISA {
 
-// Exponentials that wait in L1 for the gradient save a quarter of the time on 1000 classes, and
-// nothing on 8000.
+// Rows up to this long keep their exponentials in L1 for the gradient. That saves a quarter of the
+// time on 1000 classes, and nothing on 8000.
 constexpr int kMostKeptTerms = 4096;
 
-// With `kKeepsTerms` a row's max is found first. Each exponential is then final, and the softmax,
-// or the gradient of a plain row, is a multiple of it.
-template <Profile kProfile, class Acc, bool kKeepsTerms = false>
+// With `kKeepsTerms`, the walk finds a row's max first. Each exponential is then final, and the
+// output is a multiple of it.
+template <class Loss, class Acc, bool kKeepsTerms = false>
 class AlongClasses {
  public:
   explicit AlongClasses(const Problem& problem)
@@ -33,7 +34,7 @@ class AlongClasses {
         write_zeros(row);
       }
       if (!problem_.computes_loss()) continue;
-      if constexpr (may_scale(kProfile)) {
+      if constexpr (Loss::kMayUseRowArrays) {
         write_bare_loss(arrays(), row.position, loss);
         if (arrays().argmax != nullptr) write_stats(arrays(), row.position, stats);
         if (label.kept()) loss *= read_row(arrays().sample_weight, row.position, Acc{1});
@@ -46,10 +47,10 @@ class AlongClasses {
 
  private:
   using V = Vector<Acc>;
-  using RowRecord = Record<kProfile, V>;
+  using RowRecord = typename Formula<Loss, V>::RowRecord;
   static constexpr int kWidth = kLanes<Acc>;
-  // Vectors between two rebasings: as many as the registers hold.
-  static constexpr int kBatch = XENT_VECTOR_BYTES == 64 && !spreads_mass(kProfile) ? 8 : 4;
+  // The vectors that are added between two updates of the max: as many as the registers hold.
+  static constexpr int kBatch = XENT_VECTOR_BYTES == 64 && !Loss::kSpreadsMass ? 8 : 4;
   // Buffers of this many elements stay in the L1 cache.
   static constexpr int kChunk = 1024;
 
@@ -63,9 +64,9 @@ class AlongClasses {
 
     XENT_INLINE Element<V> at(int index) const {
       Element<V> element = Element<V>::of(load(logits + index));
-      if (may_read_targets(kProfile) && targets != nullptr) element.target = load(targets + index);
-      if (spreads_mass(kProfile) && weights != nullptr) element.weight = load(weights + index);
-      if (may_cap(kProfile) && length < padded) {
+      if (Loss::kMayReadTargets && targets != nullptr) element.target = load(targets + index);
+      if (Loss::kSpreadsMass && weights != nullptr) element.weight = load(weights + index);
+      if (Loss::kMayCap && length < padded) {
         element.floor = Element<V>::floor_if(count_from<Acc>(index) < length);
       }
       return element;
@@ -75,17 +76,18 @@ class AlongClasses {
   XENT_INLINE const RowArrays& arrays() const { return problem_.extras.rows; }
 
   XENT_INLINE bool sums_rows() const {
-    return kProfile != Profile::kGeneral || !problem_.is_slice() || problem_.computes_loss();
+    return !Loss::kIsGeneral || !problem_.is_slice() || problem_.computes_loss();
   }
 
   XENT_INLINE Run run_of(const Operand& array, int64_t row, int first) const {
-    // The loose end is a chunk of its own, so that the rest needs no padding.
+    // The last, partial vector is a chunk of its own, so that the other chunks need no padding.
     const int left = problem_.classes - first;
     const int length = left < kWidth ? left : std::min(kChunk, left / kWidth * kWidth);
     return {array, row + first * array.class_stride, array.class_stride, length};
   }
 
-  // A row that fits the buffers is converted once, and is still there when it is read `again`.
+  // Converts the chunk that starts at class `first`. A row that fits the buffers is converted only
+  // once, and `again` says that it is already there.
   XENT_INLINE Chunk read_chunk(const Offsets& row, int first, int& length, bool again) {
     const Run logits = run_of(problem_.logits, row.logits, first);
     length = logits.length;
@@ -97,14 +99,14 @@ class AlongClasses {
       return is_there ? buffer : view<Acc>(run, chunk.padded, filler, buffer);
     };
     chunk.logits = values_of(logits, -INFINITY, logits_);
-    if (reads_targets<kProfile>(problem_)) {
+    if (reads_targets<Loss>(problem_)) {
       chunk.targets = values_of(run_of(problem_.target, row.target, first), 0, targets_);
     }
-    if (reads_weights<kProfile>(problem_)) {
+    if (reads_weights<Loss>(problem_)) {
       const AnyArray weights{const_cast<void*>(problem_.weight), kDTypeOf<Acc>};
       chunk.weights = view<Acc>({weights, problem_.extras.first_class + first, 1, length},
                                 chunk.padded, 0, weights_);
-    } else if (spreads_mass(kProfile) && length < chunk.padded) {
+    } else if (Loss::kSpreadsMass && length < chunk.padded) {
       // Padding has no weight.
       for (int i = 0; i < kWidth; ++i) weights_[i] = i < length ? 1 : 0;
       chunk.weights = weights_;
@@ -114,7 +116,7 @@ class AlongClasses {
 
   XENT_INLINE Upstream<V> upstream_of(const Offsets& row) const {
     const Acc scale = scales_each_row(problem_) ? scale_of_row<Acc>(problem_, row) : output_.scale;
-    if constexpr (!may_scale(kProfile)) return {splat<V>(scale), V{}, V{}};
+    if constexpr (!Loss::kMayUseRowArrays) return {splat<V>(scale), V{}, V{}};
     return {splat<V>(scale * read_row(arrays().sample_weight, row.position, Acc{1})),
             splat<V>(read_row(arrays().logsumexp_upstream, row.position, Acc{0})),
             splat<V>(read_row(arrays().entropy_upstream, row.position, Acc{0}))};
@@ -122,10 +124,10 @@ class AlongClasses {
 
   // Returns the loss before the sample weight.
   Acc walk_row(const Offsets& row, const Label<Acc>& label, RowStats<Acc>& stats) {
-    const bool is_slice = kProfile == Profile::kGeneral && problem_.is_slice();
+    const bool is_slice = Loss::kIsGeneral && problem_.is_slice();
     const V label_logit = splat<V>(read_label_logit(problem_, row, label));
-    Carry<kProfile, V> whole{sums_rows() ? sum_classes(row, label.index) : RowRecord::empty(),
-                             label_logit};
+    SliceRecord<RowRecord, V> whole{
+        sums_rows() ? sum_classes(row, label.index) : RowRecord::empty(), label_logit};
     if (is_slice) whole.join(problem_, row.position, formula_.rate());
 
     const Element<V> at_label{whole.label_logit, V{}, splat<V>(label.weight),
@@ -137,7 +139,7 @@ class AlongClasses {
     if constexpr (RowRecord::kHasStats) {
       if (arrays().argmax != nullptr) {
         stats = {formula_.logsumexp(summary)[0], formula_.entropy(summary)[0],
-                 whole.record.leader.index()[0]};
+                 whole.record.argmax.index()[0]};
       }
     }
     return problem_.computes_loss() ? formula_.loss(whole.record, summary, at_label)[0] : 0;
@@ -169,7 +171,7 @@ class AlongClasses {
   }
 
   V max_of_classes(const Offsets& row) {
-    V even = lowest<V>();  // two, so that no comparison waits for the last
+    V even = lowest<V>();  // two chains, to hide the latency of a max
     V odd = even;
     for (int first = 0, length = 0; first < problem_.classes; first += length) {
       const Chunk chunk = read_chunk(row, first, length, false);
@@ -214,9 +216,9 @@ class AlongClasses {
   }
 
   void write_output(const Offsets& row, const Summary<V>& shared, int label, Acc label_output) {
-    // Local copies, which the stores cannot alias, stay in registers.
+    // Local copies stay in registers, since the stores cannot alias them.
     const Summary<V> summary = shared;
-    const Formula<kProfile, V> formula = formula_;
+    const Formula<Loss, V> formula = formula_;
     const V at_max = formula.output(summary, Element<V>::of(summary.max));
     for (int first = 0, length = 0; first < problem_.classes; first += length) {
       const Run run = run_of(problem_.output, row.output, first);
@@ -235,7 +237,7 @@ class AlongClasses {
         }
       }
       if (label >= first && label < first + length) values[label - first] = label_output;
-      if (direct == nullptr) deliver(run, values, problem_.accumulate, logits_);
+      if (direct == nullptr) store_or_add(run, values, problem_.accumulate, logits_);
     }
   }
 
@@ -249,7 +251,7 @@ class AlongClasses {
   }
 
   const Problem& problem_;
-  const Formula<kProfile, V> formula_;
+  const Formula<Loss, V> formula_;
   const Output<Acc> output_;
   alignas(64) Acc logits_[kMostKeptTerms];
   alignas(64) Acc targets_[kMostKeptTerms];

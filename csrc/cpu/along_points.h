@@ -65,7 +65,7 @@ class AlongPoints {
     Acc* direct = writes ? in_place<Acc>(output, padded) : nullptr;
     Acc* values = direct != nullptr ? direct : outputs_;
 
-    const PointwiseFormula<Loss, V> formula = formula_;  // which the stores cannot alias
+    const PointwiseFormula<Loss, V> formula = formula_;  // a copy stays in registers
     V sums{};
     for (int index = 0; index < padded; index += kWidth) {
       const auto or_one = [&](const Acc* array) XENT_INLINE_LAMBDA {

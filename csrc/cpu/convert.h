@@ -3,11 +3,12 @@
 #pragma once
 
 #include "core/dtype.h"
-#include "cpu/halves.h"
 #include "cpu/simd.h"
+#include "cpu/vector_io.h"
 
 namespace xent::cpu::XENT_ISA {
 
+// Evenly spaced elements of an array.
 struct Run {
   AnyArray array;
   int64_t start;
@@ -16,7 +17,7 @@ struct Run {
 };
 
 template <class Acc, class T>
-constexpr bool kConvertsInVectors = kConvertsHalves && kIsHalf<T> && std::is_same_v<Acc, float>;
+constexpr bool kConvertsInVectors = kConverts16Bit && kIs16Bit<T> && std::is_same_v<Acc, float>;
 
 template <class Acc, class T>
 void gather_from(const T* __restrict from, int64_t stride, int length, Acc* __restrict to) {
@@ -59,14 +60,14 @@ void scatter(const Run& run, const Acc* from) {
               [&](auto* to) { scatter_to(to + run.start, run.stride, run.length, from); });
 }
 
-// The run itself, where it can stand in for a buffer of `padded` elements; else null.
+// Returns the run's own memory if it can serve as a buffer of `padded` elements, and else null.
 template <class Acc>
 XENT_INLINE Acc* in_place(const Run& run, int padded) {
   const bool fits = run.array.dtype == kDTypeOf<Acc> && run.stride == 1 && run.length == padded;
   return fits ? run.array.as<Acc>() + run.start : nullptr;
 }
 
-// The run's values, followed by `filler` up to `padded` elements.
+// Returns the run's values, followed by `filler` up to `padded` elements.
 template <class Acc>
 XENT_INLINE const Acc* view(const Run& run, int padded, Acc filler, Acc* buffer) {
   if (const Acc* values = in_place<Acc>(run, padded)) return values;
@@ -77,9 +78,9 @@ XENT_INLINE const Acc* view(const Run& run, int padded, Acc filler, Acc* buffer)
   return buffer;
 }
 
-// Stores `values`, or adds them; `spare` is a buffer as long as they are.
+// Stores `values` in the run, or adds them to it. `spare` is scratch of the same length.
 template <class Acc>
-XENT_INLINE void deliver(const Run& run, Acc* values, bool accumulate, Acc* spare) {
+XENT_INLINE void store_or_add(const Run& run, Acc* values, bool accumulate, Acc* spare) {
   if (accumulate) {
     gather(run, spare);
     for (int i = 0; i < run.length; ++i) values[i] += spare[i];

@@ -14,10 +14,10 @@
 namespace xent::cpu {
 namespace {
 
-// Some ten microseconds of work: enough to pay for waking a thread.
+// About ten microseconds of work, which is enough to pay for waking a thread.
 constexpr int64_t kElementsPerTask = 16384;
 
-// From here on glibc maps fresh pages for every allocation; below, it reuses its heap.
+// From this size on, glibc maps fresh pages for every allocation. Below it, it reuses its heap.
 constexpr size_t kHugePagesFromBytes = size_t{32} << 20;
 
 std::mutex guesses_mutex;
@@ -88,8 +88,8 @@ int64_t rows_per_task(const Problem& problem) {
   return whole_panels ? round_up<int64_t>(rows, kPanelRows) : rows;
 }
 
-// First touches of a fresh gradient's 4 KiB pages take longer than all the arithmetic. This is only
-// advice, so a refusal changes nothing.
+// Page faults on a new gradient's 4 KiB pages take longer than all the arithmetic. madvise is only
+// advice, so its failure is ignored.
 void ask_for_huge_pages([[maybe_unused]] const Operand& output) {
 #ifdef MADV_HUGEPAGE
   constexpr size_t kHugePage = size_t{2} << 20;
@@ -112,9 +112,8 @@ Walk* walk_for([[maybe_unused]] InstructionSet set) {
 std::vector<InstructionSet> detect_instruction_sets() {
   std::vector<InstructionSet> sets{InstructionSet::kPortable};
 #ifdef __x86_64__
-  const bool converts_halves = __builtin_cpu_supports("f16c");
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !converts_halves)
-    return sets;
+  const bool has_f16c = __builtin_cpu_supports("f16c");
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !has_f16c) return sets;
   sets.push_back(InstructionSet::kAvx2);
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {

@@ -16,7 +16,7 @@ using ParallelFor = void (*)(int64_t count, void (*work)(int64_t, int64_t, void*
 
 enum class InstructionSet : uint8_t { kPortable, kAvx2, kAvx512 };
 
-// Those that this machine runs, the fastest last.
+// The instruction sets that this machine supports, with the fastest last.
 const std::vector<InstructionSet>& instruction_sets();
 
 const char* name_of(InstructionSet set);

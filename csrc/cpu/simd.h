@@ -20,7 +20,7 @@ using Vector = typename VectorOf<T>::Type;
 template <class T>
 constexpr int kLanes = XENT_VECTOR_BYTES / sizeof(T);
 
-// As wide as T, so that comparing a vector of them selects among T's lanes.
+// An integer as wide as T, so that a comparison of these can select among T's lanes.
 template <class T>
 using Index = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
 
@@ -36,7 +36,7 @@ XENT_INLINE void store(T* to, Vector<T> vector) {
   memcpy(to, &vector, sizeof vector);
 }
 
-// The lanes' own numbers, from `first` on.
+// Returns first, first + 1, and so on, one for each lane.
 template <class T>
 XENT_INLINE Vector<Index<T>> count_from(int first) {
   Vector<Index<T>> numbers;
@@ -47,15 +47,15 @@ XENT_INLINE Vector<Index<T>> count_from(int first) {
 template <class T>
 struct VectorMath {
   using Scalar = T;
-  using Whole = Vector<Index<T>>;
+  using Integer = Vector<Index<T>>;
   using V = Vector<T>;
   using Word = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
   using Words = Vector<Word>;
 
   static XENT_INLINE V max(V a, V b) { return a > b ? a : b; }
 
-  static XENT_INLINE Whole bits_of(V x) { return reinterpret_cast<Whole>(x); }
-  static XENT_INLINE V with_bits(Whole bits) { return reinterpret_cast<V>(bits); }
+  static XENT_INLINE Integer bits_of(V x) { return reinterpret_cast<Integer>(x); }
+  static XENT_INLINE V with_bits(Integer bits) { return reinterpret_cast<V>(bits); }
   static XENT_INLINE V multiply_add(V a, V b, V c) { return a * b + c; }
   static XENT_INLINE V abs(V x) { return from_bits(bits(x) & ~kSign); }
 

@@ -24,7 +24,8 @@ Walk walk;
 }
 #endif
 
-// A multiple of every instruction set's vector, and several cache lines of an inner axis.
+// The rows that AcrossRows takes at a time: a multiple of every instruction set's vector, and
+// several cache lines of an inner axis.
 constexpr int kPanelRows = 128;
 
 }  // namespace xent::cpu

@@ -3,37 +3,43 @@
 
 #include "cpu/simd.h"
 
+#include "core/losses/cross_entropy.h"
+#include "core/losses/pointwise_losses.h"
+#include "core/losses/softmax.h"
 #include "cpu/across_rows.h"
 #include "cpu/along_classes.h"
 #include "cpu/along_points.h"
-#include "cpu/brief_rows.h"
+#include "cpu/register_softmax.h"
 
 namespace xent::cpu::XENT_ISA {
 
 // Below this many classes, the work done once a row outweighs gathering rows into lanes.
-constexpr int short_row(Profile profile) { return profile == Profile::kSoftmaxBackward ? 16 : 64; }
+template <class Loss>
+constexpr int kShortRow = Loss::kUsesMax ? 64 : 16;
 
-inline bool suits_panels(const Problem& problem, Profile profile) {
+template <class Loss>
+bool suits_panels(const Problem& problem) {
   const Axis& inner = problem.layout.axes[0];
   const bool inner_class_axis = inner.strides.logits < problem.logits.class_stride;
   return problem.classes > 0 && !problem.is_slice() && inner.size >= 4 &&
-         (inner_class_axis || problem.classes < short_row(profile));
+         (inner_class_axis || problem.classes < kShortRow<Loss>);
 }
 
-template <Profile kProfile, class Acc>
+template <class Loss, class Acc>
 double walk_as(const Problem& problem, int64_t first, int64_t end) {
-  if (walk_brief_rows<kProfile>(problem, first, end)) return 0;
-  if (suits_panels(problem, kProfile)) return AcrossRows<kProfile, Acc>(problem).walk(first, end);
-  if constexpr (kProfile == Profile::kLabel || kProfile == Profile::kSoftmax) {
+  if constexpr (std::is_same_v<Loss, Softmax> || std::is_same_v<Loss, SoftmaxBackward>) {
+    if (try_register_softmax<Loss>(problem, first, end)) return 0;
+  }
+  if (suits_panels<Loss>(problem)) return AcrossRows<Loss, Acc>(problem).walk(first, end);
+  if constexpr (Loss::kOutputIsScaledTerm) {
     if (problem.classes <= kMostKeptTerms && problem.function != Function::kLogSoftmax) {
-      return AlongClasses<kProfile, Acc, true>(problem).walk(first, end);
+      return AlongClasses<Loss, Acc, true>(problem).walk(first, end);
     }
   }
-  return AlongClasses<kProfile, Acc>(problem).walk(first, end);
+  return AlongClasses<Loss, Acc>(problem).walk(first, end);
 }
 
-// A branch for each vector costs a CPU little, so of the loss only the plain profile is compiled
-// apart.
+// A branch for each vector costs a CPU little, so cross-entropy is compiled for only two profiles.
 template <class Acc>
 double walk_in(const Problem& problem, int64_t first, int64_t end) {
   if (problem.is_pointwise()) {
@@ -42,11 +48,10 @@ double walk_in(const Problem& problem, int64_t first, int64_t end) {
     });
   }
   switch (profile_of(problem)) {
-    case Profile::kSoftmax: return walk_as<Profile::kSoftmax, Acc>(problem, first, end);
-    case Profile::kSoftmaxBackward:
-      return walk_as<Profile::kSoftmaxBackward, Acc>(problem, first, end);
-    case Profile::kLabel: return walk_as<Profile::kLabel, Acc>(problem, first, end);
-    default: return walk_as<Profile::kGeneral, Acc>(problem, first, end);
+    case Profile::kSoftmax: return walk_as<Softmax, Acc>(problem, first, end);
+    case Profile::kSoftmaxBackward: return walk_as<SoftmaxBackward, Acc>(problem, first, end);
+    case Profile::kLabel: return walk_as<CrossEntropy<Profile::kLabel>, Acc>(problem, first, end);
+    default: return walk_as<CrossEntropy<Profile::kGeneral>, Acc>(problem, first, end);
   }
 }
 

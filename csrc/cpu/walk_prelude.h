@@ -1,5 +1,5 @@
-// What must be compiled for the baseline instruction set, and so comes before any target pragma:
-// all code that is not always inlined, and that other source files could share at link time.
+// Includes all code that is not always inlined, before any target pragma. That code must be
+// compiled for the baseline instruction set, since the linker may share it with other source files.
 #pragma once
 
 #include <algorithm>

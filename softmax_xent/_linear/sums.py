@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from softmax_xent._linear.lift import FLOAT16_CEILING, Lift, input_factor
+from softmax_xent._linear.prescale import FLOAT16_CEILING, Prescale, input_factor
 from softmax_xent._linear.tiles import Tile
 from softmax_xent._linear.tiling import Tiling, column_runs
-from softmax_xent._options import accumulator
-from softmax_xent._shard import Shard
+from softmax_xent._parallel.shard import Shard
+from softmax_xent._runtime.rows import accumulator
 
 
 def _multiply(out: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
@@ -18,38 +18,43 @@ def _multiply(out: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
         torch.addmm(out, left, right, beta=int(adds), out=out)
     elif out.is_cuda:
         torch.addmm(out, left, right, out.dtype, beta=int(adds), out=out)
-    else:  # the CPU has no product of halves with a wider result
+    else:  # the CPU has no 16-bit GEMM with a float32 result
         torch.addmm(out, left.to(out.dtype), right.to(out.dtype), beta=int(adds), out=out)
 
 
 def add_column_sums(out: Tensor, matrix: Tensor, weights: Tensor | None = None) -> None:
-    """As a product, since `sum` takes scratch memory of a size that it does not tell."""
+    """Uses a GEMM, since `sum` allocates scratch memory that `memory_limit` could not count."""
     weights = matrix.new_ones(len(matrix)) if weights is None else weights
-    if out.dtype == matrix.dtype:  # unlike a product of matrices, never in TF32
+    if out.dtype == matrix.dtype:  # unlike a GEMM, this never uses TF32
         out.addmv_(matrix.T, weights)
     else:
         _multiply(out[None], weights[None], matrix, adds=True)
 
 
 def _round_into(result: Tensor, sums: Tensor, scale: Tensor | None) -> Tensor:
-    """It may spoil `sums`, and `result` may be the same tensor."""
+    """Writes sums·scale to `result`, which may be `sums`. It may overwrite `sums` in any case."""
     if scale is None:
         return result.copy_(sums)
     if sums.is_cuda or result is sums:
         return torch.mul(sums, scale, out=result)
-    return result.copy_(sums.mul_(scale))  # the CPU would round from a whole temporary
+    return result.copy_(sums.mul_(scale))  # on the CPU, `mul` would allocate a temporary
 
 
 class Sums:
-    """Takes tiles whose logits have become their gradient, one range of classes after another."""
+    """Sums the gradients over tiles whose logits have been overwritten with their own gradient.
 
-    def __init__(self, tiling: Tiling, input: Tensor, lift: Lift | None) -> None:
+    The tiles must come one range of classes after another.
+    """
+
+    def __init__(self, tiling: Tiling, input: Tensor, prescale: Prescale | None) -> None:
         sizes, device = tiling.sizes, input.device
-        self.lift = lift
-        self.scale = None if lift is None else 1 / lift.shared  # applied before the one rounding
-        # A sum over tokens needs one factor on all. So the tokens' own factors are taken off its
-        # other operand, which is lifted in turn to make room for that.
-        self._ratios = None if lift is None else lift.ratios
+        self.prescale = prescale
+        self.scale = (
+            None if prescale is None else 1 / prescale.shared
+        )  # applied before the one rounding
+        # A sum over tokens needs one factor on all. So the tokens' own factors are divided out of
+        # its other operand, which is first scaled up to make room for that.
+        self._ratios = None if prescale is None else prescale.ratios
         self._input_factor: Tensor | None = None
         if self._ratios is not None and sizes.needs.linear_weight:
             self._input_factor = input_factor(input)
@@ -89,8 +94,8 @@ class Sums:
         sums, self._input, scale = self._input, None, self._wide_scale(self._ratios)
         if sums is None:
             return None
-        if shard:  # whose ranks may each have another scale
-            sums, scale = shard.add_up(_round_into(sums, sums, scale)), None
+        if shard:  # scaled before the sum over ranks, since each rank has its own prescale
+            sums, scale = shard.all_reduce(_round_into(sums, sums, scale)), None
         if kept is None:
             result = sums if sums.dtype == input.dtype else self._new(len(sums), input.dtype)
             return _round_into(result, sums, scale).view(input.shape)
@@ -127,7 +132,7 @@ class Sums:
         return slice(classes.start * positions, classes.stop * positions)
 
     def _weight_result(self) -> Tensor:
-        # Made late, so that it can take the memory of the logits.
+        # Allocated late, so that it can reuse the memory of the logits.
         if self._weight is None:
             self._weight = self._new(self._all_columns, self._tiling.sizes.weight_dtype)
         return self._weight

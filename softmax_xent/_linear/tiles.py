@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from softmax_xent._linear.call import Operands
+from softmax_xent._linear.options import Operands
 from softmax_xent._linear.tiling import Tiling, column_runs, pitch
 
 
@@ -39,7 +39,7 @@ def take_tokens(tensor: Tensor, batch_rank: int, tokens: slice | Tensor) -> Tens
 
 
 class Tiles:
-    """Each tile overwrites the one before. Forward and backward cut the same tiles, since products
+    """Each tile overwrites the one before. Forward and backward cut the same tiles, since GEMMs
     of other shapes may round a logit the other way."""
 
     def __init__(
@@ -57,11 +57,11 @@ class Tiles:
             layer = self._layer(classes)
             for rows in tiling.row_ranges():
                 visit(self._tile(rows, classes, *layer, memory))
-            del layer  # before the next is made
+            del layer  # freed before the next is allocated
 
     def _layer(self, classes: slice) -> tuple[Tensor, Tensor | None]:
-        """The weight and the bias of some columns. Beside a bias, both are padded to the pitch:
-        torch adds a bias before it rounds only where the result is contiguous."""
+        """Returns the weight and the bias of some classes. With a bias, both are padded to the
+        pitch, since torch adds a bias before rounding only if the result is contiguous."""
         weight, bias = self._operands.linear_weight[classes], self._operands.linear_bias
         width, hidden = weight.shape[:-1].numel(), weight.shape[-1]
         padded = width if bias is None else pitch(width)
@@ -81,7 +81,7 @@ class Tiles:
         )
         if self._ignored is not None:  # a NaN there would reach the weight's gradient
             input = torch.where(self._ignored[rows], 0, input)
-        input = input.to(self._dtype)  # frees the copy before
+        input = input.to(self._dtype)  # on its own line, to free the previous copy first
         return input.contiguous()
 
     def _tile(

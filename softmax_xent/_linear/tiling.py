@@ -1,6 +1,6 @@
 """How the logits are cut into tiles. A pure function of sizes, with every tuning number.
 
-The figures beside them are an H100's.
+The figures in the comments were measured on an H100.
 """
 
 import bisect
@@ -13,17 +13,17 @@ from typing import NamedTuple
 import torch
 
 from softmax_xent import _C
-from softmax_xent._linear import lift
-from softmax_xent._linear.call import Needs, Operands, Settings
-from softmax_xent._options import NONE, accumulator
+from softmax_xent._linear import prescale
+from softmax_xent._linear.options import Needs, Operands, Settings
+from softmax_xent._runtime.rows import NONE, accumulator
 
-# With this many rows in a tile, adding to the float32 weight gradient hides behind its product.
+# With this many rows in a tile, adding to the float32 weight gradient hides behind its GEMM.
 _GPU_TILE_ROWS = 4096
 _CPU_TILE_ROWS = 1024
-# Few classes take more rows, or launches would take longer than the products.
+# With few classes a tile takes more rows, or launches would take longer than the GEMMs.
 _SMALLEST_TILE_BYTES = 128 << 20
 
-# A tile's side of this length makes the traffic of its float32 sums cost as much as one product.
+# A tile's side of this length makes the traffic of its float32 sums cost as much as one GEMM.
 _BREAK_EVEN_SIDE = 512
 
 # cuBLAS takes 7 times as long on 50257 columns as on 50256, whatever their pitch. Narrow tiles are
@@ -33,10 +33,11 @@ _COLUMN_MULTIPLE = 8
 _PITCH_MULTIPLE = 64
 _SIDE_MULTIPLES = 128, _COLUMN_MULTIPLE, 1
 
-# Multiply-adds that take 30 µs over the three products, which a wait for the GPU would not repay.
+# Skipping ignored rows makes the host wait for the GPU. That cannot pay below this many
+# multiply-adds, which take 30 µs over the three GEMMs.
 _WORTH_A_WAIT = 1 << 32
 
-# The host's time for one tile, and the loss's for one logit, as multiply-adds of a product.
+# The host's time for one tile, and the loss's for one logit, as multiply-adds of a GEMM.
 _GPU_TILE_OVERHEAD = 1 << 37
 _CPU_TILE_OVERHEAD = 1 << 26
 _LOGIT_OVERHEAD = 64
@@ -114,7 +115,7 @@ class Tiling(NamedTuple):
         return self.classes < self.sizes.classes
 
     @property
-    def has_carries(self) -> bool:
+    def has_slice_records(self) -> bool:
         return self.is_sliced or self.sizes.ranks > 0
 
     @property
@@ -123,18 +124,20 @@ class Tiling(NamedTuple):
 
     @property
     def is_direct(self) -> bool:
-        """Whether the weight's gradient is one product that needs no scaling afterwards."""
+        """Whether the weight's gradient is one GEMM that needs no scaling afterwards."""
         return self.is_one_tile and self.sizes.dtype != torch.float16
 
     @property
-    def is_early(self) -> bool:
-        """Whether forward can sum the gradients, for backward to scale. That saves a product."""
+    def sums_in_forward(self) -> bool:
+        """Whether forward can sum the gradients, for backward to scale. That saves a GEMM."""
         sizes, needs = self.sizes, self.sizes.needs
-        if self.is_one_tile or self.has_carries or needs.target or needs.weight:
+        if self.is_one_tile or self.has_slice_records or needs.target or needs.weight:
             return False
         if sizes.dtype == torch.float16 and sizes.weighs_probabilities:
-            return False  # only the losses tell which of the weights a row has met
-        is_accurate = sizes.dtype.itemsize > 2 or sizes.classes >= lift.fewest_classes(sizes.dtype)
+            return False  # the prescale needs the losses to bound these rows' gradients
+        is_accurate = sizes.dtype.itemsize > 2 or sizes.classes >= prescale.fewest_classes(
+            sizes.dtype
+        )
         return sizes.is_reduced and needs.through_logits and is_accurate
 
     @property
@@ -155,10 +158,10 @@ class Tiling(NamedTuple):
         return _ranges(self.sizes.classes, self.classes)
 
     def cost(self) -> float:
-        """In products of the whole size."""
-        products = 3 if self.is_one_tile or self.is_early else 4
+        """The GPU's time, in units of one GEMM of the whole problem."""
+        GEMMs = 3 if self.is_one_tile or self.sums_in_forward else 4
         cut_sides = (self.rows < self.kept) / self.rows + self.is_sliced / self.classes
-        return products + _BREAK_EVEN_SIDE * cut_sides
+        return GEMMs + _BREAK_EVEN_SIDE * cut_sides
 
     def estimated_time(self) -> float:
         """In multiply-adds. A call's fixed cost is about that of two more tiles."""
@@ -177,9 +180,11 @@ class Tiling(NamedTuple):
 
         # Labels, their indices and the kernels' scratch; then losses, weights and upstream values.
         values = 5 + 8 * sizes.has_sample_weight + 14 * sizes.has_stats
-        values += 16 * (own < wide)  # the lift's bounds and factors, in float64
-        per_row = 48 + wide * (values + _C.CARRY_VALUES * (self.has_carries + 2 * sizes.ranks))
-        total = sizes.tokens * sizes.positions * per_row + 2 * wide * _C.STATE_DOUBLES + 1024
+        values += 16 * (own < wide)  # the prescale's bounds and factors, in float64
+        per_row = 48 + wide * (
+            values + _C.SLICE_RECORD_VALUES * (self.has_slice_records + 2 * sizes.ranks)
+        )
+        total = sizes.tokens * sizes.positions * per_row + 2 * wide * _C.state_doubles(0) + 1024
         total += (
             width + sizes.all_classes * sizes.positions * (2 + needs.linear_bias + 3 * needs.weight)
         ) * wide
@@ -195,7 +200,7 @@ class Tiling(NamedTuple):
             + wide * needs.linear_weight * self.sums_weight_apart
         )
         if needs.input and (sizes.may_skip or sizes.input_dtype != sizes.dtype):
-            # of float64 sums, only half are exempt
+            # `memory_limit` exempts a float32 copy, which is half of float64 sums.
             total += sizes.tokens * sizes.hidden * (wide - 4)
         if not sizes.on_gpu:
             return total + (logits + inputs + weights) * wide * (
@@ -211,19 +216,20 @@ def _is_odd(width: int) -> bool:
 
 
 def pitch(width: int) -> int:
-    if width == 1:  # torch would round a lone column before it adds a bias
+    """Returns the row stride, in elements, of a tile with `width` columns."""
+    if width == 1:  # torch would round a single column before it adds a bias
         return 2
     return -(-width // _PITCH_MULTIPLE) * _PITCH_MULTIPLE if _is_odd(width) else width
 
 
 def column_runs(width: int) -> list[slice]:
-    """The parts of a tile that are multiplied apart."""
+    """Splits a tile of an odd width into two GEMMs, so that the large one has an even width."""
     even = width - width % _COLUMN_MULTIPLE
     return [slice(0, even), slice(even, width)] if _is_odd(width) else [slice(0, width)]
 
 
 def check_limit(sizes: Sizes, limit: int) -> None:
-    """Raises if no tile fits. It judges all the tokens, so that the labels have no say."""
+    """Raises if no tile fits. It counts all tokens, so that the labels cannot change the result."""
     if limit < _least_limit(sizes):
         raise ValueError(
             f"memory_limit is {limit} bytes, which is too few for this call; give it at least "
@@ -254,7 +260,7 @@ def _is_worthwhile(sizes: Sizes, limit: int) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _worthwhile_limit(sizes: Sizes, least: int) -> int:
-    """The first such limit from `least` on."""
+    """Returns the first limit from `least` on that is worth using."""
     limits = range(least, max(least, choose(sizes, sizes.tokens, None).workspace()))
     return least + bisect.bisect_left(limits, True, key=functools.partial(_is_worthwhile, sizes))
 
@@ -288,5 +294,5 @@ def _round_down(side: int) -> int:
 
 
 def _ranges(length: int, step: int) -> list[slice]:
-    """At least one, so that an empty problem is walked like any other."""
+    """Returns at least one range, so that an empty problem is walked like any other."""
     return [slice(start, min(start + step, length)) for start in range(0, max(length, 1), step)]

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from softmax_xent._runtime.torch_private import swap_tensor_impl, tree_map_only
 from softmax_xent._transformers.placeholders import TANHS, Step
 from softmax_xent._transformers.source import LazySource, Source, may_defer
 
@@ -38,7 +38,8 @@ class Meaning(NamedTuple):
     cap: float | None = None
 
     def after(self, function: Any, arguments: tuple[Any, ...]) -> "Meaning | None":
-        """None if the result has no such form, and `self` if it is the very same tensor."""
+        """Returns the meaning of `function(logits, *arguments)`: None if it has no such form, and
+        `self` if the result is the same tensor."""
         if function in _MULTIPLIES + _DIVIDES and len(arguments) == 1:
             (number,) = arguments
             if isinstance(number, (int, float)) and 0 < number < math.inf:
@@ -55,7 +56,7 @@ class Meaning(NamedTuple):
 class Deferred(Tensor):
     source: Source
     plain: Tensor  # a placeholder, until a lazy source is made real
-    steps: tuple[Step, ...]  # since the head
+    steps: tuple[Step, ...]  # the operations since the head
     meaning: Meaning
 
     def made_real(self) -> Tensor:
@@ -102,7 +103,7 @@ class _Lazy(Deferred):
     def __torch_dispatch__(
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        """Serves what comes straight from C++. Autograd has recorded that already."""
+        """Handles an operation that is called from C++, which autograd has already recorded."""
         arguments, keywords = tree_map_only(
             Deferred, lambda logits: logits.made_real().detach(), (arguments, keywords or {})
         )
@@ -131,7 +132,7 @@ class _Lazy(Deferred):
 
 
 def _description(plain: Tensor) -> object:
-    """What a view does not follow when its base changes, as by `detach_` or `transpose_`."""
+    """The properties in which a view does not follow its base, as after `detach_` or `t_`."""
     return plain.is_leaf, plain.requires_grad, plain.shape, plain.stride(), plain.data_ptr()
 
 
@@ -139,7 +140,7 @@ def _renew_view(logits: Deferred) -> None:
     with torch.inference_mode(False), torch.enable_grad():
         other = logits.plain.as_subclass(_Lazy)
     vars(other).update(vars(logits))  # it takes over the old view, which autograd may have saved
-    torch._C._swap_tensor_impl(logits, other)
+    swap_tensor_impl(logits, other)
 
 
 def _stand_in_for(

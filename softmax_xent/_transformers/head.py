@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from softmax_xent._linear.functional import dtype_in_product
+from softmax_xent._linear.checks import gemm_dtype
+from softmax_xent._runtime import torch_private
 from softmax_xent._transformers import deferred
 from softmax_xent._transformers.source import LazySource, Source, may_defer
 
@@ -15,7 +16,7 @@ class Call:
     """One call of a patched forward."""
 
     def __init__(self, head: "_Head | None") -> None:
-        self.head = head  # the one that may defer
+        self.head = head  # the head that may defer its logits in this call, if any
         self.sources: list[LazySource] = []
 
 
@@ -48,8 +49,8 @@ def _suits_fused_loss(input: Tensor, weight: Tensor, bias: Tensor | None) -> boo
     if not may_defer(input, weight, bias) or input.dim() < 2 or input.shape[-1] != weight.shape[1]:
         return False
     others = [weight] if bias is None else [weight, bias]
-    dtype = dtype_in_product(input)
-    return all(t.device == input.device and dtype_in_product(t) == dtype for t in others)
+    dtype = gemm_dtype(input)
+    return all(t.device == input.device and gemm_dtype(t) == dtype for t in others)
 
 
 def find_head(model: Any) -> _Head | None:
@@ -58,10 +59,9 @@ def find_head(model: Any) -> _Head | None:
     if type(head) is nn.Linear and not torch.compiler.is_compiling():
         head.__class__ = _Head
     # Whatever wraps or hooks a head may change its output, or free its weight after the call.
-    if type(head) is not _Head or head._forward_hooks or head._forward_pre_hooks:
+    if type(head) is not _Head or torch_private.has_hooks(head) or "forward" in vars(head):
         return None
-    is_watched = head._backward_hooks or head._backward_pre_hooks or "forward" in vars(head)
-    return None if is_watched else head
+    return head
 
 
 def restore_heads(model: nn.Module) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from softmax_xent._functional import cross_entropy
+from softmax_xent._cross_entropy.functional import cross_entropy
 from softmax_xent._linear.functional import linear_cross_entropy
 from softmax_xent._transformers.deferred import Deferred
 from softmax_xent._transformers.placeholders import compute_logits
@@ -14,7 +14,8 @@ from softmax_xent._transformers.source import LazySource, may_defer
 
 
 class _Loss:
-    """Also holds the patch's options. It does not refer to the model, so copies may share it."""
+    """A patched model's `loss_function`, which also holds the patch's options. It does not refer to
+    the model, so copies may share it."""
 
     __module__ = "softmax_xent.hf"  # pickled models name it there, and these attributes
 

@@ -4,13 +4,15 @@ import functools
 import inspect
 from typing import Any
 
+from softmax_xent._runtime import torch_private
 from softmax_xent._transformers import patch
 from softmax_xent._transformers.head import restore_heads
 from softmax_xent._transformers.loss import _Loss
 
 
 class _Patch:
-    """Was the instance's `forward`, and its two methods were attributes of the instance too."""
+    """In 0.3.0 this object was the model's `forward`, and `loss` and `replicate` were attributes
+    of the model too."""
 
     __module__ = "softmax_xent.hf"
 
@@ -23,7 +25,7 @@ class _Patch:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_modules" in vars(self.model):
+        if torch_private.has_module_state(self.model):
             _migrate(self.model)
         else:  # this object is part of the model's state, which pickle sets next
             vars(self.model)["__setstate__"] = functools.partial(_set_state, self.model)
@@ -44,7 +46,7 @@ class _Patch:
         return self.new_loss()(*arguments, **keywords)
 
     def replicate(self) -> Any:
-        return type(self.model)._replicate_for_data_parallel(self.model)
+        return torch_private.replicate_for_data_parallel(self.model)
 
     def _forward(self) -> Any:
         return self.replaced["forward"] or functools.partial(type(self.model).forward, self.model)

@@ -1,6 +1,6 @@
 """Puts the patch on a model, and takes it off.
 
-The patch must run around `forward`, since PEFT calls that and so passes by any hook. The model gets
+The patch must run around `forward`, since PEFT calls that and bypasses any hook. The model gets
 a subclass of its class for this. `forward` then stays a bound method, which accelerate, TRL and
 torch.export expect, and which copies rebind. Stored on the instance, it would be a reference cycle.
 """
@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from softmax_xent._runtime.torch_private import tree_map_only
 from softmax_xent._transformers.deferred import Deferred
 from softmax_xent._transformers.head import Call, find_head, restore_heads, running
 from softmax_xent._transformers.loss import _Loss

@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
 
 def compute_logits(operands: Sequence[Any], dtype: torch.dtype, steps: Sequence[Step]) -> Tensor:
-    """From a head's hidden states, weight and bias, which are multiplied in `dtype`."""
+    """Computes the logits in `dtype` from a head's hidden states, weight and bias."""
     hidden, weight, bias = operands
     with torch.autocast(hidden.device.type, enabled=False):
         bias = None if bias is None else bias.to(dtype)
@@ -43,7 +43,7 @@ def _placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device)
 
 
 class DeferredLinear(torch.autograd.Function):
-    """Here and below the upstream gradient is None where the fused loss took its own way."""
+    """Here and below, the upstream gradient is None if only the fused loss used the logits."""
 
     @staticmethod
     def forward(ctx: Any, dtype: torch.dtype, hidden: Tensor, weight: Tensor, _: Any) -> Tensor:

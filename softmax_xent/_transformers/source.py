@@ -7,11 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.utils._python_dispatch import _pop_mode_temporarily
 
-from softmax_xent import _guess, _routing
-from softmax_xent._linear.functional import dtype_in_product
+from softmax_xent._linear.checks import gemm_dtype
+from softmax_xent._runtime import paths, torch_private
 from softmax_xent._transformers.placeholders import (
     TANHS,
     DeferredLinear,
@@ -24,24 +22,24 @@ from softmax_xent._transformers.placeholders import (
 
 def may_defer(*tensors: Any) -> bool:
     """Whether an operation on `tensors` here is watched by nothing but autograd or the compiler."""
-    if not torch.is_grad_enabled() or not _routing.suits_kernels(tensors[0], tensors, False):
+    if not torch.is_grad_enabled():
         return False
-    if torch.compiler.is_compiling():
-        return True
+    path = paths.choose(tensors[0], tensors)
+    if torch.compiler.is_compiling():  # but not non-strict export, whose tensors are fake ones
+        return path is paths.TRACED and all(t is None or paths.is_plain(t) for t in tensors)
     # A trace would miss a placeholder's values. A checkpoint runs its operations again, when the
     # logits may be real, and expects the same ones.
-    is_traced = torch._C._get_tracing_state() is not None or get_proxy_mode() is not None
-    return not is_traced and not _guess.under_saved_tensor_hooks()
+    return path is paths.EAGER and not torch_private.under_saved_tensor_hooks()
 
 
 class Source:
-    """For a compiler, which gets real logits at once and drops those that nothing uses."""
+    """The source under a compiler, which gets real logits and drops them if nothing uses them."""
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         # The model may go on to edit its hidden states or its bias, or to swap its weight's data.
         own_bias = None if bias is None else bias.clone()
         self.operands: tuple[Any, ...] = hidden.clone(), weight.view_as(weight), own_bias
-        self.dtype = dtype_in_product(hidden)
+        self.dtype = gemm_dtype(hidden)
         self.is_real = self.went_to_loss = False
         self._casts = torch.is_autocast_enabled(hidden.device.type) and self.dtype != torch.float64
 
@@ -62,12 +60,12 @@ class Source:
 
 
 class LazySource(Source):
-    """For an eager call, which gets placeholders. It refers to them weakly, so nothing cycles."""
+    """The source of an eager call, which gets placeholders. It refers to them only weakly."""
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(hidden, weight, bias)
-        self._weight_version = weight._version
-        self._dispatch_modes = torch._C._len_torch_dispatch_stack()
+        self._weight_version = torch_private.version_of(weight)
+        self._dispatch_modes = torch_private.dispatch_mode_count()
         self._stream = torch.cuda.current_stream(hidden.device) if hidden.is_cuda else None
         # The steps that lead to each placeholder, and the tensors that are to get its values.
         self._waiting: list[tuple[tuple[Step, ...], list[weakref.ref[Tensor]]]] = []
@@ -112,7 +110,7 @@ class LazySource(Source):
         self.operands = ()  # autograd's nodes outlive backward, and hold this object
 
     def check_weight(self) -> None:
-        if self.operands[1]._version != self._weight_version:
+        if torch_private.version_of(self.operands[1]) != self._weight_version:
             raise RuntimeError(
                 "the head's weight was edited in place before its logits were used, so they cannot "
                 "be made any more; pass skip_logits=False to softmax_xent.hf.patch"
@@ -120,12 +118,10 @@ class LazySource(Source):
 
     @contextlib.contextmanager
     def _as_at_the_head(self) -> Iterator[None]:
-        """Leaves whatever the model has entered since, and autograd, whose nodes exist already."""
+        """Suspends the modes that the model has entered since the head. It suspends autograd too,
+        since the placeholders already have their nodes."""
         with contextlib.ExitStack() as stack:
-            for _ in range(torch._C._len_torch_dispatch_stack() - self._dispatch_modes):
-                stack.enter_context(_pop_mode_temporarily())
-            stack.enter_context(torch._C.DisableTorchFunction())
-            stack.enter_context(torch._C._DisableFuncTorch())
+            stack.enter_context(torch_private.without_modes(self._dispatch_modes))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
             if self._stream is not None:

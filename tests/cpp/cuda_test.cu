@@ -1,8 +1,8 @@
 // The CUDA kernels without torch. Skipped where there is no GPU.
 #include <functional>
 
-#include "cuda/run.h"
-#include "cuda/runtime.cuh"
+#include "cuda/host/run.h"
+#include "cuda/host/runtime.cuh"
 #include "harness.h"
 
 int main() {

@@ -1,5 +1,5 @@
 // The GPU planner, which needs no GPU.
-#include "cuda/plan.h"
+#include "cuda/host/planner.h"
 
 #include <algorithm>
 #include <string>
@@ -44,11 +44,13 @@ void test_choices() {
 
 void test_small_problems() {
   const Plan tiny = plan_for(kH100, 100, 10);
-  expect(tiny.kernel == Kernel::kHeld && tiny.clusters == 1, "a tiny problem takes one block");
+  expect(tiny.kernel == Kernel::kRegisterLoss && tiny.clusters == 1,
+         "a tiny problem takes one block");
   const Plan few = plan_for(kH100, 16, 151936);
-  expect(few.kernel == Kernel::kHeld && few.cluster == cuda::kMaxCluster, "few rows are split");
+  expect(few.kernel == Kernel::kRegisterLoss && few.cluster == cuda::kMaxCluster,
+         "few rows are split");
   expect(plan_for(kH100, 16, 128256).threads == few.threads, "over blocks that fit in one wave");
-  expect(few.ends_itself && few.pass == Pass::kLossAndGuess, "and guess within one launch");
+  expect(few.reduces_in_kernel && few.pass == Pass::kLossAndGuess, "and guess within one launch");
   expect(plan_for(kH100, 16, 151937).pass == Pass::kLoss, "what cannot be held makes no guess");
   expect(plan_for(kA100, 16, 151936).pass == Pass::kLoss, "as without clusters");
 }
@@ -88,24 +90,25 @@ void test_softmax() {
   expect(plan(Function::kSoftmaxBackward).target.offset > 0, "its backward, two");
   expect(plan(Function::kLogsumexp).kernel == Kernel::kStreamed, "logsumexp, none");
 
-  const auto is_brief = [](Function function, int64_t rows, int32_t classes) {
-    return softmax_plan(function, rows, classes).kernel == Kernel::kBrief;
+  const auto in_registers = [](Function function, int64_t rows, int32_t classes) {
+    return softmax_plan(function, rows, classes).kernel == Kernel::kRegisterSoftmax;
   };
-  expect(is_brief(Function::kSoftmax, 512, 257), "a small softmax stays in registers");
-  expect(is_brief(Function::kSoftmax, 1 << 20, 256), "as do rows that fill them");
-  expect(!is_brief(Function::kSoftmax, 1 << 20, 264), "but not many that are half padding");
-  expect(is_brief(Function::kSoftmaxBackward, 1 << 20, 264), "which backward has time for");
-  expect(!is_brief(Function::kLogsumexp, 512, 512), "logsumexp has no such kernel");
-  expect(!is_brief(Function::kSoftmax, int64_t{1} << 31, 8), "whose rows have 32-bit numbers");
+  expect(in_registers(Function::kSoftmax, 512, 257), "a small softmax stays in registers");
+  expect(in_registers(Function::kSoftmax, 1 << 20, 256), "as do rows that fill them");
+  expect(!in_registers(Function::kSoftmax, 1 << 20, 264), "but not many that are half padding");
+  expect(in_registers(Function::kSoftmaxBackward, 1 << 20, 264), "which backward has time for");
+  expect(!in_registers(Function::kLogsumexp, 512, 512), "logsumexp has no such kernel");
+  expect(!in_registers(Function::kSoftmax, int64_t{1} << 31, 8), "whose rows have 32-bit numbers");
 }
 
-void test_brief_takes_everything(Function function, DType dtype) {
+void test_register_softmax_takes_everything(Function function, DType dtype) {
   for (const int64_t rows : {1, 100, 5000, 1 << 24}) {
     for (int32_t classes = 1; classes < 20000; classes += 1 + classes / 200) {
       const Plan plan = softmax_plan(function, rows, classes, dtype);
-      if (plan.kernel != Kernel::kBrief) continue;
-      expect(plan.held * plan.lanes >= classes && int64_t{plan.clusters} * plan.tile_rows >= rows &&
-                 plan.threads <= cuda::kMostHoldingThreads &&
+      if (plan.kernel != Kernel::kRegisterSoftmax) continue;
+      expect(plan.per_thread * plan.lanes >= classes &&
+                 int64_t{plan.clusters} * plan.tile_rows >= rows &&
+                 plan.threads <= cuda::kMaxRegisterThreads &&
                  plan.in_packs == (classes * size_of(dtype) % cuda::kPackBytes == 0),
              to_string(plan));
     }
@@ -141,9 +144,10 @@ void test_is_launchable(const Problem& problem, const Device& device) {
   expect(int64_t{plan.slice} * plan.cluster >= problem.classes, name + "every class is taken");
   const int64_t partials = room_for_partials(problem.rows);
   expect(plan.clusters <= partials && plan.counting_blocks <= partials, name + "partial sums");
-  if (plan.kernel == Kernel::kHeld) {
+  if (plan.kernel == Kernel::kRegisterLoss) {
     expect(plan.clusters == plan.steps && plan.steps * plan.cluster <= partials, name + "grid");
-    expect(int64_t{plan.held} * plan.lanes * plan.cluster >= problem.classes, name + "registers");
+    expect(int64_t{plan.per_thread} * plan.lanes * plan.cluster >= problem.classes,
+           name + "registers");
   }
   if (problem.pass == Pass::kLoss) return;
   Problem backward = problem;
@@ -182,8 +186,8 @@ int main() {
   test::test_softmax();
   test::test_points();
   for (const DType dtype : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
-    test::test_brief_takes_everything(Function::kSoftmax, dtype);
-    test::test_brief_takes_everything(Function::kSoftmaxBackward, dtype);
+    test::test_register_softmax_takes_everything(Function::kSoftmax, dtype);
+    test::test_register_softmax_takes_everything(Function::kSoftmaxBackward, dtype);
   }
   for (const auto& device : {test::kH100, test::kA100, test::kT4}) {
     for (const DType dtype : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {

@@ -1,0 +1,51 @@
+// One call as Python describes it. The fields have the names of `_C.Settings` and of the keywords
+// of
+// `_C.run`.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "binding/stable_torch.h"
+#include "core/problem.h"
+
+namespace xent::binding {
+
+using torch::stable::Tensor;
+
+// The options that every pass of a call shares. Python builds this once and keeps it.
+struct Settings {
+  Function function;
+  Reduction reduction;
+  int64_t dim;  // the class axis, not negative
+
+  // Cross-entropy only.
+  int64_t ignore_index;
+  double smoothing;
+  double logit_scale;
+  double softcap;  // 0 for none
+  double z_loss;
+  bool from_logits;
+  bool keeps_stats;
+
+  // Pointwise losses only.
+  double margin;
+  double ignored_target;  // NaN for none
+};
+
+// What changes from pass to pass. Problem, Extras and RowArrays explain the fields.
+struct Call {
+  Pass pass = Pass::kLoss;
+  Derivative derivative = Derivative::kLogits;
+  bool accumulate = false;
+  int64_t first_class = 0;
+  int64_t all_classes = 0;
+
+  std::optional<Tensor> input, target, weight, pos_weight, normalizer, upstream;
+  std::optional<Tensor> state, loss, output;
+  std::optional<Tensor> sample_weight, logsumexp_upstream, entropy_upstream;
+  std::optional<Tensor> bare_loss, logsumexp, entropy, argmax;
+  std::optional<Tensor> slice_records, other_slice_records;
+};
+
+}  // namespace xent::binding

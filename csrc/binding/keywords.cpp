@@ -1,0 +1,85 @@
+#include "binding/keywords.h"
+
+#include <string_view>
+#include <unordered_map>
+
+namespace py = pybind11;
+
+namespace xent::binding {
+namespace {
+
+PyObject* handle_getter = nullptr;
+
+const std::unordered_map<std::string_view, std::optional<Tensor> Call::*> kTensorFields = {
+    {"input", &Call::input},
+    {"target", &Call::target},
+    {"weight", &Call::weight},
+    {"pos_weight", &Call::pos_weight},
+    {"normalizer", &Call::normalizer},
+    {"upstream", &Call::upstream},
+    {"state", &Call::state},
+    {"loss", &Call::loss},
+    {"output", &Call::output},
+    {"sample_weight", &Call::sample_weight},
+    {"logsumexp_upstream", &Call::logsumexp_upstream},
+    {"entropy_upstream", &Call::entropy_upstream},
+    {"bare_loss", &Call::bare_loss},
+    {"logsumexp", &Call::logsumexp},
+    {"entropy", &Call::entropy},
+    {"argmax", &Call::argmax},
+    {"slice_records", &Call::slice_records},
+    {"other_slice_records", &Call::other_slice_records},
+};
+
+py::object owned(PyObject* result) {
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+Tensor tensor_of(py::handle object) {
+  const py::capsule capsule = owned(PyObject_CallOneArg(handle_getter, object.ptr()));
+  return Tensor(static_cast<AtenTensorHandle>(capsule.get_pointer()));
+}
+
+bool holds_its_values(const Tensor& tensor, py::handle object) {
+  static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");  // the ABI has none
+  if (tensor.numel() == 0) return true;
+  const auto offset = static_cast<uintptr_t>(tensor.storage_offset()) * tensor.element_size();
+  const bool has_memory = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) != offset;
+  return has_memory && owned(PyObject_CallMethodNoArgs(object.ptr(), is_neg)).is(py::bool_(false));
+}
+
+void read_number(std::string_view name, py::handle value, Call& call) {
+  if (name == "derivative") {
+    call.derivative = checked_enum("derivative", value.cast<int64_t>(), Derivative::kWeightPerRow);
+  } else if (name == "accumulate") {
+    call.accumulate = value.cast<bool>();
+  } else if (name == "first_class") {
+    call.first_class = value.cast<int64_t>();
+  } else if (name == "all_classes") {
+    call.all_classes = value.cast<int64_t>();
+  } else {
+    throw py::type_error("run() has no keyword " + std::string(name));
+  }
+}
+
+}  // namespace
+
+void set_handle_getter(py::handle handle_of) { handle_getter = handle_of.inc_ref().ptr(); }
+
+bool read_keywords(const py::kwargs& keywords, Call& call) {
+  if (handle_getter == nullptr) throw std::logic_error("_C.connect must come before _C.run");
+  for (const auto& [key, value] : keywords) {
+    if (value.is_none()) continue;
+    const auto name = key.cast<std::string_view>();
+    const auto field = kTensorFields.find(name);
+    if (field == kTensorFields.end()) {
+      read_number(name, value, call);
+    } else if (!holds_its_values((call.*field->second).emplace(tensor_of(value)), value)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace xent::binding

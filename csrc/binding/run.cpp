@@ -1,0 +1,62 @@
+#include "binding/run.h"
+
+#include <dlfcn.h>
+
+#include <optional>
+#include <stdexcept>
+
+#include "binding/bad_label.h"
+#include "binding/controls.h"
+#include "binding/describe.h"
+#include "cpu/run.h"
+#include "cuda/host/run.h"
+
+namespace xent::binding {
+namespace {
+
+void parallel_for(int64_t count, void (*work)(int64_t, int64_t, void*), void* context) {
+  TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, 1, work, context));
+}
+
+void run_on_cpu(const Problem& problem) {
+  const auto set = forced_instruction_set.get().value_or(cpu::instruction_sets().back());
+  if (const auto bad = cpu::run(problem, parallel_for, set)) throw bad_label_error(*bad);
+}
+
+#ifdef XENT_WITH_CUDA
+// Looked up at run time, so that a build against a CPU-only torch serves a CUDA one too.
+void* current_stream(int32_t device) {
+  using Getter = AOTITorchError (*)(int32_t, void**);
+  static const auto get = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    void* symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+    if (symbol == nullptr) throw std::runtime_error("softmax_xent needs torch built for CUDA");
+    return reinterpret_cast<Getter>(symbol);
+  }();
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(get(device, &stream));
+  return stream;
+}
+
+void run_on_gpu(const Problem& problem, int32_t device) {
+  const torch::stable::accelerator::DeviceGuard guard(device);
+  last_plan.set(cuda::run(problem, device, current_stream(device), plan_overrides.get()));
+}
+#else
+void run_on_gpu(const Problem& /*problem*/, int32_t /*device*/) {
+  throw std::runtime_error("softmax_xent was built without its CUDA kernels");
+}
+#endif
+
+}  // namespace
+
+void run(const Settings& settings, const Call& call) {
+  const Problem problem = describe(settings, call);
+  if (call.input->is_cpu()) {
+    run_on_cpu(problem);
+  } else {
+    run_on_gpu(problem, call.input->get_device_index());
+  }
+}
+
+}  // namespace xent::binding

@@ -1,0 +1,146 @@
+// A pack is the 16 bytes that a thread loads or stores with one vectorised instruction. This file
+// has packs, and the split of a run of elements into them.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/arithmetic.h"
+#include "core/dtype.h"
+#include "cuda/plan.h"
+
+namespace xent::cuda {
+
+template <class T>
+constexpr int kPackSize = kPackBytes / sizeof(T);
+
+#if __CUDA_ARCH__ >= 800
+constexpr bool kHasPairMax = true;
+#else
+constexpr bool kHasPairMax = false;
+#endif
+
+// Bytes past the last multiple of `alignment`, a power of two.
+__device__ __forceinline__ int misalignment(const void* pointer, int alignment = kPackBytes) {
+  return static_cast<int>(reinterpret_cast<uintptr_t>(pointer)) & (alignment - 1);
+}
+
+// Stored as 32-bit words, so that two 16-bit floats share a register until they are used.
+template <class T, int kCount = kPackSize<T>>
+struct Pack {
+  static constexpr int kVectors = kCount / kPackSize<T>;
+  static constexpr int kWords = kVectors * 4;
+  uint32_t words[kWords];
+
+  __device__ __forceinline__ void load_aligned(const T* from) {
+    XENT_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      const uint4 vector = reinterpret_cast<const uint4*>(from)[i];
+      memcpy(&words[4 * i], &vector, sizeof vector);
+    }
+  }
+
+  __device__ __forceinline__ void load(const T* from) {
+    if (misalignment(from) == 0) return load_aligned(from);
+    XENT_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (sizeof(T) == 2) {
+        words[i] = __byte_perm(from[2 * i].bits, from[2 * i + 1].bits, 0x5410);
+      } else {
+        words[i] = reinterpret_cast<const uint32_t*>(from)[i];
+      }
+    }
+  }
+
+  // A streaming store: no kernel here reads the output, and rows that will be read again need the
+  // cache.
+  __device__ __forceinline__ void store_aligned(T* to) const {
+    __stcs(reinterpret_cast<uint4*>(to), bit_cast<uint4>(words));
+  }
+
+  __device__ __forceinline__ Accumulator<T> operator[](int i) const {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000U : words[i / 2] << 16);
+    } else if constexpr (std::is_same_v<T, Half>) {
+      const auto pair = bit_cast<__half2_raw>(words[i / 2]);
+      return i % 2 ? __high2float(pair) : __low2float(pair);
+    } else if constexpr (std::is_same_v<T, float>) {
+      return __uint_as_float(words[i]);
+    } else {
+      return __hiloint2double(static_cast<int>(words[2 * i + 1]), static_cast<int>(words[2 * i]));
+    }
+  }
+
+  // Returns the max of several packs. 16-bit floats are compared two at a time.
+  template <int kPacks>
+  static __device__ __forceinline__ Accumulator<T> max(const Pack (&packs)[kPacks]) {
+    if constexpr (sizeof(T) == 2 && kHasPairMax) {
+      using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
+      using Raw = std::conditional_t<std::is_same_v<T, Half>, __half2_raw, __nv_bfloat162_raw>;
+      Pair pair = bit_cast<Raw>(packs[0].words[0]);
+      XENT_UNROLL
+      for (int i = 1; i < kPacks * kWords; ++i) {
+        pair = __hmax2(pair, Pair(bit_cast<Raw>(packs[i / kWords].words[i % kWords])));
+      }
+      return fmaxf(__low2float(pair), __high2float(pair));
+    } else {
+      Accumulator<T> result = packs[0][0];
+      XENT_UNROLL
+      for (int i = 1; i < kPacks * kCount; ++i)
+        result = Math<Accumulator<T>>::max(packs[i / kCount][i % kCount], result);
+      return result;
+    }
+  }
+
+  static __device__ __forceinline__ Pack filled(Accumulator<T> value) {
+    Accumulator<T> values[kCount];
+    XENT_UNROLL
+    for (Accumulator<T>& each : values) each = value;
+    return rounded(values);
+  }
+
+  static __device__ __forceinline__ Pack rounded(const Accumulator<T> (&values)[kCount]) {
+    if constexpr (sizeof(T) > 2) {
+      return bit_cast<Pack>(values);
+    } else {
+      Pack pack;
+      XENT_UNROLL
+      for (int i = 0; i < kWords; ++i) {
+        const float2 pair{values[2 * i], values[2 * i + 1]};
+        pack.words[i] = std::is_same_v<T, Half> ? bit_cast<uint32_t>(__float22half2_rn(pair))
+                                                : bit_cast<uint32_t>(__float22bfloat162_rn(pair));
+      }
+      return pack;
+    }
+  }
+};
+
+// Splits a run into whole packs from an aligned address on, and the loose elements at either end.
+template <class T>
+struct Peeled {
+  int head;
+  int packs;
+  int loose;
+
+  __device__ __forceinline__ Peeled(const T* run, int length, int alignment) {
+    const int head_bytes = -misalignment(run, alignment) & (alignment - 1);
+    head = min(length, static_cast<int>(static_cast<unsigned>(head_bytes) / sizeof(T)));
+    packs = static_cast<unsigned>(length - head) / kPackSize<T>;
+    loose = length - packs * kPackSize<T>;
+  }
+
+  __device__ __forceinline__ int pack_start(int pack) const { return head + pack * kPackSize<T>; }
+
+  __device__ __forceinline__ int loose_index(int i) const {
+    return i < head ? i : i + packs * kPackSize<T>;
+  }
+
+  // Returns the index of an element's pack or, for a loose element, its index among the loose ones.
+  __device__ __forceinline__ int number_of(int index) const {
+    if (index < head) return index;
+    const int pack = static_cast<unsigned>(index - head) / kPackSize<T>;
+    return pack < packs ? pack : index - packs * kPackSize<T>;
+  }
+};
+
+}  // namespace xent::cuda

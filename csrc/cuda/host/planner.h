@@ -1,0 +1,43 @@
+// Chooses the kernel and the launch shape for a problem. Planning is a pure function that needs no
+// GPU and no CUDA header, so it is tested on any machine.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "core/problem.h"
+#include "cuda/plan.h"
+
+namespace xent::cuda {
+
+struct Device {
+  int multiprocessors = 0;
+  int shared_bytes_per_multiprocessor = 0;
+  int shared_bytes_per_block = 0;
+  // These two need both Hopper or later, and code that was compiled for it.
+  bool has_clusters = false;
+  bool overlaps_launches = false;
+};
+
+// Choices that tests and tuning runs force on the planner. If the problem does not allow them, all
+// are dropped.
+struct Overrides {
+  std::optional<Kernel> kernel;
+  std::optional<int> threads;
+  std::optional<int> lanes;
+  std::optional<int> cluster;
+  std::optional<int> tile_rows;
+  std::optional<int> max_clusters;
+  bool before_hopper = false;  // plan as for a GPU without clusters
+  bool as_if_large = false;    // always guess, and give each step its own launch
+};
+
+// Up to this many bytes of logits and targets, a second read comes from L2.
+constexpr int64_t kCachedBytes = int64_t{16} << 20;
+
+Plan make_plan(Problem problem, Device device, const Overrides& overrides = {});
+
+std::string to_string(const Plan& plan);
+
+}  // namespace xent::cuda

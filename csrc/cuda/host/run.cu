@@ -1,0 +1,190 @@
+// Turns a problem into launches.
+#include "cuda/host/run.h"
+
+#include <algorithm>
+#include <mutex>
+#include <set>
+
+#include "cuda/host/bad_label.h"
+#include "cuda/host/device_state.cuh"
+#include "cuda/host/runtime.cuh"
+#include "cuda/kernels/table.h"
+
+namespace xent::cuda {
+namespace {
+
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device), "query the device");
+  return value;
+}
+
+Device describe(int index) {
+  const AllowedUnderCapture allowed;
+  cudaFuncAttributes code{};
+  if (cudaFuncGetAttributes(&code, auxiliary_kernel(Auxiliary::kEndForward, {})) != cudaSuccess) {
+    const std::string cause = cudaGetErrorString(cudaGetLastError());
+    const std::string arch = std::to_string(attribute(cudaDevAttrComputeCapabilityMajor, index)) +
+                             "." +
+                             std::to_string(attribute(cudaDevAttrComputeCapabilityMinor, index));
+    throw std::runtime_error("softmax_xent could not load its kernels on this GPU (" + cause +
+                             "). Rebuild it from its source folder: TORCH_CUDA_ARCH_LIST=" + arch +
+                             " pip install --force-reinstall --no-deps .");
+  }
+  // A new GPU may be running PTX that was compiled for an old one.
+  const bool hopper = code.ptxVersion >= 90;
+  return {attribute(cudaDevAttrMultiProcessorCount, index),
+          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index),
+          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
+          hopper && attribute(cudaDevAttrClusterLaunch, index) != 0, hopper};
+}
+
+const Device& device_at(int index) {
+  static std::once_flag described[kMaxDevices];
+  static Device devices[kMaxDevices];
+  std::call_once(described[index], [index] { devices[index] = describe(index); });
+  return devices[index];
+}
+
+// Always asks for the device's limit, so that threads with different plans cannot undo each other.
+void allow_all_shared_memory(const void* kernel, int device) {
+  static std::mutex mutex;
+  static std::set<std::pair<const void*, int>> allowed;
+  const std::lock_guard lock(mutex);
+  if (allowed.count({kernel, device}) != 0) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             device_at(device).shared_bytes_per_block - kStaticSharedBytes),
+        "reserve shared memory");
+  allowed.insert({kernel, device});
+}
+
+const void* walking_kernel_for(const Problem& problem, const Plan& plan) {
+  switch (problem.logits.dtype) {
+    case DType::kFloat16: return walking_kernel<Half>(problem, plan);
+    case DType::kBFloat16: return walking_kernel<BFloat16>(problem, plan);
+    case DType::kFloat32: return walking_kernel<float>(problem, plan);
+    default: return walking_kernel<double>(problem, plan);
+  }
+}
+
+class Launcher {
+ public:
+  Launcher(Job& job, int device, cudaStream_t stream)
+      : job_(job), device_(device), stream_(stream) {}
+
+  void auxiliary(Auxiliary which, int blocks, int threads) {
+    configure(blocks, threads, 1, 0);
+    launch(auxiliary_kernel(which, job_.problem));
+  }
+
+  // Counts in the labels' own layout. That nearly always has one axis, so no row's offset needs a
+  // division.
+  void count_labels() {
+    const RowLayout rows = job_.problem.layout;
+    job_.problem.layout = layout_of_target(rows);
+    auxiliary(Auxiliary::kCountLabels, job_.plan.counting_blocks, kMaxThreads);
+    job_.problem.layout = rows;
+  }
+
+  void begin() {
+    const Pass pass = job_.problem.pass;
+    const int counting_blocks = job_.plan.counting_blocks;
+    if (pass == Pass::kLossAndGradient || pass == Pass::kLossAndGuess) {
+      if (counting_blocks > 0) count_labels();
+      if (counting_blocks != 1) sum(Auxiliary::kBeginForward, counting_blocks);
+    } else if (pass == Pass::kGradientUnlessGuessed) {
+      auxiliary(Auxiliary::kCheckGuess, 1, 1);
+    }
+  }
+
+  void sum(Auxiliary which, int partials) {
+    auxiliary(which, 1, std::clamp(round_up(partials, kWarpSize), kWarpSize, kMaxThreads));
+  }
+
+  void walk() {
+    Plan& plan = job_.plan;
+    const void* kernel = walking_kernel_for(job_.problem, plan);
+    allow_all_shared_memory(kernel, device_);
+    configure(plan.clusters, plan.threads, plan.cluster, plan.shared_bytes);
+    if (plan.most_waves > 0) {
+      plan.clusters = std::clamp(plan.most_waves * resident_clusters(kernel), 1, plan.clusters);
+      config_.gridDim = plan.clusters * plan.cluster;
+    }
+    launch(kernel);
+  }
+
+ private:
+  void configure(int clusters, int threads, int cluster, int shared_bytes) {
+    config_ = {dim3(clusters * cluster),
+               dim3(threads),
+               static_cast<size_t>(shared_bytes),
+               stream_,
+               attributes_,
+               0};
+    if (cluster > 1) {
+      cudaLaunchAttribute& size = attributes_[config_.numAttrs++];
+      size.id = cudaLaunchAttributeClusterDimension;
+      size.val.clusterDim = {static_cast<unsigned>(cluster), 1, 1};
+    }
+  }
+
+  int resident_clusters(const void* kernel) const {
+    const Plan& plan = job_.plan;
+    int count = 0;
+    if (plan.cluster > 1) {
+      check(cudaOccupancyMaxActiveClusters(&count, kernel, &config_), "size its grid");
+      return count;
+    }
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, plan.threads,
+                                                        plan.shared_bytes),
+          "size its grid");
+    return count * device_at(device_).multiprocessors;
+  }
+
+  void launch(const void* kernel) {
+    if (job_.plan.overlaps_launches) {
+      cudaLaunchAttribute& overlap = attributes_[config_.numAttrs++];
+      overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      overlap.val.programmaticStreamSerializationAllowed = 1;
+    }
+    void* arguments[] = {&job_};
+    check(cudaLaunchKernelExC(&config_, kernel, arguments), "launch a kernel");
+  }
+
+  Job& job_;
+  int device_;
+  cudaStream_t stream_;
+  cudaLaunchConfig_t config_{};
+  cudaLaunchAttribute attributes_[2]{};
+};
+
+}  // namespace
+
+Plan run(const Problem& problem, int device, void* stream, const Overrides& overrides) {
+  const Plan plan = make_plan(problem, device_at(device), overrides);
+  const auto queue = static_cast<cudaStream_t>(stream);
+  const bool has_partials = problem.sums_loss() && plan.clusters > 1;
+  unsigned* arrivals =
+      has_partials && plan.reduces_in_kernel ? arrival_counter(device, queue) : nullptr;
+  Job job{bad_label_channel(device), guess_slot(problem, device), arrivals, plan, problem};
+  job.problem.pass = plan.pass;
+  Launcher launcher(job, device, queue);
+
+  if (plan.kernel != Kernel::kRegisterLoss) launcher.begin();
+  launcher.walk();
+  // If no arrival counter was left, one warp adds in the order that the walk would have, to the
+  // same bits.
+  if (has_partials && arrivals == nullptr) {
+    launcher.sum(Auxiliary::kEndForward, plan.reduces_in_kernel ? 1 : plan.clusters);
+  }
+  return plan;
+}
+
+std::string describe_build() {
+  std::string text = "CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +
+                     std::to_string(CUDART_VERSION % 1000 / 10) + " for";
+  for (const int arch : {__CUDA_ARCH_LIST__}) text += " sm_" + std::to_string(arch / 10);
+  return text;
+}
+
+}  // namespace xent::cuda

@@ -1,0 +1,27 @@
+// The GPU code's entry points. They need no CUDA header.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/label.h"
+#include "core/problem.h"
+#include "cuda/host/planner.h"
+
+namespace xent::cuda {
+
+// Queues the problem on `stream`, a cudaStream_t of the current device, whose index is `device`.
+// Waits for nothing. Returns the plan that it used.
+Plan run(const Problem& problem, int device, void* stream, const Overrides& overrides = {});
+
+// The first label out of range that a kernel has reported since the last one was taken.
+// Waits for the reporting device only when there is one, or else with `synchronize`.
+std::optional<BadLabel> take_bad_label(bool synchronize);
+
+// Whether any report is waiting. Costs a few loads.
+bool has_bad_label();
+
+// The CUDA version and the architectures that the kernels were compiled for.
+std::string describe_build();
+
+}  // namespace xent::cuda

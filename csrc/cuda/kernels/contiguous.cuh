@@ -1,0 +1,96 @@
+// The kernel for long contiguous rows, such as a language model's logits. It is bound by memory, so
+// its aim is to read each logit once and to write its gradient once.
+//
+// A team takes one row at a time. It is part of a warp for a short row, a block for a long one, or
+// a cluster of blocks that each take a slice. Each thread reads every `lanes`-th pack of its
+// block's slice into a record, and the team merges the records. The thread then goes over the row
+// again and writes the gradient.
+//
+// With `kStaged`, the team first copies its row to shared memory with cp.async, and both passes
+// read that copy. Without it, both read global memory. That suits the loss alone, rows that are
+// still in cache, and rows too long for shared memory.
+#pragma once
+
+#include "cuda/device/pack_walk.cuh"
+#include "cuda/device/staging.cuh"
+
+namespace xent::cuda {
+
+// Starts to copy a team's slice into its part of the stage, and returns where it will be.
+template <class T, Span kSpan>
+__device__ __forceinline__ const T* stage_slice(const T* slice, int length, const Operand& array,
+                                                const Stage& stage, const Plan& plan,
+                                                const Team<kSpan>& team) {
+  T* part = reinterpret_cast<T*>(shared_memory() + stage.offset) + team.index() * stage.pitch;
+  T* copy = place_like(slice, part, plan.alignment);
+  if (length > 0) stage_run(copy, slice, length, array, plan.alignment, team.lane(), team.lanes());
+  return copy;
+}
+
+template <class V, Span kSpan, bool kStaged>
+__global__ void __launch_bounds__(resident_threads(kStaged, sizeof(typename V::Logit),
+                                                   V::Loss::kMayCap || V::Loss::kMayKeepStats))
+    contiguous_rows(const __grid_constant__ Job job) {
+  using Logit = typename V::Logit;
+  using Target = typename V::Target;
+  using Acc = typename V::Acc;
+  // 64 bytes a thread in flight, of all arrays together. More would spill registers.
+  constexpr int kWeightedDepth = V::Loss::kHasRunTimeOptions ? 1 : 2;
+  constexpr int kDepth = V::Loss::kMayReadWeights ? kWeightedDepth : 4;
+  const Problem& problem = job.problem;
+  const Plan& plan = job.plan;
+  const auto label_of = [&](int64_t index) {
+    return fetch_label<V>(problem, problem.layout.locate(index).target, index < problem.rows);
+  };
+
+  Team<kSpan> team(plan);
+  const Formula<typename V::Loss, Acc> formula(problem);
+  const int first_class = min(team.rank() * plan.slice, problem.classes);
+  const int length = min(plan.slice, problem.classes - first_class);
+  int64_t first_row = int64_t{team.cluster()} * team.per_block();
+
+  wait_for_prior_kernel();
+  int64_t label = label_of(first_row + team.index());
+  const auto output = Output<Acc>::of(problem);
+  if (output.leaves_nothing_to_do(problem)) return;
+  team.open();
+  Totals totals;
+
+  for (bool more = true; more;) {
+    const int64_t index = first_row + team.index();
+    const Offsets offsets = problem.layout.locate(index);
+    Row<V> row(job, formula, output, index, index < problem.rows, label);
+    const Logit* logits = problem.logits.as<Logit>() + offsets.logits;
+    const Target* targets = problem.target.as<Target>() + offsets.target;
+    PackWalk<V, kDepth> walk{problem, logits + first_class, targets + first_class, first_class,
+                             length,  plan.alignment,       team.lane(),           team.lanes()};
+
+    row.prepare(logits, 1);
+    if constexpr (kStaged) {
+      const int wanted = row.kept() ? length : 0;
+      walk.logits = stage_slice(walk.logits, wanted, problem.logits, plan.logits, plan, team);
+      if constexpr (V::Loss::kMayReadTargets) {
+        const int of_target = reads_targets<typename V::Loss>(problem) ? wanted : 0;
+        walk.targets =
+            stage_slice(walk.targets, of_target, problem.target, plan.target, plan, team);
+      }
+    }
+    first_row += plan.clusters * team.per_block();
+    more = first_row < problem.rows;
+    if (more) label = label_of(first_row + team.index());
+    if constexpr (kStaged) {
+      wait_for_copies();
+      team.sync();
+    }
+
+    walk.absorb(row);
+    row.finish(team, totals);
+    walk.write_output(row, problem.output.as<Logit>() + offsets.output + first_class);
+    // The next row's copies must not land on what another thread has yet to read.
+    if (kStaged && more) team.sync();
+  }
+  team.close();
+  reduce_loss(job, team, totals);
+}
+
+}  // namespace xent::cuda

@@ -1,0 +1,7 @@
+#include "cuda/kernels/table.cuh"
+
+namespace xent::cuda {
+
+template const void* walking_kernel<Half>(const Problem&, const Plan&);
+
+}  // namespace xent::cuda

@@ -1,7 +1,0 @@
-#include "cuda/kernel_table.cuh"
-
-namespace xent::cuda {
-
-template const void* walking_kernel<float>(const Problem&, const Plan&);
-
-}  // namespace xent::cuda

@@ -1,0 +1,1 @@
+"""Softmax cross-entropy on logits."""

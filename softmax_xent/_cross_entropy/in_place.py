@@ -1,0 +1,25 @@
+"""When `inplace_backward` may really overwrite the logits with their gradient."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from softmax_xent._runtime import memory, torch_private
+
+
+def may_overwrite(input: Tensor, *others: Tensor | None) -> bool:
+    """Whether autograd's version check would catch anything that still needs the logits."""
+    producer = torch_private.producer_of(input)
+    # Autograd does not check the version of what was saved through hooks.
+    if producer is None or torch_private.saved_through_hooks(producer):
+        return False
+    return not memory.may_overlap_itself(input) and not _overlaps(input, others)
+
+
+def is_last_use(input: Tensor, upstreams: Sequence[Tensor | None]) -> bool:
+    """Whether this backward pass is the last to read the logits."""
+    return not torch_private.is_graph_retained() and not _overlaps(input, upstreams)
+
+
+def _overlaps(input: Tensor, others: Sequence[Tensor | None]) -> bool:
+    return any(memory.may_overlap(input, other) for other in others if other is not None)

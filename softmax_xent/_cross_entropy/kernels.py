@@ -1,0 +1,208 @@
+"""Allocates what the cross-entropy kernels fill, and calls them."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, float64
+
+from softmax_xent import _C
+from softmax_xent._C import Derivative, Pass
+from softmax_xent._cross_entropy.options import Options
+from softmax_xent._runtime import storage
+from softmax_xent._runtime.kernels import run_contiguous
+from softmax_xent._runtime.rows import MEAN, NONE, SUM, accumulator, row_shape
+
+
+class Extras(NamedTuple):
+    """The keywords of `_C.run` that most calls do without. Each tensor is contiguous, and starts
+    with the axes of the rows."""
+
+    sample_weight: Tensor | None = None
+
+    # What forward writes for each row, beside the loss.
+    bare_loss: Tensor | None = None  # the loss before the sample weight
+    logsumexp: Tensor | None = None
+    entropy: Tensor | None = None
+    argmax: Tensor | None = None
+
+    logsumexp_upstream: Tensor | None = None
+    entropy_upstream: Tensor | None = None
+
+    # For logits that are a slice of the classes (see csrc/core/slice.h).
+    slice_records: Tensor | None = None
+    other_slice_records: Tensor | None = None
+    first_class: int = 0
+    all_classes: int = 0
+
+    def with_results(
+        self, like: Tensor, rows: Sequence[int], bare_loss: bool, stats: bool
+    ) -> "Extras":
+        """Allocates the results that are asked for, for logits of the dtype of `like`."""
+        wide = accumulator(like.dtype)
+        return self._replace(
+            bare_loss=like.new_empty(rows, dtype=wide) if bare_loss else None,
+            logsumexp=like.new_empty(rows, dtype=wide) if stats else None,
+            entropy=like.new_empty(rows, dtype=wide) if stats else None,
+            argmax=like.new_empty(rows, dtype=torch.int64) if stats else None,
+        )
+
+    def with_upstreams(self, of_stats: Sequence[Tensor | None]) -> "Extras":
+        """Adds the upstream gradients of the stats. `of_stats` is empty if there are no stats."""
+        storage.check_upstreams(of_stats)
+        logsumexp, entropy, *_ = (*map(contiguous, of_stats), None, None)
+        return self._replace(logsumexp_upstream=logsumexp, entropy_upstream=entropy)
+
+    def of_rows(self, rows: slice) -> "Extras":
+        return self._make(value[rows] if isinstance(value, Tensor) else value for value in self)
+
+    @property
+    def stats(self) -> list[Tensor]:
+        return [stat for stat in (self.logsumexp, self.entropy, self.argmax) if stat is not None]
+
+    @property
+    def has_upstreams(self) -> bool:
+        return self.logsumexp_upstream is not None or self.entropy_upstream is not None
+
+
+NO_EXTRAS = Extras()
+
+
+class _PreparedCall(NamedTuple):
+    """All that follows from the input's shape and the options alone."""
+
+    run: Callable[..., None]  # `_C.run`, with its settings bound
+    loss_shape: tuple[int, ...]
+    state_shape: tuple[int]
+
+
+@functools.lru_cache(maxsize=1024)
+def _prepare(shape: torch.Size, options: Options) -> _PreparedCall:
+    settings = _C.Settings(
+        function=_C.Function.CROSS_ENTROPY,
+        reduction=options.reduction,
+        dim=options.dim,
+        ignore_index=options.ignore_index,
+        smoothing=options.smoothing,
+        logit_scale=options.logit_scale,
+        softcap=options.softcap,
+        z_loss=options.z_loss,
+        from_logits=options.from_logits,
+        keeps_stats=options.return_stats,
+    )
+    rows = row_shape(shape, options.dim)
+    return _PreparedCall(
+        functools.partial(run_contiguous if len(shape) > _C.MAX_STRIDED_RANK else _C.run, settings),
+        rows if options.reduction == NONE else (),
+        (_C.state_doubles(math.prod(rows)),),
+    )
+
+
+def forward(
+    which_pass: int,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    normalizer: Tensor | None,
+    options: Options,
+    extras: Extras = NO_EXTRAS,
+    grad: Tensor | None = None,
+    grad_scale: Tensor | None = None,
+    accumulate: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Returns the loss, and the state that `backward` needs. Some passes also write `grad`."""
+    run, loss_shape, state_shape = _prepare(input.shape, options)
+    # Of torch's ways to allocate, new_empty_strided parses its arguments the fastest.
+    state = input.new_empty_strided(state_shape, (1,), dtype=float64)
+    if loss_shape:
+        loss = input.new_empty(loss_shape, dtype=options.loss_dtype)
+    else:
+        loss = input.new_empty_strided((), (), dtype=options.loss_dtype)
+    if extras is not NO_EXTRAS:
+        run = functools.partial(run, **extras._asdict())
+    run(
+        which_pass,
+        input=input,
+        target=target,
+        weight=None if weight is None else _as_kernel_weight(weight, input),
+        normalizer=normalizer,
+        state=state,
+        loss=loss,
+        output=grad,
+        upstream=grad_scale,
+        accumulate=accumulate,
+    )
+    return loss, state
+
+
+def backward(
+    which_pass: int,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    upstream: Tensor,
+    state: Tensor,
+    options: Options,
+    extras: Extras,
+    output: Tensor,
+    derivative: int = Derivative.LOGITS,
+) -> Tensor:
+    """Fills `output`, which has the input's shape, and returns it."""
+    # A reduced loss must keep to the kernel that made its guess, to give the same bits.
+    if options.return_stats and options.reduction == NONE and not extras.has_upstreams:
+        options = options._replace(return_stats=False)
+    run = _prepare(input.shape, options).run
+    if extras is not NO_EXTRAS:
+        run = functools.partial(run, **extras._asdict())
+    run(
+        which_pass,
+        input=input,
+        target=target,
+        weight=None if weight is None else _as_kernel_weight(weight, input),
+        state=state,
+        upstream=upstream,
+        output=output,
+        derivative=derivative,
+    )
+    return output
+
+
+def row_scale(upstream: Tensor, state: Tensor, options: Options) -> Tensor:
+    """Returns the upstream gradient of each row's loss, given that of the reduced loss."""
+    storage.check(upstream=upstream)
+    return upstream * state[0] if options.reduction == MEAN else upstream
+
+
+def sample_weight_gradient(bare_loss: Tensor, scale: Tensor) -> Tensor:
+    # An ignored row's loss is 0, and the scale of a mean over nothing is infinite.
+    return (bare_loss * scale.to(bare_loss.dtype)).masked_fill(bare_loss == 0, 0)
+
+
+def count_labels(
+    like: Tensor, target: Tensor, weight: Tensor | None, normalizer: Tensor | None, options: Options
+) -> Tensor:
+    """Reports a label out of range, and returns a state that holds only the reduction's factor.
+
+    `like` gives the logits' shape and dtype. A slice of one class stands in for them.
+    """
+    classes, shape = like.shape[options.dim], list(like.shape)
+    shape[options.dim] = min(classes, 1)
+    logits = like.new_zeros(()).expand(shape)
+    reduction = MEAN if options.reduction == MEAN else SUM
+    plain = Options(options.dim, options.ignore_index, options.smoothing, reduction, True, float64)
+    call = logits, logits if target.is_floating_point() else target, weight, normalizer
+    return forward(Pass.LOSS, *call, plain, Extras(all_classes=classes))[1][:1].clone()
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def _as_kernel_weight(weight: Tensor, input: Tensor) -> Tensor:
+    dtype = accumulator(input.dtype)
+    if weight.dtype is dtype and weight.is_contiguous():
+        return weight
+    storage.check(weight=weight)
+    return weight.to(dtype).contiguous()

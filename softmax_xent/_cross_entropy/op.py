@@ -1,0 +1,147 @@
+"""Cross-entropy as an `Op`. Forward writes the gradient for a guessed upstream value."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from softmax_xent._C import Derivative, Pass
+from softmax_xent._cross_entropy import in_place, kernels, reference
+from softmax_xent._cross_entropy.kernels import NO_EXTRAS, Extras
+from softmax_xent._cross_entropy.labels import checked_labels
+from softmax_xent._cross_entropy.options import SCHEMA, Options
+from softmax_xent._runtime import guess
+from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
+from softmax_xent._runtime.rows import MEAN, NONE, SUM, accumulator, row_shape
+
+TENSORS = "Tensor input, Tensor target, Tensor? weight, Tensor? normalizer, Tensor? sample_weight"
+
+
+class Saved(NamedTuple):
+    """What forward leaves for backward, beside the state."""
+
+    guessed: guess.Guess | None = None
+    inplace: bool = False
+    bare_loss: Tensor | None = None
+    slice: Extras = NO_EXTRAS  # where the logits lie, if they are a slice of the classes
+
+
+class CrossEntropy(Op[Options]):
+    """The results are the loss and then any stats."""
+
+    name = "cross_entropy"
+    tensor_schema = TENSORS
+    options_schema = SCHEMA
+    make_options = Options
+    takes_labels = True
+
+    def forward(
+        self, options: Options, tensors: Tensors, needs: Sequence[bool], may_keep: bool
+    ) -> Forward:
+        input, target, weight, normalizer, sample_weight = tensors
+        which_pass, guessed, grad, extras, inplace = Pass.LOSS, None, None, NO_EXTRAS, False
+        if options.inplace_backward and may_keep:
+            inplace = in_place.may_overwrite(input, target, weight, sample_weight)
+        # The pass does not depend on whether there is a buffer, so neither do the loss's bits.
+        if needs[0] and options.reduction != NONE:
+            which_pass = Pass.LOSS_AND_GUESS
+            if may_keep and not inplace:
+                guessed = guess.reserve(input)
+                grad = guessed.grad
+        if sample_weight is not None or options.return_stats:
+            extras = forward_extras(options, input, sample_weight, needs[4])
+        loss, state = kernels.forward(
+            which_pass, input, target, weight, normalizer, options, extras, grad
+        )
+        results = (loss, *extras.stats) if options.return_stats else (loss,)
+        return results, state, Saved(guessed, inplace, extras.bare_loss) if any(needs) else None
+
+    def backward(
+        self,
+        options: Options,
+        tensors: Tensors,
+        state: Any,
+        saved: Saved | None,
+        needs: Sequence[bool],
+        upstreams: Tensors,
+    ) -> Gradients:
+        input, target, weight, _, sample_weight = tensors
+        if saved is None and needs[4]:  # only a forward pass gives the bare loss
+            saved = self.forward(options, tensors, (False, *needs[1:]), False)[2]
+        guessed, inplace, bare_loss, extras = saved or Saved()
+        if sample_weight is not None or options.return_stats:
+            extras = extras._replace(sample_weight=kernels.contiguous(sample_weight))
+            extras = extras.with_upstreams(upstreams[1:])
+
+        upstream, grad, grad_target, grad_weight, grad_sample_weight = (
+            upstreams[0],
+            None,
+            None,
+            None,
+            None,
+        )
+        if upstream is None:  # only the stats are used, and a mean over nothing must not spoil them
+            upstream, options = state.new_zeros(()), options._replace(reduction=SUM)
+        if needs[4]:
+            assert bare_loss is not None
+            scale = kernels.row_scale(upstream, state, options)
+            grad_sample_weight = kernels.sample_weight_gradient(bare_loss, scale)
+
+        call = input, target, weight, upstream, state, options, extras
+        if needs[1]:
+            grad_target = torch.empty_like(target)
+            kernels.backward(Pass.GRADIENT, *call, grad_target, Derivative.TARGET)
+        if needs[2]:
+            terms = torch.empty_like(input, dtype=accumulator(input.dtype))
+            kernels.backward(Pass.GRADIENT, *call, terms, Derivative.WEIGHT_PER_ROW)
+            row_axes = [axis for axis in range(input.dim()) if axis != options.dim]
+            grad_weight = (terms.sum(row_axes) if row_axes else terms).to(weight.dtype)
+        if guessed is not None and (grad := guessed.take()) is not None:
+            # The guess is for the loss's gradient alone.
+            has_more = extras is not NO_EXTRAS and extras.has_upstreams
+            kernels.backward(
+                Pass.GRADIENT if has_more else Pass.GRADIENT_UNLESS_GUESSED, *call, grad
+            )
+        elif needs[0] and inplace and in_place.is_last_use(input, upstreams):
+            grad = kernels.backward(Pass.GRADIENT, *call, input.detach())
+            torch.autograd.graph.increment_version(input)
+        elif needs[0]:
+            grad = kernels.backward(Pass.GRADIENT, *call, torch.empty_like(input))
+        return grad, grad_target, grad_weight, None, grad_sample_weight
+
+    def fake(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
+        logits = tensors[0]
+        rows = row_shape(logits.shape, options.dim)
+        loss = logits.new_empty(rows if options.reduction == NONE else (), dtype=options.loss_dtype)
+        return loss, *NO_EXTRAS.with_results(logits, rows, False, options.return_stats).stats
+
+    def reference(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
+        return reference.cross_entropy(options, *tensors)
+
+    def state_size(self, options: Options) -> int:
+        return int(options.reduction == MEAN)  # the mean's factor
+
+    def check_labels(self, options: Options, tensors: Tensors) -> Tensors:
+        input, target, *others = tensors
+        return (
+            input,
+            checked_labels(target, input.shape[options.dim], options.ignore_index),
+            *others,
+        )
+
+    def on_dtensors(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
+        from softmax_xent._parallel import dtensor  # slow to import
+
+        results: Sequence[Tensor] = dtensor.cross_entropy(options, *tensors)
+        return results
+
+
+def forward_extras(
+    options: Options, input: Tensor, sample_weight: Tensor | None, bare_loss: bool
+) -> Extras:
+    extras, rows = Extras(kernels.contiguous(sample_weight)), row_shape(input.shape, options.dim)
+    return extras.with_results(input, rows, bare_loss, options.return_stats)
+
+
+cross_entropy_op = CrossEntropy()

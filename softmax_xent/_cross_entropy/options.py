@@ -1,0 +1,28 @@
+"""The options of a cross-entropy call, once they have been checked."""
+
+from typing import NamedTuple
+
+import torch
+
+# An ignore_index that no label has, not even a float label that overflows.
+IGNORE_NOTHING = 1 - 2**63
+
+
+class Options(NamedTuple):
+    dim: int  # not negative
+    ignore_index: int
+    smoothing: float
+    reduction: int
+    from_logits: bool
+    loss_dtype: torch.dtype
+    logit_scale: float = 1.0
+    softcap: float = 0.0  # 0 means no cap
+    z_loss: float = 0.0
+    return_stats: bool = False
+    inplace_backward: bool = False  # not in the schema, since a compiler plans its own memory
+
+
+SCHEMA = (
+    "SymInt dim, SymInt ignore_index, float smoothing, SymInt reduction, bool from_logits, "
+    "ScalarType loss_dtype, float logit_scale, float softcap, float z_loss, bool return_stats"
+)

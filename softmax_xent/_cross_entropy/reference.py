@@ -1,0 +1,89 @@
+"""Cross-entropy in plain torch operations."""
+
+import torch
+from torch import Tensor
+
+from softmax_xent._cross_entropy.options import Options
+from softmax_xent._runtime.rows import accumulator, reduce
+from softmax_xent._stats import BLANK_STATS
+
+
+def cross_entropy(
+    options: Options,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    normalizer: Tensor | None,
+    sample_weight: Tensor | None,
+) -> list[Tensor]:
+    """Returns the loss, and then any stats."""
+    dtype = accumulator(input.dtype)
+    values = input.movedim(options.dim, -1).to(dtype)
+    classes = values.shape[-1]
+    weight = values.new_ones(classes) if weight is None else weight.to(dtype)
+
+    if target.is_floating_point():
+        shares = target.movedim(options.dim, -1).to(dtype)
+        kept = counted = values.new_full(values.shape[:-1], 1 if classes else 0, dtype=torch.bool)
+        denominator = kept.sum()
+    else:
+        labels = target.long()
+        one_hot = labels.unsqueeze(-1) == torch.arange(classes, device=labels.device)
+        counted = labels != options.ignore_index
+        kept = one_hot.any(-1) & counted
+        shares = (one_hot & kept.unsqueeze(-1)).to(dtype)
+        # Whatever a row that does not count holds, it must reach neither loss nor gradient.
+        values = values.where(kept.unsqueeze(-1), 1)
+        denominator = (shares * weight).sum()
+        if options.smoothing:  # torch gives NaN here, since its label's term is 0/0
+            denominator = denominator.where(denominator != 0, torch.nan)
+
+    rows, *stats = _rows(values, _smooth(shares, options.smoothing) * weight, options)
+    if sample_weight is not None:
+        rows = rows * sample_weight.where(kept, 0)
+    rows = rows.where(kept, torch.where(counted, torch.nan, 0).to(dtype))
+    stats = [stat.where(kept, blank) for stat, blank in zip(stats, BLANK_STATS, strict=False)]
+    return [
+        reduce(rows, denominator, normalizer, options.reduction).to(options.loss_dtype),
+        *stats,
+    ]
+
+
+def _smooth(shares: Tensor, smoothing: float) -> Tensor:
+    if not smoothing:
+        return shares
+    return shares * (1 - smoothing) + smoothing / max(shares.shape[-1], 1)
+
+
+def _log_softmax(values: Tensor, rate: float) -> tuple[Tensor, Tensor]:
+    """Returns the log_softmax and the logsumexp of rate·values.
+
+    The largest term stays out of the sum, so that a confident row keeps its precision.
+    """
+    classes = values.shape[-1]
+    if classes == 0:
+        return values, values.sum(-1)
+    at_peak = values.argmax(-1, keepdim=True) == torch.arange(classes, device=values.device)
+    peak = values.where(at_peak, 0).sum(-1, keepdim=True)
+    zero_if_finite = peak.detach() * 0
+    shifted = torch.where(at_peak, zero_if_finite, (values - peak) * rate)
+    log_sum = torch.where(at_peak, zero_if_finite, shifted.exp()).sum(-1, keepdim=True).log1p()
+    return shifted - log_sum, (peak * rate + log_sum).squeeze(-1)
+
+
+def _rows(values: Tensor, mass: Tensor, options: Options) -> list[Tensor]:
+    """Returns each row's loss, and then any stats."""
+    # A class without mass contributes nothing, even at a probability of 0.
+    if not options.from_logits:
+        return [-(mass * values.masked_fill((mass == 0) & ~(values > 0), 1).log()).sum(-1)]
+    scale, cap = options.logit_scale, options.softcap
+    logs, logsumexp = _log_softmax((values * (scale / cap)).tanh() if cap else values, cap or scale)
+    masked = logs == -torch.inf
+    losses = -(mass * logs.masked_fill((mass == 0) & masked, 0)).sum(-1)
+    if options.z_loss:
+        losses = losses + options.z_loss * logsumexp.square()
+    if not options.return_stats:
+        return [losses]
+    entropy = -(logs.exp() * logs.masked_fill(masked, 0)).sum(-1)
+    argmax = values.argmax(-1) if values.shape[-1] else torch.zeros_like(losses, dtype=torch.int64)
+    return [losses, logsumexp, entropy, argmax]

@@ -1,0 +1,1 @@
+"""Losses whose classes or rows are sharded over the ranks of a process group."""

@@ -1,0 +1,244 @@
+"""DTensor arguments: each rank computes on its own part, by rows or by a slice of the classes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+from torch.distributed import tensor as dtensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
+
+from softmax_xent._cross_entropy import kernels
+from softmax_xent._cross_entropy.op import cross_entropy_op
+from softmax_xent._cross_entropy.options import Options
+from softmax_xent._linear.op import linear_op
+from softmax_xent._linear.options import Operands, Settings, logits_like
+from softmax_xent._parallel.agreement import Call, check_on_all_ranks
+from softmax_xent._parallel.op import (
+    describe_linear_call,
+    sharded_cross_entropy_op,
+    sharded_linear_op,
+)
+from softmax_xent._parallel.shard import Shard, warning_of_bad_labels
+from softmax_xent._runtime import torch_private
+from softmax_xent._runtime.rows import MEAN, NONE, accumulator, row_shape
+
+
+class _SumOverRanks(torch.autograd.Function):
+    """Every rank gets the sum, and its upstream gradient is the same on all."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, group: Any) -> Tensor:
+        total = value.clone()
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream, None
+
+
+def _whole(tensor: Tensor | None) -> Any:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _with_whole_labels(target: Tensor) -> Any:
+    return target if target.is_floating_point() else _whole(target)
+
+
+def _split_axes(tensor: Tensor, mesh: Any) -> list[int | None]:
+    """Returns, for each axis of the mesh, the tensor's axis that it splits by a plain `Shard`."""
+    placements = tensor.placements if isinstance(tensor, DTensor) else [Replicate()] * mesh.ndim
+    return [p.dim % tensor.dim() if type(p) is dtensor.Shard else None for p in placements]
+
+
+class _Layout:
+    """Which axis of the logits each axis of the mesh splits."""
+
+    def __init__(
+        self, mesh: Any, splits: list[int | None], logits: Tensor, options: Options
+    ) -> None:
+        if torch_private.is_recording_graph():  # the graph would miss the kernels
+            raise NotImplementedError("make_fx and torch.export cannot trace a loss of DTensors")
+        dim = options.dim
+        # Only one mesh axis may split the classes. Any other that does is gathered first.
+        of_classes = splits.index(dim) if dim in splits else None
+        self._splits = [None if s == dim and at != of_classes else s for at, s in enumerate(splits)]
+        self._mesh, self._of_classes, self._options = mesh, of_classes, options
+        self._logits = torch.empty((), dtype=logits.dtype, device=logits.device).expand(
+            logits.shape
+        )
+        self._row_axes = [axis for axis in range(logits.dim()) if axis != dim]
+
+    def local(self, tensor: Tensor | None, axes: Sequence[int | None]) -> Any:
+        """Returns this rank's part of a tensor whose axes correspond to `axes` of the logits."""
+        if tensor is None:
+            return None
+        if not isinstance(tensor, DTensor):
+            tensor = DTensor.from_local(tensor, self._mesh, self._placements([]), run_check=False)
+        elif tensor.device_mesh != self._mesh:
+            raise ValueError(f"a DTensor is on {tensor.device_mesh}, and another on {self._mesh}")
+        placements = self._placements(axes)
+        # Ranks with other rows have other parts of the gradient. Those with other classes add up
+        # their parts within the loss.
+        of_grad = [
+            Partial() if placement == Replicate() and split in self._row_axes else placement
+            for placement, split in zip(placements, self._splits, strict=True)
+        ]
+        if list(tensor.placements) != placements:
+            tensor = tensor.redistribute(placements=placements)
+        return tensor.to_local(grad_placements=of_grad)
+
+    def results(
+        self,
+        run: Callable[
+            [Tensor, Tensor | None, Tensor | None, Tensor | None, Options], Sequence[Tensor]
+        ],
+        target: Tensor,
+        weight: Tensor | None,
+        normalizer: Tensor | None,
+        sample_weight: Tensor | None,
+    ) -> Sequence[Tensor]:
+        """Calls `run` with this rank's parts of the four tensors and the options, and returns its
+        results as DTensors. Labels in `target` must be whole."""
+        options, soft = self._options, target.is_floating_point()
+        groups = [
+            self._mesh.get_group(at) for at, s in enumerate(self._splits) if s in self._row_axes
+        ]
+        wide = options._replace(
+            loss_dtype=torch.promote_types(options.loss_dtype, accumulator(self._logits.dtype))
+        )
+        own_weight, own_sample_weight = (
+            self.local(weight, [None]),
+            self.local(sample_weight, self._row_axes),
+        )
+
+        def on_all_ranks(target: Tensor) -> Sequence[Tensor]:
+            divisor = _whole(normalizer)
+            if groups:  # on a GPU, this is also how every rank learns of a bad label
+                plain = options._replace(smoothing=0.0)
+                factor = kernels.count_labels(self._logits, target, own_weight, None, plain)[0]
+                divisor = 1 / factor if divisor is None and options.reduction == MEAN else divisor
+            part = self.local(target, range(self._logits.dim()) if soft else self._row_axes)
+            loss, *stats = run(part, own_weight, divisor, own_sample_weight, wide)
+            for group in groups if options.reduction != NONE else ():
+                loss = _SumOverRanks.apply(loss, group)
+            return [self._as_dtensor(result) for result in (loss.to(options.loss_dtype), *stats)]
+
+        return warning_of_bad_labels(on_all_ranks, self._logits, target, options)
+
+    def shard(self, classes: int, describe: Callable[[Shard], Call]) -> Shard | None:
+        """Returns the shard of this rank's `classes` once the ranks agree on the call, or None if
+        the classes are not split."""
+        if self._of_classes is None:
+            return None
+        group = self._mesh.get_group(self._of_classes)
+
+        def check() -> tuple[Shard, Call]:
+            shard = Shard.of(classes, self._logits.shape[self._options.dim], None, group)
+            return shard, describe(shard)
+
+        return check_on_all_ranks(check, group, self._logits)
+
+    def _placements(self, axes: Sequence[int | None]) -> list[Placement]:
+        return [
+            dtensor.Shard(axes.index(split)) if split is not None and split in axes else Replicate()
+            for split in self._splits
+        ]
+
+    def _as_dtensor(self, result: Tensor) -> Tensor:
+        shape = torch.Size(row_shape(self._logits.shape, self._options.dim) if result.dim() else ())
+        strides = torch.empty(shape, device="meta").stride()
+        placements = self._placements(self._row_axes if result.dim() else [])
+        return DTensor.from_local(
+            result, self._mesh, placements, run_check=False, shape=shape, stride=strides
+        )
+
+
+def _mesh_of(*tensors: Tensor | None) -> Any:
+    return next(tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def cross_entropy(
+    options: Options,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    normalizer: Tensor | None,
+    sample_weight: Tensor | None,
+) -> Sequence[Tensor]:
+    mesh = _mesh_of(input, target, weight, normalizer, sample_weight)
+    layout = _Layout(mesh, _split_axes(input, mesh), input, options)
+    logits = layout.local(input, range(input.dim()))
+    target = _with_whole_labels(target)
+    shard = layout.shard(
+        logits.shape[options.dim], lambda shard: Call(shard, logits, target, weight, options)
+    )
+
+    def run(
+        target: Tensor, weight: Any, normalizer: Any, sample_weight: Any, options: Options
+    ) -> Sequence[Tensor]:
+        tensors = logits, target, weight, normalizer, sample_weight
+        options = options._replace(inplace_backward=False)
+        if shard is None:
+            return cross_entropy_op.run_eager(options, tensors)
+        return sharded_cross_entropy_op.run_eager((options, shard), tensors)
+
+    return layout.results(run, target, weight, normalizer, sample_weight)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def linear_cross_entropy(settings: Settings, operands: Operands) -> Sequence[Tensor]:
+    mesh, dim = _mesh_of(*operands), settings.options.dim
+    # A split of the classes wins over one of the tokens, as a sequence-parallel input needs.
+    splits = [
+        dim if of_weight == 0 else None if of_input == dim else of_input
+        for of_input, of_weight in zip(*(_split_axes(t, mesh) for t in operands[:2]), strict=True)
+    ]
+    logits = logits_like(operands.input, operands.linear_weight, settings.dtype)
+    layout = _Layout(mesh, splits, logits, settings.options)
+    input = layout.local(operands.input, range(dim))
+    linear_weight, linear_bias = (layout.local(tensor, [dim]) for tensor in operands[1:3])
+    target = _with_whole_labels(operands.target)
+    layer = operands._replace(input=input, linear_weight=linear_weight, target=target)
+    shard = layout.shard(
+        len(linear_weight),
+        lambda shard: describe_linear_call(layer, settings._replace(shard=shard)),
+    )
+
+    def run(
+        target: Tensor, weight: Any, normalizer: Any, sample_weight: Any, options: Options
+    ) -> Sequence[Tensor]:
+        parts = Operands(
+            input, linear_weight, linear_bias, target, weight, sample_weight, normalizer
+        )
+        op = linear_op if shard is None else sharded_linear_op
+        return op.run_eager(settings._replace(options=options, shard=shard), parts)
+
+    return layout.results(run, target, operands.weight, operands.normalizer, operands.sample_weight)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def loss_and_grad(
+    accumulate: bool,
+    options: Options,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    normalizer: Tensor | None,
+    sample_weight: Tensor | None,
+    scale: Tensor,
+    out: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Takes two passes, since the ranks must exchange their records before any gradient."""
+    leaf = input.detach().requires_grad_()
+    others = (t if t is None else t.detach() for t in (target, weight, normalizer, sample_weight))
+    wide = options._replace(loss_dtype=accumulator(input.dtype))
+    with torch.enable_grad():
+        (loss,) = cross_entropy(wide, leaf, *others)
+        (grad,) = torch.autograd.grad(loss.to_local().sum() * _whole(scale), leaf)
+    if out is not None:
+        grad = out.add_(grad) if accumulate else out.copy_(grad)
+    return loss.detach().to(options.loss_dtype), grad

@@ -1,0 +1,94 @@
+"""The `Op`s of losses whose classes are sharded. Their collectives keep them to the eager path."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from softmax_xent import _C
+from softmax_xent._cross_entropy import in_place, kernels
+from softmax_xent._cross_entropy.op import TENSORS, Saved, cross_entropy_op, forward_extras
+from softmax_xent._cross_entropy.options import Options
+from softmax_xent._linear import tiling
+from softmax_xent._linear.op import LinearCrossEntropy
+from softmax_xent._linear.options import Needs, Operands, Settings, logits_like
+from softmax_xent._parallel import agreement
+from softmax_xent._parallel.shard import Shard
+from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
+from softmax_xent._runtime.rows import accumulator, row_shape
+
+_Options = tuple[Options, Shard]
+
+
+class ShardedCrossEntropy(Op[_Options]):
+    """Each rank reduces its slice of every row to a record, and the ranks exchange only those."""
+
+    tensor_schema = TENSORS
+
+    def forward(
+        self, options: _Options, tensors: Tensors, needs: Sequence[bool], may_keep: bool
+    ) -> Forward:
+        (of_loss, shard), (input, target, weight, normalizer, sample_weight) = options, tensors
+        rows = row_shape(input.shape, of_loss.dim)
+        records = input.new_zeros(*rows, _C.SLICE_RECORD_VALUES, dtype=accumulator(input.dtype))
+        own_slice = kernels.Extras(
+            slice_records=records, first_class=shard.first_class, all_classes=shard.all_classes
+        )
+        kernels.forward(_C.Pass.LOSS, input, target, weight, None, of_loss, own_slice)
+        extras = forward_extras(of_loss, input, sample_weight, needs[4])
+        labels = None if target.is_floating_point() else target
+        loss, state = shard.join(records, input.dtype, labels, weight, normalizer, of_loss, extras)
+        inplace = of_loss.inplace_backward and may_keep
+        inplace = inplace and in_place.may_overwrite(input, target, weight, sample_weight)
+        return (loss, *extras.stats), state, Saved(None, inplace, extras.bare_loss, own_slice)
+
+    def backward(
+        self,
+        options: _Options,
+        tensors: Tensors,
+        state: Any,
+        saved: Saved | None,
+        needs: Sequence[bool],
+        upstreams: Tensors,
+    ) -> Gradients:
+        of_loss, shard = options
+        saved = saved or self.forward(options, tensors, needs, False)[2]
+        grads = list(cross_entropy_op.backward(of_loss, tensors, state, saved, needs, upstreams))
+        if grads[2] is not None:  # of the class weights, which every rank has whole
+            grads[2] = shard.gather_classes(grads[2])
+        return grads
+
+    def reference(self, options: _Options, tensors: Tensors) -> Sequence[Tensor]:
+        _refuse_reference()
+
+
+class ShardedLinearCrossEntropy(LinearCrossEntropy):
+    """The linear form's passes exchange the records themselves, if the settings have a shard."""
+
+    name = ""
+
+    def reference(self, options: Settings, tensors: Tensors) -> Sequence[Tensor]:
+        _refuse_reference()
+
+
+def describe_linear_call(operands: Operands, settings: Settings) -> agreement.Call:
+    """Describes this rank's collectives, and raises what its forward would raise on it alone."""
+    assert settings.shard is not None
+    if settings.memory_limit is not None:
+        sizes = tiling.Sizes.of(operands, settings, Needs.of(operands))
+        tiling.check_limit(sizes, settings.memory_limit)
+    logits = logits_like(operands.input, operands.linear_weight, settings.dtype)
+    return agreement.Call(
+        settings.shard, logits, operands.target, operands.weight, settings.options,
+        operands.input, settings.skip_ignored,
+    )  # fmt: skip
+
+
+def _refuse_reference() -> NoReturn:
+    raise NotImplementedError(
+        "a loss over sharded classes has no second or batched derivative; gather the logits first"
+    )
+
+
+sharded_cross_entropy_op = ShardedCrossEntropy()
+sharded_linear_op = ShardedLinearCrossEntropy()

@@ -1,0 +1,1 @@
+"""What every family of functions shares: `Op`, the calls into `_C`, and the common checks."""

@@ -1,0 +1,62 @@
+"""What every call into `_C` shares. `_C.run` takes a call's settings, a pass, and named tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softmax_xent import _C
+from softmax_xent._runtime import storage, torch_private
+
+# The keywords of the tensors that a user may supply and a kernel may write.
+_OUTPUTS = "loss", "output"
+
+
+def before_cuda_call(takes_labels: bool) -> None:
+    """Raises if the CUDA kernels were not built. With `takes_labels`, it also raises the IndexError
+    of an earlier call's bad label, unless a graph is being captured."""
+    if _C.CUDA_BUILD is None:
+        raise RuntimeError(
+            "input is a CUDA tensor, but softmax_xent was built without its CUDA kernels. Put the "
+            "CUDA toolkit's nvcc on PATH (or set CUDA_HOME), leave SOFTMAX_XENT_CPU_ONLY unset, "
+            "and rebuild from its source folder: pip install --force-reinstall --no-deps ."
+        )
+    # Raising waits for the GPU, which a capture forbids. The report stays for a later call.
+    if takes_labels and _C.has_bad_label() and not torch.cuda.is_current_stream_capturing():
+        _C.raise_bad_label(False)
+
+
+def run_contiguous(settings: _C.Settings, which_pass: int, **fields: Any) -> None:
+    """`_C.run`, for tensors with more strided axes than `_C.MAX_STRIDED_RANK`."""
+    _run_on_copies(Tensor.contiguous, settings, which_pass, fields)
+
+
+def _run_materialized(settings: _C.Settings, which_pass: int, **fields: Any) -> None:
+    """`_C.run` calls this when a tensor's values are not in its memory."""
+    tensors = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
+    if any(map(torch_private.is_fake, tensors.values())):
+        return  # the outputs have no values either
+    if not any(map(_is_lazy, tensors.values())):
+        storage.check(**tensors)
+        raise RuntimeError(f"one of {', '.join(tensors)} has no memory")
+    _run_on_copies(lambda t: t.clone() if _is_lazy(t) else t, settings, which_pass, fields)
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    return tensor.is_neg() or torch_private.is_zero_tensor(tensor)
+
+
+def _run_on_copies(
+    copy: Callable[[Tensor], Tensor], settings: _C.Settings, which_pass: int, fields: dict[str, Any]
+) -> None:
+    tensors = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
+    storage.check(**tensors)
+    copies = {name: copy(tensor) for name, tensor in tensors.items()}
+    _C.run(settings, which_pass, **fields | copies)
+    for name in _OUTPUTS:
+        if copies.get(name) is not tensors.get(name):
+            tensors[name].copy_(copies[name])
+
+
+_C.connect(torch_private.new_tensor_handle, _run_materialized)

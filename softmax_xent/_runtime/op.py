@@ -1,0 +1,315 @@
+"""`Op`, the base of every function of this package. It alone decides which code runs a call."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from softmax_xent._runtime import kernels, paths, stash, storage, torch_private
+from softmax_xent._runtime.operator import Operator, parameter_names
+from softmax_xent._runtime.paths import DTENSOR, EAGER, TRACED
+from softmax_xent._runtime.torch_private import is_batched_by_autograd, under_saved_tensor_hooks
+
+Options = TypeVar("Options")
+Tensors = Sequence[Any]  # each is a Tensor, or None where the schema allows it
+Gradients = Sequence[Tensor | None]
+# What `forward` returns: the results, the kernels' state if any, and anything else for backward.
+Forward = tuple[Sequence[Tensor], Tensor | None, Any]
+
+# These take precedence over the kernel that `custom_op` registers for autograd.
+AUTOGRAD_KEYS = "AutogradCPU", "AutogradCUDA", "AutogradMeta"
+
+
+class Op(Generic[Options]):
+    """A function of some tensors and a tuple of options, which returns a list of tensors.
+
+    A subclass sets the first four attributes, and gives `forward`, `backward`, `fake` and
+    `reference`. An instance is then called as `op(options, *tensors)`, with checked arguments.
+    """
+
+    # The operators are `{name}_forward` and `{name}_backward`. Exported programs store the name and
+    # both schemas, so those never change. An Op without a name runs only on the eager path.
+    name = ""
+    tensor_schema: str
+    options_schema: str  # options past its end keep their defaults on the traced path
+    make_options: Callable[..., Options]  # from the values of `options_schema`
+
+    takes_labels = False  # if so, a call on a GPU first raises an earlier call's bad label
+    kernel_gradients: int | None = None  # `backward` serves only this many of the first tensors
+    saved_names: Sequence[str] = ()  # for errors, if `tensors_to_save` is overridden
+    gradient_format = torch.preserve_format  # of `backward`'s results, as `empty_like` takes it
+
+    def forward(
+        self, options: Options, tensors: Tensors, needs: Sequence[bool], may_keep: bool
+    ) -> Forward:
+        """Runs the kernels. `needs` says which tensors will get a gradient, and `may_keep` whether
+        large buffers may be kept for backward."""
+        raise NotImplementedError
+
+    def backward(
+        self,
+        options: Options,
+        tensors: Tensors,
+        state: Any,
+        saved: Any,
+        needs: Sequence[bool],
+        upstreams: Tensors,
+    ) -> Gradients:
+        """Returns a gradient or None for each of forward's tensors.
+
+        `tensors` come from `tensors_to_save`. `state` and `saved` come from `forward`, but `saved`
+        may be None, and the state is then cut to `state_size`. At least one upstream is a tensor.
+        """
+        raise NotImplementedError
+
+    def fake(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
+        """Returns empty tensors with the shapes, strides and dtypes of forward's results."""
+        raise NotImplementedError
+
+    def reference(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
+        """Computes the results in plain torch operations."""
+        raise NotImplementedError
+
+    # A subclass overrides the next six only where their defaults do not fit.
+
+    def flatten_options(self, options: Any) -> Sequence[Any]:
+        """The inverse of `make_options`."""
+        return (*options,)
+
+    def state_size(self, options: Options) -> int:
+        """How many of the state's first values backward cannot do without."""
+        return 0
+
+    def tensors_to_save(self, tensors: Tensors, results: Sequence[Tensor]) -> Tensors:
+        """Each tensor's place must hold one with the shape and dtype of its gradient."""
+        return tensors
+
+    def check_labels(self, options: Options, tensors: Tensors) -> Tensors:
+        """Reports a label out of range before `reference`, and returns the tensors to pass it."""
+        return tensors
+
+    def on_dtensors(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
+        return self._run_reference(options, tensors)
+
+    def reference_backward(
+        self, options: Options, tensors: Tensors, needs: Sequence[bool], upstreams: Tensors
+    ) -> Gradients:
+        """Like `backward`, in torch operations that can be differentiated or batched."""
+        create_graph = is_grad_enabled()
+        with torch.enable_grad():
+            # Each gets its own view, or a target computed from the input would be counted twice.
+            views = [t if t is None else t.view_as(t) for t in tensors[: len(needs)]]
+            pairs = zip(self.reference(options, views), upstreams, strict=True)
+        used = [(result, up) for result, up in pairs if up is not None and result.requires_grad]
+        if not used:
+            return [None] * len(needs)
+        results, upstreams = zip(*used, strict=True)
+        wanted = [view for view, needed in zip(views, needs, strict=True) if needed]
+        grads = torch.autograd.grad(
+            results, wanted, upstreams, create_graph=create_graph, allow_unused=True
+        )
+        return _in_their_places(grads, needs)
+
+    def __init__(self) -> None:
+        self._names = parameter_names(self.tensor_schema)
+        self._needs_nothing = (False,) * len(self._names)
+        self._eager_apply = self._make_function(self._eager_forward, self._eager_backward)
+        if self.name:
+            self._option_count = len(parameter_names(self.options_schema))
+            self._define_operators()
+
+    def __call__(self, options: Options, *tensors: Any) -> Sequence[Tensor]:
+        path = paths.choose(tensors[0], tensors)
+        if path is EAGER:
+            if tensors[0].is_cuda:
+                kernels.before_cuda_call(self.takes_labels)
+            return self.run_eager(options, tensors)
+        if path is TRACED:
+            return self._run_traced(options, tensors)
+        if path is DTENSOR:
+            return self.on_dtensors(options, tensors)
+        return self._run_reference(options, tensors)
+
+    # The reference path.
+
+    def _run_reference(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
+        storage.check(**dict(zip(self._names, tensors, strict=True)))
+        return self.reference(options, self.check_labels(options, tensors))
+
+    def _backward_path(
+        self, tensors: Tensors, needs: Sequence[bool], upstreams: Tensors
+    ) -> paths.Path:
+        """The reference serves a second derivative, batched upstreams and any transform."""
+        if is_grad_enabled() or (self.kernel_gradients and any(needs[self.kernel_gradients :])):
+            return paths.REFERENCE
+        has_upstream = False
+        for upstream in upstreams:
+            if upstream is not None:
+                has_upstream = True
+                if is_batched_by_autograd(upstream):
+                    return paths.REFERENCE
+        return paths.choose(tensors[0], upstreams) if has_upstream else paths.REFERENCE
+
+    def _run_reference_backward(
+        self, options: Options, tensors: Tensors, needs: Sequence[bool], upstreams: Tensors
+    ) -> Gradients:
+        if all(upstream is None for upstream in upstreams):
+            return [None] * len(needs)
+        storage.check(**dict(zip(self.saved_names or self._names, tensors, strict=True)))
+        storage.check_upstreams(upstreams)
+        return self.reference_backward(options, tensors, needs, upstreams)
+
+    # The eager path.
+
+    def run_eager(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
+        """Runs the kernels on plain tensors. Unlike a call, it raises no earlier call's error."""
+        if is_grad_enabled():
+            for tensor in tensors:
+                if tensor is not None and tensor.requires_grad:
+                    results: Sequence[Tensor] = self._eager_apply(options, *tensors)
+                    return results
+        return self.forward(options, tensors, self._needs_nothing, False)[0]
+
+    def _make_function(self, forward: Any, backward: Any) -> Callable[..., Any]:
+        # Not in the style with `setup_context`, which costs each call several microseconds.
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        function = type(type(self).__name__, (torch.autograd.Function,), methods)
+        return torch_private.bare_apply(function)
+
+    def _eager_forward(self, ctx: Any, options: Options, *tensors: Any) -> tuple[Tensor, ...]:
+        # Checkpointing and offloading are there to free what forward would keep.
+        may_keep = not under_saved_tensor_hooks()
+        needs = ctx.needs_input_grad[1:]
+        results, state, ctx.saved = self.forward(options, tensors, needs, may_keep)
+        ctx.call = options, state, needs
+        ctx.save_for_backward(*self.tensors_to_save(tensors, results))
+        ctx.set_materialize_grads(False)  # a result that is only logged must cost backward nothing
+        return tuple(results)
+
+    def _eager_backward(self, ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
+        (options, state, needs), tensors = ctx.call, ctx.saved_tensors
+        path = self._backward_path(tensors, needs, upstreams)
+        if path is EAGER:
+            return None, *self.backward(options, tensors, state, ctx.saved, needs, upstreams)
+        ctx.saved = None  # the other paths have no use for it, and it may be large
+        if path is TRACED and self.name:
+            return None, *self.run_backward_operator(options, tensors, state, needs, upstreams)
+        return None, *self._run_reference_backward(options, tensors, needs, upstreams)
+
+    # The traced path. The forward operator returns the results and then the state. What else
+    # forward keeps is stashed on that state, out of the compiler's sight.
+
+    def _define_operators(self) -> None:
+        self.forward_operator = Operator(
+            f"{self.name}_forward(bool[] needs, {self.tensor_schema}, {self.options_schema}) "
+            "-> Tensor[]",
+            self._forward_kernel,
+            self._forward_fake,
+        )
+        self._backward_operator = Operator(
+            f"{self.name}_backward(bool[] needs, Tensor?[] tensors, Tensor? state, "
+            f"Tensor?[] upstreams, {self.options_schema}) -> Tensor[]",
+            self._backward_kernel,
+            self._backward_fake,
+        )
+        self._traced_apply = self._make_function(self._traced_forward, self._traced_backward)
+        for key in *AUTOGRAD_KEYS, "FuncTorchBatchedDecomposition":
+            self.forward_operator.register(key, self._forward_with_autograd)
+
+    def _flat(self, options: Options) -> Sequence[Any]:
+        return self.flatten_options(options)[: self._option_count]
+
+    def _parse(self, arguments: Sequence[Any]) -> tuple[Options, Tensors]:
+        count = len(self._names)
+        return self.make_options(*arguments[count:]), arguments[:count]
+
+    def _run_traced(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
+        # The graph records no needs, since an exported program may be run in any grad mode.
+        outputs: list[Tensor] = self.forward_operator([], *tensors, *self._flat(options))
+        return outputs[:-1]
+
+    def _forward_with_autograd(self, needs: list[bool], *arguments: Any) -> list[Tensor]:
+        """Fills in `needs` where autograd records the call. A compiler's forward graph is traced
+        below this, so it keeps them although it runs with no grad."""
+        options, tensors = self._parse(arguments)
+        if torch_private.is_transformed() or tensors[0].is_meta:
+            state = tensors[0].new_full((self.state_size(options),), math.nan, dtype=torch.float64)
+            return [*self._run_reference(options, tensors), state]
+        if is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+            return list(self._traced_apply(options, *tensors))
+        with torch_private.below_autograd():
+            outputs: list[Tensor] = self.forward_operator(needs, *arguments)
+        return outputs
+
+    def _traced_forward(self, ctx: Any, options: Options, *tensors: Any) -> tuple[Tensor, ...]:
+        needs = list(ctx.needs_input_grad[1:])
+        with torch_private.below_autograd():
+            *results, state = self.forward_operator(needs, *tensors, *self._flat(options))
+        ctx.call = options, needs
+        ctx.save_for_backward(*self.tensors_to_save(tensors, results), state)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(state)
+        return *results, state
+
+    def _traced_backward(self, ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
+        (options, needs), (*tensors, state) = ctx.call, ctx.saved_tensors
+        upstreams = upstreams[:-1]
+        if self._backward_path(tensors, needs, upstreams) in (EAGER, TRACED):
+            return None, *self.run_backward_operator(options, tensors, state, needs, upstreams)
+        return None, *self._run_reference_backward(options, tensors, needs, upstreams)
+
+    def run_backward_operator(
+        self,
+        options: Options,
+        tensors: Tensors,
+        state: Tensor | None,
+        needs: Sequence[bool],
+        upstreams: Tensors,
+    ) -> Gradients:
+        call = list(needs), list(tensors), state, list(upstreams), *self._flat(options)
+        return _in_their_places(self._backward_operator(*call), needs)
+
+    def _forward_kernel(self, needs: list[bool], *arguments: Any) -> list[Tensor]:
+        options, tensors = self._parse(arguments)
+        input = tensors[0]
+        if input.is_cuda:
+            kernels.before_cuda_call(self.takes_labels)
+        may_stash = any(needs) and stash.is_allowed(input)
+        may_keep = may_stash and not under_saved_tensor_hooks()
+        results, state, saved = self.forward(
+            options, tensors, needs or self._needs_nothing, may_keep
+        )
+        if state is None:
+            state = input.new_empty(0, dtype=torch.float64)
+        if may_stash and saved is not None:
+            stash.put(state, saved, input, needs)
+        return [*results, state[: self.state_size(options)]]
+
+    def _forward_fake(self, needs: list[bool], *arguments: Any) -> list[Tensor]:
+        options, tensors = self._parse(arguments)
+        state = tensors[0].new_empty(self.state_size(options), dtype=torch.float64)
+        return [*self.fake(options, tensors), state]
+
+    def _backward_kernel(
+        self, needs: list[bool], tensors: Tensors, state: Any, upstreams: Tensors, *fields: Any
+    ) -> list[Any]:
+        if torch_private.is_transformed():  # torch would take this operator's tangents to be zero
+            raise NotImplementedError(
+                "a recorded backward pass of softmax_xent has no forward-mode derivative"
+            )
+        state, saved = stash.take(state, tensors[0], needs)
+        grads = self.backward(self.make_options(*fields), tensors, state, saved, needs, upstreams)
+        return [grad for grad, needed in zip(grads, needs, strict=True) if needed]
+
+    def _backward_fake(self, needs: list[bool], tensors: Tensors, *_: Any) -> list[Tensor]:
+        empty_like = functools.partial(torch.empty_like, memory_format=self.gradient_format)
+        return [empty_like(t) for t, needed in zip(tensors, needs, strict=False) if needed]
+
+
+def _in_their_places(grads: Sequence[Tensor | None], needs: Sequence[bool]) -> Gradients:
+    """Spreads the needed gradients over all the tensors, with None for the others."""
+    remaining = iter(grads)
+    return [next(remaining) if needed else None for needed in needs]

@@ -1,0 +1,61 @@
+"""The four paths that a call can take, and the one function that chooses among them."""
+
+import enum
+import sys
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from softmax_xent._runtime.torch_private import is_jit_tracing, is_transformed, sees_only_operators
+
+
+class Path(enum.Enum):
+    EAGER = "the kernels, through an autograd.Function"
+    TRACED = "the kernels, through operators that a graph can record"
+    REFERENCE = "plain torch operations"
+    DTENSOR = "each rank computes on its own shard"
+
+
+EAGER, TRACED, REFERENCE, DTENSOR = Path
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
+
+# torch.jit.trace warns of every check of a shape. torch silences its own checks in the same way.
+warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"softmax_xent\.")
+
+
+def choose(input: Tensor, tensors: Sequence[Tensor | None]) -> Path:
+    """Returns the path for a call on `tensors`, which runs on the device of `input`."""
+    if is_transformed() or not (input.is_cuda or input.is_cpu):
+        path = REFERENCE
+    elif is_compiling() or sees_only_operators():
+        path = TRACED
+    else:  # a TorchScript trace is often run where this package is not installed
+        path = REFERENCE if is_jit_tracing() else EAGER
+    for tensor in tensors:
+        if tensor is None or type(tensor) in _PLAIN_TYPES:
+            continue
+        if is_dtensor(tensor):
+            return DTENSOR
+        # Tracers pass subclasses of their own, but none that wraps other tensors.
+        if path is EAGER or hasattr(tensor, "__tensor_flatten__"):
+            path = REFERENCE
+    return path
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN_TYPES
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    dtensor = sys.modules.get("torch.distributed.tensor")  # importing it takes most of a second
+    return dtensor is not None and isinstance(tensor, dtensor.DTensor)
+
+
+def may_call_operator(tensor: Tensor) -> bool:
+    """Whether a call on the reference path may pass `tensor` to one of our operators."""
+    if is_compiling():
+        return not hasattr(tensor, "__tensor_flatten__")
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not is_jit_tracing()

@@ -1,0 +1,123 @@
+"""Every private name of torch's that this package uses.
+
+A new torch may drop any of them. tests/runtime/test_torch_private.py then says which, and it keeps
+such names out of all other files.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn._reduction
+import torch.utils._python_dispatch
+import torch.utils._pytree
+from torch import Tensor
+
+Loss = torch.nn.modules.loss._Loss
+WeightedLoss = torch.nn.modules.loss._WeightedLoss
+reduction_of_name = torch.nn._reduction.get_enum
+reduction_of_legacy_flags = torch.nn._reduction.legacy_get_string
+
+softmax_backward = torch._softmax_backward_data
+log_softmax_backward = torch._log_softmax_backward_data
+assert_in_graph = torch._check
+tree_map_only = torch.utils._pytree.tree_map_only
+
+# Returns a capsule with a new handle of the stable ABI, which the receiver must delete.
+new_tensor_handle = torch._C._aoti.unsafe_alloc_void_ptr_from_tensor
+has_storage = torch._C._has_storage
+swap_tensor_impl = torch._C._swap_tensor_impl
+is_jit_tracing = torch._C._is_tracing
+is_batched_by_autograd = torch._C._functorch.is_legacy_batchedtensor
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+below_autograd = torch._C._AutoDispatchBelowAutograd
+is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
+
+_forward_ad = torch.autograd.forward_ad
+_are_transforms_active = torch._C._are_functorch_transforms_active
+_has_function_modes = torch._C._is_torch_function_mode_enabled
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+def is_transformed() -> bool:
+    """Whether a transform of `torch.func`, or forward-mode differentiation, is active."""
+    return _are_transforms_active() or _forward_ad._current_level >= 0
+
+
+def is_recording_graph() -> bool:
+    """Whether `make_fx` is tracing, as it does for export and for AOTAutograd."""
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
+        return True
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+
+
+def sees_only_operators() -> bool:
+    """Whether a mode is active that would miss a call into `_C`, or has no memory to give it."""
+    if not (dispatch_mode_count() or _has_function_modes()):
+        return False
+    keys = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.FUNCTIONAL
+    return is_recording_graph() or any(torch._C._get_dispatch_mode(key) for key in keys)
+
+
+def under_saved_tensor_hooks() -> bool:
+    """Whether checkpointing or offloading is active."""
+    return _saved_tensor_hooks(True) is not None
+
+
+def bare_apply(function: type) -> Callable[..., Any]:
+    """Returns `function.apply` without its check for `torch.func`, which takes microseconds."""
+    apply: Callable[..., Any] = vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+    return apply
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether this is one of autograd's tensors of zeros, which have no memory."""
+    return Tensor._is_zerotensor(tensor)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts the in-place edits of the tensor and its views."""
+    return tensor._version
+
+
+def producer_of(tensor: Tensor) -> Any:
+    """Returns the autograd node that made the tensor's memory, or None for a leaf."""
+    return (tensor if tensor._base is None else tensor._base).grad_fn
+
+
+def saved_through_hooks(node: Any) -> bool:
+    """Whether an autograd node has saved its result through saved-tensor hooks."""
+    result = getattr(node, "_raw_saved_result", None)
+    saved = getattr(node, "_raw_saved_tensors", ()) if result is None else (result,)
+    return any(getattr(tensor, "unpack_hook", None) is not None for tensor in saved)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_module_state(module: torch.nn.Module) -> bool:
+    """False for a module that pickle has created, and whose state it has yet to set."""
+    return "_modules" in vars(module)
+
+
+def replicate_for_data_parallel(module: torch.nn.Module) -> Any:
+    """Calls the method of the module's class, whatever the instance has in its place."""
+    return type(module)._replicate_for_data_parallel(module)
+
+
+@contextlib.contextmanager
+def without_modes(dispatch_modes_kept: int) -> Iterator[None]:
+    """Suspends `__torch_function__`, `torch.func`, and all but the outermost dispatch modes."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(dispatch_mode_count() - dispatch_modes_kept):
+            stack.enter_context(torch.utils._python_dispatch._pop_mode_temporarily())
+        stack.enter_context(torch._C.DisableTorchFunction())
+        stack.enter_context(torch._C._DisableFuncTorch())
+        yield

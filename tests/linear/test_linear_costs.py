@@ -1,0 +1,268 @@
+"""What linear_cross_entropy multiplies, allocates and waits for."""
+
+import contextlib
+import itertools
+import re
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from linear_oracle import check_linear, cut_into, fused, layer, least_limit
+from meter import Meter
+from torch.utils.checkpoint import checkpoint
+
+from softmax_xent import linear_cross_entropy
+from softmax_xent._cross_entropy.options import Options
+from softmax_xent._linear import tiling
+from softmax_xent._linear.options import Needs, Operands, Settings
+from softmax_xent._linear.tiles import Tiles
+from softmax_xent._runtime.rows import MEAN
+
+MIB = 2**20
+
+pytestmark = pytest.mark.filterwarnings("ignore:memory_limit is")
+
+
+def leaves_of(arguments, options):
+    return [t for t in (*arguments, *options.values()) if getattr(t, "requires_grad", False)]
+
+
+def step(*arguments, **options):
+    results, leaves = fused(*arguments, **options), leaves_of(arguments, options)
+    if not leaves or not torch.is_grad_enabled():
+        return []
+    return torch.autograd.grad(sum(result.sum() for result in results), leaves)
+
+
+def products(input, weight, *arguments, run=step, **options):
+    """In units of the whole logits' product."""
+    with Meter() as meter:
+        run(input, weight, *arguments, **options)
+    return meter.multiply_adds / (len(input) * weight.numel())
+
+
+def workspace(*arguments, **options):
+    """The peak, less the returned gradients and a float32 copy of the input's."""
+    input = arguments[0]
+    torch.use_deterministic_algorithms(False)  # it has indexing sort first
+    if input.is_cuda:
+        step(*arguments, **options)  # cuBLAS keeps a workspace of its own
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        grads = step(*arguments, **options)
+        peak = torch.cuda.max_memory_allocated() - before
+    else:
+        with Meter() as meter:
+            grads = step(*arguments, **options)
+        peak = meter.peak
+    copy = 4 * input.numel() * (input.requires_grad and torch.is_grad_enabled())
+    return peak - sum(grad.nbytes for grad in grads) - copy
+
+
+@pytest.mark.parametrize(
+    ("sides", "reduction", "forward"),
+    [
+        ((None, None), "mean", 1),
+        ((None, None), "none", 1),
+        ((5, None), "mean", 1),
+        ((5, None), "none", 2),
+        ((None, 7), "mean", 2),
+    ],
+    ids=str,
+)
+def test_only_needed_products_are_made(planned_device, sides, reduction, forward):
+    input, weight, _, labels = layer((16,), 6, 15)
+    options = {"reduction": reduction, "skip_ignored": False}
+    with cut_into(*sides):
+        assert products(input, weight, labels, **options) == forward + 2
+        assert products(input.detach(), weight, labels, **options) == forward + 1
+        assert products(input, weight.detach(), labels, **options) == forward + 1
+        assert products(input.detach(), weight.detach(), labels, **options) == 1
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode():
+                assert products(input, weight, labels, **options) == 1
+        assert products(input, weight, labels, reduction=reduction) == (forward + 2) * 12 / 16
+
+
+@pytest.mark.usefixtures("cut")
+def test_frozen_arguments_leave_the_other_gradients_right(planned_device):
+    *tensors, labels = layer((16,), 6, 15)
+    for wanted in list(itertools.product([False, True], repeat=3))[1:]:
+        input, weight, bias = (t if w else t.detach() for t, w in zip(tensors, wanted, strict=True))
+        check_linear(input, weight, labels, linear_bias=bias)
+
+
+@pytest.mark.usefixtures("cut")
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_holds_no_tile_and_changes_no_bit(planned_device, use_reentrant):
+    input, weight, _, labels = layer((16,), 40, 500)
+    with Meter() as meter:
+        loss = checkpoint(linear_cross_entropy, input, weight, labels, use_reentrant=use_reentrant)
+    assert meter.bytes < 16 * 500
+    loss.backward()
+    expected = step(input, weight, labels)
+    torch.testing.assert_close((input.grad, weight.grad), expected, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("cut")
+def test_backward_frees_what_forward_held(planned_device):
+    input, weight, _, labels = layer((16,), 40, 500)
+    with Meter() as meter:
+        loss = linear_cross_entropy(input, weight, labels)
+        grads = torch.autograd.grad(loss, (input, weight))
+    assert meter.bytes - sum(grad.nbytes for grad in grads) < 16 * 500
+
+
+def variants(tokens, hidden, classes, dtype):
+    input, weight, bias, labels = layer((4, tokens // 4), hidden, classes, dtype)
+    weights = torch.rand(labels.shape, requires_grad=True)
+    soft = torch.rand(4, classes, tokens // 4).transpose(1, 2).requires_grad_()
+    everything = {
+        "linear_bias": bias,
+        "sample_weight": weights,
+        "return_stats": True,
+        "z_loss": 0.1,
+    }
+    *deep, _, deep_labels = layer((tokens,), hidden, classes // 3, dtype, (3,))
+    return {
+        "plain": ((input, weight, labels), {}),
+        "unskipped": ((input[:, :-1], weight, labels[:, 1:].int()), {"skip_ignored": False}),
+        "everything": ((input, weight, labels), everything | {"reduction": "none"}),
+        "frozen_input": ((input.detach(), weight, labels), {"linear_bias": bias}),
+        "frozen_weight": ((input, weight.detach(), labels), {}),
+        "soft": ((input, weight, soft.detach().contiguous()), {}),
+        "soft_leaves": ((input, weight, soft), {"weight": torch.rand(classes, requires_grad=True)}),
+        "wider_weight": ((input, weight.detach().double().requires_grad_(), labels), {}),
+        "k_dimensional": ((*deep, deep_labels), {}),
+    }
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "autocast"])
+def test_the_peak_obeys_the_limit(planned_device, dtype):
+    sizes = (2048, 256, 20001) if planned_device == "cuda" else (128, 32, 3001)
+    autocast = torch.autocast(planned_device, torch.bfloat16, enabled=dtype == "autocast")
+    all_logits = 2 * sizes[0] * sizes[2]
+    for name, (arguments, options) in variants(
+        *sizes, getattr(torch, dtype.replace("autocast", "float32"))
+    ).items():
+        for share, mode in itertools.product([0.15, 0.8, 4], [torch.enable_grad, torch.no_grad]):
+            with autocast, mode():
+                limit = least_limit(*arguments, **options) + int(share * all_logits)
+                used = workspace(*arguments, **options, memory_limit=limit)
+            assert used <= limit, (name, share, mode)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+def test_the_least_limit_that_is_taken_will_do(planned_device, dtype):
+    for arguments, options in variants(8, 3, 9, dtype).values():
+        least = least_limit(*arguments, **options)
+        with pytest.raises(ValueError, match=f"memory_limit is {least - 1} bytes"):
+            linear_cross_entropy(*arguments, **options, memory_limit=least - 1)
+        assert workspace(*arguments, **options, memory_limit=least) <= least
+        if dtype == torch.float64:
+            check_linear(*arguments, **options, memory_limit=least)
+
+
+@pytest.mark.parametrize("sizes", [(64, 64, 1000), (1, 8, 50), (600, 256, 20000)], ids=str)
+def test_the_limit_that_is_offered_is_worth_using(planned_device, sizes):
+    input, weight, _, labels = layer(sizes[:1], *sizes[1:])
+    with pytest.raises(ValueError, match="memory_limit is 0 bytes") as error:
+        linear_cross_entropy(input, weight, labels, memory_limit=0)
+    offered = int(re.search(r"at least (\d+)$", str(error.value))[1])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "memory_limit")
+        assert workspace(input, weight, labels, memory_limit=offered) <= offered
+    with mock.patch.object(Tiles, "_tile", autospec=True, side_effect=Tiles._tile) as spy:
+        linear_cross_entropy(input, weight, labels, memory_limit=offered)
+    assert spy.call_count <= 8 + sizes[0] * sizes[2] // 256**2
+    with pytest.warns(UserWarning, match=f"memory_limit is {offered - 1} .* at least {offered}$"):
+        check_linear(input, weight, labels, memory_limit=offered - 1)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(8192, 4096, 128256), (8192, 2304, 256000), (16384, 896, 151936), (16384, 768, 50257)]
+)
+@pytest.mark.filterwarnings("error")
+def test_language_models_take_256_mib_without_a_warning(sizes):
+    tiling.warn_if_slow(plan(*sizes).sizes, 256 * MIB)
+
+
+def test_the_workspace_stops_growing_with_the_tokens(planned_device):
+    tokens = 8192 if planned_device == "cuda" else 1100
+    used = []
+    for count in (tokens, 10 * tokens):
+        input, weight, _, labels = layer((count,), 8, 32768)
+        used.append(workspace(input, weight, labels.clamp(min=0)))
+    assert used[1] - used[0] < 64 * 9 * tokens
+    assert used[1] < 4 * 32768 * tokens
+
+
+def plan(tokens, hidden, classes, limit=None):
+    """For bfloat16 on a GPU, which it does not need."""
+    with torch.device("meta"):
+        input, weight = torch.empty(tokens, hidden), torch.empty(classes, hidden)
+        labels = torch.empty(tokens, dtype=torch.long)
+    operands = Operands(input.bfloat16(), weight.bfloat16(), None, labels, None, None, None)
+    settings = Settings(torch.bfloat16, limit, True, Options(1, -100, 0, MEAN, True, torch.float32))
+    sizes = tiling.Sizes.of(operands, settings, Needs(True, True))._replace(on_gpu=True)
+    return tiling.choose(sizes, tokens, limit)
+
+
+def test_choices_for_language_models():
+    assert plan(8192, 4096, 128256).is_direct, "the logits are smaller than a float32 gradient"
+    assert plan(81920, 4096, 128256).is_early
+    assert plan(16384, 896, 151936).rows == 4096
+    assert plan(16384, 768, 50257, 256 * MIB).is_early, "the float32 gradient fits"
+    sliced = plan(8192, 4096, 128256, 256 * MIB)
+    assert sliced.is_sliced
+    assert min(sliced.rows, sliced.classes) >= 2048
+
+
+@pytest.mark.cuda
+def test_only_a_large_eager_call_waits_for_the_gpu():
+    def waits(tokens, **options):
+        with torch.device("cuda"):
+            input, weight, _, labels = layer((tokens,), 256, 32768, torch.float16)
+        step(input, weight, labels, **options)
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with (
+                contextlib.suppress(pytest.fail.Exception),
+                pytest.warns(match="synchroniz") as seen,
+            ):
+                step(input, weight, labels, **options)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("synchroniz" in str(warning.message) for warning in seen)
+
+    assert waits(8192) == waits(8192, memory_limit=64 * MIB, return_stats=True) == 1
+    assert waits(16) == waits(8192, skip_ignored=False, normalizer=3) == 0
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("cut")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_cuda_graph_replays_on_new_labels_and_upstream_gradients(dtype):
+    with torch.device("cuda"):
+        *leaves, labels = layer((3, 6), 8, 15, dtype)
+        upstream = torch.ones(())
+
+    def run(**options):
+        input, weight, bias = leaves
+        loss = linear_cross_entropy(
+            input[:, :-1], weight, labels[:, 1:], linear_bias=bias, **options
+        )
+        return loss.detach(), *torch.autograd.grad(loss * upstream, leaves)
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run()
+    with torch.cuda.graph(graph, stream=stream):
+        captured = run()
+    for ignored, value in (0, 0.25), (1, 3.0):
+        labels.random_(15)[ignored] = -100
+        upstream.fill_(value)
+        graph.replay()
+        torch.testing.assert_close(captured, run(skip_ignored=False), rtol=0, atol=0)

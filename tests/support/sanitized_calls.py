@@ -1,0 +1,153 @@
+"""Calls every kernel shape at odd sizes and offsets, for `make sanitize` to watch."""
+
+import itertools
+
+import torch
+from linear_oracle import cut_into
+from oracle import FLOATS, labels_for, peaked, probabilities_for
+from plans import PLANS, SOFTMAX_PLANS
+
+import softmax_xent
+from softmax_xent import _C, check_labels, cross_entropy, linear_cross_entropy, loss_and_grad
+
+SHAPES = [(1, 1), (67, 19), (5, 1027), (3, 2056), (2, 9001), (2, 19, 37), (2, 40, 64), (5, 70, 3)]
+KINDS = ["labels", "smoothed", "smoothed_weighted", "soft", "soft_float32", "probabilities"]
+EXTRAS = [{}, {}, {"z_loss": 0.01}, {"softcap": 30.0}, {"return_stats": True}]
+
+
+def on_gpu(values, offset=0):
+    """Ends where its allocation does. The elements before it are never written."""
+    memory = torch.empty(offset + values.numel(), dtype=values.dtype, device="cuda")
+    return memory[offset:].view(values.shape).copy_(values)
+
+
+def run_every_pass(plan, shape, dtype, kind, offset, extras):
+    """Returns the kernel that ran, or None if the plan does not suit the problem."""
+    _C.force_plan(**plan)
+    values = peaked(shape, dtype)
+    options = {
+        "label_smoothing": 0.1 * ("smoothed" in kind),
+        "from_logits": kind != "probabilities",
+    }
+    if "weighted" in kind:
+        options["weight"] = on_gpu(torch.rand(shape[1]), offset)
+    target = labels_for(values)
+    if "soft" in kind:
+        target = probabilities_for(values, dtype=torch.float32 if "32" in kind else dtype)
+    input = on_gpu(values if options["from_logits"] else values.softmax(1), offset).requires_grad_()
+    target = on_gpu(target, offset).requires_grad_(kind == "soft")
+    leaves = [tensor for tensor in (input, target) if tensor.requires_grad]
+    if extras and options["from_logits"]:
+        weights = on_gpu(torch.rand(shape[:1] + shape[2:]), offset).requires_grad_()
+        options |= extras | {"sample_weight": weights}
+        leaves.append(weights)
+    with_stats = options.pop("return_stats", False)
+
+    results = [*loss_and_grad(input, target, **options)]
+    kernel = _C.last_plan().split()[0].removeprefix("kernel=")
+    if plan.get("kernel", kernel) != kernel:
+        return None
+    # The third guess is right, and the fourth wrong.
+    for reduction, upstream in [("none", 1), ("mean", 1), ("mean", 1), ("mean", 2)]:
+        loss = cross_entropy(input, target, reduction=reduction, return_stats=with_stats, **options)
+        if with_stats:
+            loss, stats = loss
+            results += vars(stats).values()
+            loss = loss + stats.entropy.sum() if upstream == 2 else loss
+        results += [loss, *torch.autograd.grad(loss, leaves, torch.full_like(loss, upstream))]
+    with torch.no_grad():
+        results.append(cross_entropy(input, target, **options))
+    results += loss_and_grad(input, target, out=on_gpu(values, 1), accumulate=True, **options)
+    results += loss_and_grad(input, target, out=input, **options)
+    for result in results:
+        result.cpu()  # initcheck reports what no kernel wrote
+    return kernel
+
+
+def run_with_gradient(function, input, *arguments, **options):
+    result = function(input.requires_grad_(), *arguments, **options)
+    result, *others = result if isinstance(result, tuple) else (result,)
+    for tensor in (result, *others, *torch.autograd.grad(result, input, torch.ones_like(result))):
+        tensor.cpu()
+
+
+def run_softmaxes(plan, shape, dtype, offset):
+    _C.force_plan(**plan)
+    input = on_gpu(peaked(shape, dtype), offset)
+    for function in (softmax_xent.softmax, softmax_xent.log_softmax, softmax_xent.logsumexp):
+        run_with_gradient(function, input, 1)
+    paddle_form, labels = softmax_xent.compat.softmax_with_cross_entropy, labels_for(peaked(shape))
+    run_with_gradient(paddle_form, input, on_gpu(labels), return_softmax=True, axis=1)
+
+
+def run_points(shape, dtype, offset):
+    _C.force_plan(as_if_large=offset == 0)
+    input, target = (on_gpu(torch.rand(shape).to(dtype), offset) for _ in range(2))
+    options = {"pos_weight": on_gpu(torch.rand(shape[-1])), "ignore_index": 0}
+    binary = softmax_xent.binary_cross_entropy_with_logits
+    for reduction in ("none", "mean", "mean"):
+        run_with_gradient(softmax_xent.hinge_loss, input, target, reduction)
+        run_with_gradient(binary, input, target < 0.5, reduction=reduction, **options)
+
+
+def run_slices(dtype, positions, soft, extras):
+    _C.force_plan()
+    input, weight = (on_gpu(peaked(shape, dtype)) for shape in [(5, 3), (2100, *positions, 3)])
+    target = (probabilities_for if soft else labels_for)(peaked((5, 2100, *positions), dtype))
+    with cut_into(3, 1027):
+        loss = linear_cross_entropy(input, weight.requires_grad_(), on_gpu(target), **extras)
+    loss = loss[0] + loss[1].entropy.sum() if extras.get("return_stats") else loss
+    torch.autograd.grad(loss, weight)[0].cpu()
+
+
+def main():
+    torch.manual_seed(0)
+    # The lengths of the four have no common factor, so over all plans they meet in many ways.
+    choices = FLOATS, [*KINDS, "labels"], [0, 1, 3], EXTRAS
+    variants = zip(*map(itertools.cycle, choices), strict=False)
+    kernels = set()
+    for number, (name, plan) in enumerate(PLANS.items()):
+        print(name, flush=True)
+        if plan.get("cluster", 1) * plan.get("lanes", 1) > 1024:  # racecheck would take minutes
+            plan = plan | {"lanes": 64, "threads": 64}
+        for index, shape in enumerate(SHAPES):
+            kernels.add(run_every_pass(plan, shape, *next(variants)))
+            kernels.add(
+                run_every_pass(
+                    plan,
+                    shape,
+                    FLOATS[(number + index) % 4],
+                    "labels",
+                    0,
+                    EXTRAS[(number + index) % 5],
+                )
+            )
+            if (number + index) % 3 == 0:
+                run_softmaxes(plan, shape, FLOATS[(number + index) % 4], index % 2)
+    in_registers = [plan for name, plan in SOFTMAX_PLANS.items() if name not in PLANS]
+    for number, (plan, classes) in enumerate(
+        itertools.product(in_registers, [19, 40, 64, 101, 120])
+    ):
+        run_softmaxes(plan, (11, classes * plan["lanes"] // 8), FLOATS[number % 4], 0)
+    for shape, dtype, offset in zip(SHAPES, FLOATS * 2, itertools.cycle([0, 1, 0])):
+        run_points(shape, dtype, offset)
+    # Several blocks that count labels, and the teams that whole vocabularies get.
+    for shape, plan in [
+        ((8200, 2), {"as_if_large": True}),
+        ((1, 128_257), {"kernel": "staged", "cluster": 4}),
+        ((1, 151_936), {}),
+    ]:
+        kernels.add(run_every_pass(plan, shape, torch.bfloat16, "labels", 0, {}))
+    for number, (positions, extras) in enumerate(itertools.product([(), (2,)], EXTRAS)):
+        run_slices(FLOATS[(number + 2) % 4], positions, number % 5 == 0, extras)
+    loss_and_grad(on_gpu(peaked((8200, 2))), on_gpu(torch.full((8200,), 3)))
+    try:
+        check_labels()
+    except IndexError:
+        assert kernels == {plan.get("kernel") for plan in PLANS.values()}, kernels
+    else:
+        raise AssertionError("the labels out of range were not reported")
+
+
+if __name__ == "__main__":
+    main()

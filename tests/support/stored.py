@@ -1,0 +1,182 @@
+"""What users can store, and a script that stores it: `python tests/support/stored.py`.
+
+Run it once for each release, under the oldest torch and transformers at hand, since they open no
+newer files. It writes tests/data/<version>, which never changes afterwards.
+"""
+
+import inspect
+import json
+import pickle
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import softmax_xent
+from softmax_xent import compat, distributed, hf
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+def public_callables():
+    """By their paths within the package."""
+    modules = {"": softmax_xent, "compat.": compat, "distributed.": distributed, "hf.": hf}
+    return {
+        prefix + name: getattr(module, name)
+        for prefix, module in modules.items()
+        for name in module.__all__
+        if callable(getattr(module, name))
+    }
+
+
+def signatures():
+    """The name, kind and default of each parameter, for functions, constructors and `forward`s."""
+    callables = public_callables()
+    for path, value in list(callables.items()):
+        if hasattr(value, "forward"):
+            callables[f"{path}.forward"] = value.forward
+    return {
+        path: [
+            [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+            for p in inspect.signature(value).parameters.values()
+        ]
+        for path, value in callables.items()
+    }
+
+
+def nodes_of(program):
+    return [node for module in program.graph_module.modules() for node in module.graph.nodes]
+
+
+def values_and_gradients(module, inputs):
+    """The results, then the gradients of a fixed weighted sum of them."""
+    inputs = [t.clone().requires_grad_(t.requires_grad) for t in inputs]
+    results = tree_leaves(module(*inputs))
+    terms = [
+        (result.flatten() * torch.linspace(0.5, 1.5, result.numel())).sum()
+        for result in results
+        if result.requires_grad
+    ]
+    leaves = [t for t in inputs if t.requires_grad]
+    grads = torch.autograd.grad(sum(terms), leaves) if terms else []
+    return [t.detach() for t in (*results, *grads)]
+
+
+def training_step(model, tokens):
+    """The loss, then the parameters' gradients."""
+    loss = model(tokens, labels=tokens).loss
+    return [loss.detach(), *torch.autograd.grad(loss, [*model.parameters()])]
+
+
+def _calls():
+    """A function and its inputs, for each way to reach each operator."""
+    x, y = 3 * torch.randn(4, 5), torch.tensor([2, -100, 0, 4])
+    soft, weight, rows = torch.rand(4, 5), torch.rand(5) + 0.5, torch.rand(4)
+    hidden, head, bias = torch.randn(4, 3), torch.randn(5, 3), torch.randn(5)
+    constants = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 4.0, "z_loss": 0.01}
+    for leaf in x, rows, hidden, head, bias:
+        leaf.requires_grad_()
+
+    def every_option(x, y, weight, rows):
+        options = {"sample_weight": rows, "normalizer": 7, "return_stats": True, **constants}
+        return softmax_xent.cross_entropy(x, y, weight, **options)
+
+    def linear_with_every_option(hidden, head, y, bias, weight, rows):
+        options = {"sample_weight": rows, "reduction": "none", "return_stats": True, **constants}
+        return softmax_xent.linear_cross_entropy(
+            hidden, head, y, linear_bias=bias, weight=weight, memory_limit=2**24, **options
+        )
+
+    def binary(x, tags, weight):
+        return softmax_xent.binary_cross_entropy_with_logits(
+            x, tags, weight, pos_weight=weight + 1, ignore_index=-1
+        )
+
+    loss_and_grad = partial(softmax_xent.loss_and_grad, grad_scale=3.0, **constants)
+    paddle = partial(compat.softmax_with_cross_entropy, return_softmax=True)
+    mxnet = partial(compat.softmax_output, ignore_label=-100, use_ignore=True, smooth_alpha=0.1)
+    return {
+        "cross_entropy": (softmax_xent.cross_entropy, x, y),
+        "cross_entropy_with_every_option": (every_option, x, y, weight, rows),
+        "cross_entropy_of_probabilities": (
+            partial(softmax_xent.cross_entropy, reduction="none"),
+            x,
+            soft.clone().requires_grad_(),
+            weight.clone().requires_grad_(),
+        ),
+        "loss_and_grad": (loss_and_grad, x.detach(), y),
+        "linear": (softmax_xent.linear_cross_entropy, hidden, head, y),
+        "linear_with_every_option": (linear_with_every_option, hidden, head, y, bias, weight, rows),
+        "softmax": (partial(softmax_xent.softmax, dim=0), x),
+        "log_softmax": (partial(softmax_xent.log_softmax, dim=1), x),
+        "logsumexp": (partial(softmax_xent.logsumexp, dim=1), x),
+        "binary": (binary, x, torch.randint(-1, 2, (4, 5)), weight),
+        "hinge": (partial(softmax_xent.hinge_loss, margin=1.5), x, (soft - 0.5).sign()),
+        "paddle": (paddle, x, y),
+        "mxnet": (mxnet, x, y),
+    }
+
+
+class _Call(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+class _Gradient(_Call):
+    """Its program names the operators of the backward pass too."""
+
+    def forward(self, first, *others):
+        return torch.autograd.grad(self.function(first, *others).square().sum(), first)[0].detach()
+
+
+def _programs():
+    for name, (function, *inputs) in _calls().items():
+        yield name, torch.export.export(_Call(function), tuple(inputs))
+        if name in ("cross_entropy", "linear", "binary", "logsumexp"):
+            yield f"{name}_gradient", torch.export.export(_Gradient(function), tuple(inputs))
+
+
+def _models():
+    from tiny_models import make
+
+    # transformers does not open its own older pickles of a decoder layer, so there is none.
+    llama = partial(make, "LlamaForCausalLM", {"num_hidden_layers": 0})
+    options = {"label_smoothing": 0.1, "z_loss": 0.01}
+    wrapped = llama()
+    wrapped.forward = partial(type(wrapped).forward, wrapped, use_cache=False)
+    return {
+        "patched": hf.patch(llama(), **options),
+        "patched_over_a_wrapper": hf.patch(wrapped, **options),
+        "patched_with_logits": hf.patch(llama(), skip_logits=False, **options),
+    }
+
+
+def main():
+    torch.manual_seed(0)
+    folder, expected = DATA / softmax_xent.__version__, {}
+    folder.mkdir()
+    for name, program in _programs():
+        for node in nodes_of(program):
+            node.meta.pop("stack_trace", None)  # it holds absolute paths
+        torch.export.save(program, folder / f"{name}.pt2")
+        expected[name] = values_and_gradients(program.module(), program.example_inputs[0])
+    expected["tokens"] = torch.randint(3, 61, (2, 6))
+    for name, model in _models().items():
+        expected[name] = training_step(model, expected["tokens"])
+        torch.save(model, folder / f"{name}.pt")
+    _, stats = softmax_xent.cross_entropy(torch.randn(2, 3), torch.arange(2), return_stats=True)
+    expected["stats"] = tree_leaves(stats)
+    (folder / "stats.pickle").write_bytes(pickle.dumps(stats))
+    (folder / "callables.pickle").write_bytes(pickle.dumps(public_callables()))
+    lines = (f"{json.dumps(path)}: {json.dumps(rows)}" for path, rows in signatures().items())
+    (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    torch.save(expected, folder / "expected.pt")
+
+
+if __name__ == "__main__":
+    main()
