@@ -103,7 +103,7 @@ def verify(case: LinearCase, *inputs: Tensor) -> None:
             raise AssertionError(f"{name}: the errors {ours} exceed {allowed}, so it was not timed")
 
 
-def _bare_products(input: Tensor, weight: Tensor, labels: Tensor) -> Callable[[], object]:
+def _bare_gemms(input: Tensor, weight: Tensor, labels: Tensor) -> Callable[[], object]:
     """On the rows that count, and on a number of classes that cuBLAS is quick at."""
     input, weight = input.detach()[labels >= 0], weight.detach()[: len(weight) // 8 * 8]
 
@@ -119,7 +119,7 @@ def measure(suite: Suite, case: LinearCase, names: list[str]) -> Result:
     verify(case, *inputs)
     shape = f"{case.tokens}×{case.hidden}×{case.classes} {str(case.dtype).removeprefix('torch.')}"
     result = Result(case.name, shape, 0.0, floor="GEMMs")
-    steps = {result.floor: _bare_products(*inputs)}
+    steps = {result.floor: _bare_gemms(*inputs)}
     for name, make in installed().items():
         with result.trying(name):
             wanted = name in names or name == OURS_WITH_LIMIT

@@ -35,7 +35,7 @@ def by_events(step: Step, repeats: int = 20) -> float:
 
 
 def by_events_under_load(step: Step, seconds: float = 0.6) -> float:
-    """Products reach a GPU's power limit. Its clock then follows the last half second's work, so a
+    """GEMMs reach a GPU's power limit. Its clock then follows the last half second's work, so a
     step would seem quicker after a frugal one."""
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline:

@@ -87,7 +87,7 @@ def ranks(request, tmp_path_factory):
 def _clean_slate(monkeypatch):
     def reserve_and_note(input, reserve=guess.reserve):
         made = reserve(input)
-        guesses_made.append(weakref.ref(made))
+        guesses_made[:] = [*(each for each in guesses_made if each()), weakref.ref(made)]
         return made
 
     monkeypatch.setattr(guess, "reserve", reserve_and_note)

@@ -1,6 +1,5 @@
 // One call as Python describes it. The fields have the names of `_C.Settings` and of the keywords
-// of
-// `_C.run`.
+// of `_C.run`.
 #pragma once
 
 #include <cstdint>

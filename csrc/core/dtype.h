@@ -83,7 +83,7 @@ XENT_INLINE Half round_to_half(float value) {
   const auto bits = bit_cast<uint32_t>(value);
   const auto magnitude = static_cast<int32_t>(bits & 0x7fffffffU);
   const int32_t normal = (magnitude - ((127 - 15) << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
-  // Floats in [0.5, 1) are 2^-24 apart, as subnormal halves are, so the addition rounds for us.
+  // Floats in [0.5, 1) are 2^-24 apart, as subnormal float16s are, so the addition rounds for us.
   const int32_t subnormal =
       bit_cast<int32_t>(bit_cast<float>(magnitude) + 0.5F) - bit_cast<int32_t>(0.5F);
   int32_t rounded = magnitude < bit_cast<int32_t>(0x1p-14F) ? subnormal : normal;

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, float64
@@ -56,7 +56,8 @@ class Extras(NamedTuple):
         return self._replace(logsumexp_upstream=logsumexp, entropy_upstream=entropy)
 
     def of_rows(self, rows: slice) -> "Extras":
-        return self._make(value[rows] if isinstance(value, Tensor) else value for value in self)
+        fields: list[Any] = [value[rows] if isinstance(value, Tensor) else value for value in self]
+        return Extras(*fields)
 
     @property
     def stats(self) -> list[Tensor]:

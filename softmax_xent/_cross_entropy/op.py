@@ -74,13 +74,8 @@ class CrossEntropy(Op[Options]):
             extras = extras._replace(sample_weight=kernels.contiguous(sample_weight))
             extras = extras.with_upstreams(upstreams[1:])
 
-        upstream, grad, grad_target, grad_weight, grad_sample_weight = (
-            upstreams[0],
-            None,
-            None,
-            None,
-            None,
-        )
+        upstream = upstreams[0]
+        grad = grad_target = grad_weight = grad_sample_weight = None
         if upstream is None:  # only the stats are used, and a mean over nothing must not spoil them
             upstream, options = state.new_zeros(()), options._replace(reduction=SUM)
         if needs[4]:
@@ -124,11 +119,8 @@ class CrossEntropy(Op[Options]):
 
     def check_labels(self, options: Options, tensors: Tensors) -> Tensors:
         input, target, *others = tensors
-        return (
-            input,
-            checked_labels(target, input.shape[options.dim], options.ignore_index),
-            *others,
-        )
+        target = checked_labels(target, input.shape[options.dim], options.ignore_index)
+        return input, target, *others
 
     def on_dtensors(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
         from softmax_xent._parallel import dtensor  # slow to import

@@ -49,9 +49,8 @@ class Sums:
     def __init__(self, tiling: Tiling, input: Tensor, prescale: Prescale | None) -> None:
         sizes, device = tiling.sizes, input.device
         self.prescale = prescale
-        self.scale = (
-            None if prescale is None else 1 / prescale.shared
-        )  # applied before the one rounding
+        # The sums are multiplied by this before their one rounding.
+        self.scale = None if prescale is None else 1 / prescale.shared
         # A sum over tokens needs one factor on all. So the tokens' own factors are divided out of
         # its other operand, which is first scaled up to make room for that.
         self._ratios = None if prescale is None else prescale.ratios

@@ -87,10 +87,8 @@ class Tiles:
     def _tile(
         self, rows: slice, classes: slice, weight: Tensor, bias: Tensor | None, memory: Tensor
     ) -> Tile:
-        input, width = (
-            self._input(rows),
-            (classes.stop - classes.start) * self._tiling.sizes.positions,
-        )
+        input = self._input(rows)
+        width = (classes.stop - classes.start) * self._tiling.sizes.positions
         logits = memory[: len(input) * pitch(width)].view(len(input), pitch(width))
         if bias is None:
             for run in column_runs(width):

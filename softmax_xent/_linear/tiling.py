@@ -159,9 +159,9 @@ class Tiling(NamedTuple):
 
     def cost(self) -> float:
         """The GPU's time, in units of one GEMM of the whole problem."""
-        GEMMs = 3 if self.is_one_tile or self.sums_in_forward else 4
+        gemms = 3 if self.is_one_tile or self.sums_in_forward else 4
         cut_sides = (self.rows < self.kept) / self.rows + self.is_sliced / self.classes
-        return GEMMs + _BREAK_EVEN_SIDE * cut_sides
+        return gemms + _BREAK_EVEN_SIDE * cut_sides
 
     def estimated_time(self) -> float:
         """In multiply-adds. A call's fixed cost is about that of two more tiles."""

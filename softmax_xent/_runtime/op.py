@@ -107,7 +107,7 @@ class Op(Generic[Options]):
         if not used:
             return [None] * len(needs)
         results, upstreams = zip(*used, strict=True)
-        wanted = [view for view, needed in zip(views, needs, strict=True) if needed]
+        wanted: list[Any] = [view for view, needed in zip(views, needs, strict=True) if needed]
         grads = torch.autograd.grad(
             results, wanted, upstreams, create_graph=create_graph, allow_unused=True
         )

@@ -9,7 +9,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from softmax_xent._runtime.torch_private import is_jit_tracing, is_transformed, sees_only_operators
+from softmax_xent._runtime.torch_private import (
+    TracerWarning,
+    is_jit_tracing,
+    is_transformed,
+    sees_only_operators,
+)
 
 
 class Path(enum.Enum):
@@ -23,7 +28,7 @@ EAGER, TRACED, REFERENCE, DTENSOR = Path
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 # torch.jit.trace warns of every check of a shape. torch silences its own checks in the same way.
-warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"softmax_xent\.")
+warnings.filterwarnings("ignore", category=TracerWarning, module=r"softmax_xent\.")
 
 
 def choose(input: Tensor, tensors: Sequence[Tensor | None]) -> Path:

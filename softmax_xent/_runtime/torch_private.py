@@ -28,6 +28,7 @@ tree_map_only = torch.utils._pytree.tree_map_only
 new_tensor_handle = torch._C._aoti.unsafe_alloc_void_ptr_from_tensor
 has_storage = torch._C._has_storage
 swap_tensor_impl = torch._C._swap_tensor_impl
+TracerWarning = torch.jit._trace.TracerWarning
 is_jit_tracing = torch._C._is_tracing
 is_batched_by_autograd = torch._C._functorch.is_legacy_batchedtensor
 dispatch_mode_count = torch._C._len_torch_dispatch_stack

@@ -112,7 +112,7 @@ def _with_classes_on_axis_1(
 
 
 def _as_labels(label: Tensor, data: torch.Size, rows: tuple[int, ...]) -> Tensor:
-    """Returns int64 labels. MXNet lets their last axes be flattened, and axes of size 1 be added."""
+    """Returns int64 labels. MXNet allows flattened last axes, and added axes of size 1."""
     own = [size for size in label.shape if not is_known(size == 1)]
     flattened = (
         [size for size in (*rows[:start], math.prod(rows[start:])) if not is_known(size == 1)]

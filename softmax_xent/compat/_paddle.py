@@ -156,11 +156,9 @@ class LossAndSoftmax(Op[_Options]):
         call = logits, target, None, None, of_loss, kernels.Extras(logsumexp_upstream=ones)
         probabilities, zero = torch.empty_like(logits), torch.zeros((), device="cpu")
         loss, _ = kernels.forward(_C.Pass.LOSS_AND_GRADIENT, *call, probabilities, zero)
-        return (
-            (loss if ignored is None else loss.masked_fill_(ignored, 0), probabilities),
-            None,
-            None,
-        )
+        if ignored is not None:
+            loss.masked_fill_(ignored, 0)
+        return (loss, probabilities), None, None
 
     def backward(
         self,
@@ -189,9 +187,8 @@ class LossAndSoftmax(Op[_Options]):
         return grad, grad_target
 
     def fake(self, options: _Options, tensors: Tensors) -> Sequence[Tensor]:
-        return *cross_entropy_op.fake(_loss_options(*options), tensors), torch.empty_like(
-            tensors[0]
-        )
+        (loss,) = cross_entropy_op.fake(_loss_options(*options), tensors)
+        return loss, torch.empty_like(tensors[0])
 
     def reference(self, options: _Options, tensors: Tensors) -> Sequence[Tensor]:
         (loss,) = cross_entropy_op(_loss_options(*options), *tensors, None, None, None)

@@ -7,7 +7,6 @@ from functools import partial
 import pytest
 import torch
 from compiling import assert_same_when_compiled, compiled_once, exported
-from meter import Meter
 from oracle import (
     FLOATS,
     Exact,
@@ -23,7 +22,8 @@ from oracle import (
     softmax_of,
 )
 
-from softmax_xent import check_labels
+from softmax_xent import _C, check_labels
+from softmax_xent._cross_entropy import kernels
 from softmax_xent.compat import softmax_with_cross_entropy as paddle_form
 
 
@@ -60,16 +60,16 @@ def test_an_ignored_row_still_has_its_softmax(device, ignored):
     assert not torch.autograd.grad(loss.sum(), logits)[0][1:].any()
 
 
-def test_the_softmax_comes_from_the_same_pass(planned_device):
-    class Calls(Meter):
-        def __torch_dispatch__(self, function, types, arguments=(), options=None):
-            readers.extend([function] * any(argument is logits for argument in arguments))
-            return super().__torch_dispatch__(function, types, arguments, options)
+def test_the_softmax_comes_from_the_same_pass(planned_device, monkeypatch):
+    def run_and_note(*arguments, run=_C.run, **keywords):
+        inputs.append(keywords["input"])
+        run(*arguments, **keywords)
 
-    logits, readers = peaked((4, 4096)), []
-    with Calls():
-        paddle_form(logits, label_for(peaked(logits.shape), 1, False), return_softmax=True)
-    assert sum(reader.namespace == "softmax_xent" for reader in readers) == 1
+    monkeypatch.setattr(_C, "run", run_and_note)
+    monkeypatch.setattr(kernels, "_prepare", kernels._prepare.__wrapped__)  # it caches `_C.run`
+    logits, inputs = peaked((4, 4096)), []
+    paddle_form(logits, label_for(logits, 1, False), return_softmax=True)
+    assert [input is logits for input in inputs] == [True]
 
 
 def test_log_probabilities_have_no_floor(planned_device):

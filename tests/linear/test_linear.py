@@ -94,7 +94,7 @@ def test_gradcheck(planned_device, reduction):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("classes", [500, 16400], ids=["late", "early"])
 @pytest.mark.parametrize("tiles", [(1, 1), (50, 1), (1, 50), (4, 8)], ids=str)
-class TestHalves:
+class Test16BitFloats:
     @pytest.fixture
     def arguments(self, planned_device, tiles, classes):
         with cut_into(200 // tiles[0], classes // tiles[1]):

@@ -35,8 +35,8 @@ def step(*arguments, **options):
     return torch.autograd.grad(sum(result.sum() for result in results), leaves)
 
 
-def products(input, weight, *arguments, run=step, **options):
-    """In units of the whole logits' product."""
+def gemms(input, weight, *arguments, run=step, **options):
+    """In units of the GEMM that makes all the logits."""
     with Meter() as meter:
         run(input, weight, *arguments, **options)
     return meter.multiply_adds / (len(input) * weight.numel())
@@ -71,18 +71,18 @@ def workspace(*arguments, **options):
     ],
     ids=str,
 )
-def test_only_needed_products_are_made(planned_device, sides, reduction, forward):
+def test_only_needed_gemms_are_made(planned_device, sides, reduction, forward):
     input, weight, _, labels = layer((16,), 6, 15)
     options = {"reduction": reduction, "skip_ignored": False}
     with cut_into(*sides):
-        assert products(input, weight, labels, **options) == forward + 2
-        assert products(input.detach(), weight, labels, **options) == forward + 1
-        assert products(input, weight.detach(), labels, **options) == forward + 1
-        assert products(input.detach(), weight.detach(), labels, **options) == 1
+        assert gemms(input, weight, labels, **options) == forward + 2
+        assert gemms(input.detach(), weight, labels, **options) == forward + 1
+        assert gemms(input, weight.detach(), labels, **options) == forward + 1
+        assert gemms(input.detach(), weight.detach(), labels, **options) == 1
         for mode in (torch.no_grad, torch.inference_mode):
             with mode():
-                assert products(input, weight, labels, **options) == 1
-        assert products(input, weight, labels, reduction=reduction) == (forward + 2) * 12 / 16
+                assert gemms(input, weight, labels, **options) == 1
+        assert gemms(input, weight, labels, reduction=reduction) == (forward + 2) * 12 / 16
 
 
 @pytest.mark.usefixtures("cut")
@@ -211,9 +211,9 @@ def plan(tokens, hidden, classes, limit=None):
 
 def test_choices_for_language_models():
     assert plan(8192, 4096, 128256).is_direct, "the logits are smaller than a float32 gradient"
-    assert plan(81920, 4096, 128256).is_early
+    assert plan(81920, 4096, 128256).sums_in_forward
     assert plan(16384, 896, 151936).rows == 4096
-    assert plan(16384, 768, 50257, 256 * MIB).is_early, "the float32 gradient fits"
+    assert plan(16384, 768, 50257, 256 * MIB).sums_in_forward, "the float32 gradient fits"
     sliced = plan(8192, 4096, 128256, 256 * MIB)
     assert sliced.is_sliced
     assert min(sliced.rows, sliced.classes) >= 2048

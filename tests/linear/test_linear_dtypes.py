@@ -91,7 +91,7 @@ def test_a_huge_upstream_gradient_on_an_ignored_row():
 def test_rows_whose_sizes_differ(source, smallest):
     """Each class meets one token only, so it has a row of the weight's gradient of that size.
 
-    The product for that gradient spans 30 binades, as float16 does in torch.
+    The GEMM for that gradient spans 30 binades, as float16 does in torch.
     """
     sizes, labels = torch.logspace(0, -1, 8) ** -torch.tensor(smallest).log10(), torch.arange(8)
     input = torch.cat([8 * torch.eye(8), torch.randn(8, 8) / 100], 1)

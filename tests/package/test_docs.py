@@ -17,7 +17,7 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("doc
 
 def blocks(name, kind):
     found = re.findall(r"^```([^\n]*)\n(.*?)^```$", PAGES[name].read_text("utf-8"), re.M | re.S)
-    assert {own for own, _ in found} <= {"python", "python signature", "sh"}
+    assert {own for own, _ in found} <= {"python", "python signature", "sh", "text"}
     return [code for own, code in found if own == kind]
 
 
@@ -75,6 +75,13 @@ def test_shell_samples(name):
                 succeeds(sys.executable, "-m", *launcher, *arguments)
             case words:
                 assert words == ["pip", "install", "."]  # test_installs.py runs this one
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_files_that_a_page_names_exist(name):
+    text = PAGES[name].read_text("utf-8")
+    for path in re.findall(r"`((?:csrc|tests|softmax_xent|benchmarks)/[\w/.]+)`", text):
+        assert (ROOT / path).exists(), path
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -205,7 +205,7 @@ def test_the_second_derivative_at_a_logit_of_zero(planned_device):
     assert second == 0.25
 
 
-def test_halves_are_summed_and_scaled_in_float32(pointwise_device):
+def test_16_bit_floats_are_summed_and_scaled_in_float32(pointwise_device):
     input = torch.zeros(300, 1024, dtype=torch.float16)
     loss, grad = step(binary, input, input, torch.tensor(1024.0).half())
     assert_near(loss, 0.693147, 1e-3)

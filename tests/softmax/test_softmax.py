@@ -266,9 +266,7 @@ def test_a_jit_trace_holds_only_torchs_operators(on):
 def test_an_exported_program_keeps_its_derivatives(on):
     input = on(peaked((2, 4), torch.float64))
     program = exported(all_three, input)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        program(forward_ad.make_dual(input, input))
-    assert torch.autograd.gradcheck(program, input.requires_grad_())
+    assert torch.autograd.gradcheck(program, input.requires_grad_(), check_forward_ad=True)
     assert torch.autograd.gradgradcheck(program, input)
 
 

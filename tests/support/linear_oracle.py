@@ -105,7 +105,7 @@ def error(actual, expected):
 def check_linear(*arguments, upstream=0.75, through_stats=True, autocast=None, **options):
     """Judges each result and gradient by its norm-wise error against float64.
 
-    Half-precision logits round within the product, so there the bar is unfused torch's error.
+    Half-precision logits round within the GEMM, so there the bar is unfused torch's error.
     """
     wide = list(map(in_float64, arguments)), {k: in_float64(v) for k, v in options.items()}
     results = unfused(*wide[0], **wide[1])[: 3 if through_stats else 1]

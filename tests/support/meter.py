@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 
 class Meter(TorchDispatchMode):
-    """Counts the multiply-adds of matrix products, and the bytes of tensors made within it."""
+    """Counts the multiply-adds of GEMMs, and the bytes of tensors made within it."""
 
     def __init__(self):
         super().__init__()
