@@ -51,7 +51,8 @@ void test_small_problems() {
          "few rows are split");
   expect(plan_for(kH100, 16, 128256).threads == few.threads, "over blocks that fit in one wave");
   expect(few.reduces_in_kernel && few.pass == Pass::kLossAndGuess, "and guess within one launch");
-  expect(plan_for(kH100, 16, 151937).pass == Pass::kLoss, "what does not fit registers makes no guess");
+  expect(plan_for(kH100, 16, 151937).pass == Pass::kLoss,
+         "what does not fit registers makes no guess");
   expect(plan_for(kA100, 16, 151936).pass == Pass::kLoss, "as without clusters");
 }
 

@@ -92,7 +92,7 @@ def test_gradcheck(planned_device, reduction):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("classes", [500, 16400], ids=["late", "early"])
+@pytest.mark.parametrize("classes", [500, 16400], ids=["in_backward", "in_forward"])
 @pytest.mark.parametrize("tiles", [(1, 1), (50, 1), (1, 50), (4, 8)], ids=str)
 class Test16BitFloats:
     @pytest.fixture

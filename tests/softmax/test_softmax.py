@@ -8,7 +8,6 @@ import torch
 from compiling import assert_same_when_compiled, compiled_once, exported
 from oracle import FLOATS, Exact, Subclass, assert_matches, assert_near, peaked, softmax_of
 from samples import LAYOUTS, SHAPES, op_infos, samples_of
-from torch.autograd import forward_ad
 
 import softmax_xent
 from softmax_xent import _C, log_softmax, logsumexp, softmax
