@@ -8,7 +8,7 @@
 
 namespace xent::binding {
 
-// pybind11 turns this into an IndexError.
+// Python sees this as an IndexError.
 inline std::out_of_range bad_label_error(const BadLabel& bad, const char* remark = "") {
   return std::out_of_range("Target " + std::to_string(bad.label) +
                            " is out of bounds: target holds it at flat position " +

@@ -67,11 +67,12 @@ void read_number(std::string_view name, py::handle value, Call& call) {
 
 void set_handle_getter(py::handle handle_of) { handle_getter = handle_of.inc_ref().ptr(); }
 
-bool read_keywords(const py::kwargs& keywords, Call& call) {
+bool read_keywords(PyObject* names, PyObject* const* values, Call& call) {
   if (handle_getter == nullptr) throw std::logic_error("_C.connect must come before _C.run");
-  for (const auto& [key, value] : keywords) {
+  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(names); ++index) {
+    const py::handle value = values[index];
     if (value.is_none()) continue;
-    const auto name = key.cast<std::string_view>();
+    const auto name = py::handle(PyTuple_GET_ITEM(names, index)).cast<std::string_view>();
     const auto field = kTensorFields.find(name);
     if (field == kTensorFields.end()) {
       read_number(name, value, call);

@@ -6,7 +6,6 @@
 
 #include <pybind11/pybind11.h>
 
-#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -17,9 +16,10 @@ namespace xent::binding {
 // `handle_of(tensor)` returns a capsule with a new AtenTensorHandle. It must outlive every call.
 void set_handle_getter(pybind11::handle handle_of);
 
+// Takes the tuple of names, and their values, as Python's vectorcall protocol passes them.
 // Returns false if a tensor's values are not in its memory: a lazily negated view, one of
 // autograd's zero tensors, or a tensor whose storage has been freed.
-bool read_keywords(const pybind11::kwargs& keywords, Call& call);
+bool read_keywords(PyObject* names, PyObject* const* values, Call& call);
 
 template <class Enum>
 Enum checked_enum(const char* name, int64_t value, Enum last) {

@@ -47,17 +47,41 @@ Settings make_settings(int64_t function, int64_t reduction, int64_t dim, int64_t
           ignored_target};
 }
 
-void run_from_python(const Settings& settings, int64_t pass, const py::kwargs& keywords) {
-  Call call;
-  call.pass = checked_enum("pass", pass, Pass::kGradientUnlessGuessed);
-  if (!read_keywords(keywords, call)) {
-    const py::handle fallback(run_on_copies);
-    fallback(settings, pass, **keywords);
-    return;
+// `_C.run(settings, pass, **fields)`. It uses Python's vectorcall protocol directly, since pybind11
+// would build a dict for each call, which a small one would notice.
+PyObject* run_from_python(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t positional,
+                          PyObject* names) {
+  try {
+    if (positional != 2 || names == nullptr) {
+      throw py::type_error("run() takes settings, a pass, and keywords");
+    }
+    const auto& settings = py::handle(arguments[0]).cast<const Settings&>();
+    const auto pass = py::handle(arguments[1]).cast<int64_t>();
+    Call call;
+    call.pass = checked_enum("pass", pass, Pass::kGradientUnlessGuessed);
+    if (!read_keywords(names, arguments + positional, call)) {
+      return PyObject_Vectorcall(run_on_copies, arguments, positional, names);
+    }
+    const py::gil_scoped_release unlocked;
+    run(settings, call);
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const py::builtin_exception& error) {
+    error.set_error();
+  } catch (const std::out_of_range& error) {
+    PyErr_SetString(PyExc_IndexError, error.what());
+  } catch (const std::invalid_argument& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
   }
-  const py::gil_scoped_release unlocked;
-  run(settings, call);
+  return PyErr_Occurred() != nullptr ? nullptr : py::none().release().ptr();
 }
+
+PyMethodDef vectorcall_functions[] = {
+    {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run_from_python)),
+     METH_FASTCALL | METH_KEYWORDS, nullptr},
+    {}};
 
 // Makes a class of plain ints, which torch.compile can trace and an operator's schema can hold.
 template <class Enum>
@@ -156,7 +180,7 @@ PYBIND11_MODULE(_C, module) {
            py::arg("from_logits") = true, py::arg("keeps_stats") = false, py::arg("margin") = 0.0,
            py::arg("ignored_target") = NAN);
   module.def("connect", &connect, py::arg("handle_of"), py::arg("run_on_copies"));
-  module.def("run", &run_from_python);
+  if (PyModule_AddFunctions(module.ptr(), vectorcall_functions) != 0) throw py::error_already_set();
   module.def("state_doubles", &state_doubles, py::arg("rows"));
 
   module.def("has_bad_label", &has_bad_label);

@@ -71,7 +71,7 @@ class Extras(NamedTuple):
 NO_EXTRAS = Extras()
 
 
-class _PreparedCall(NamedTuple):
+class PreparedCall(NamedTuple):
     """All that follows from the input's shape and the options alone."""
 
     run: Callable[..., None]  # `_C.run`, with its settings bound
@@ -80,7 +80,7 @@ class _PreparedCall(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _prepare(shape: torch.Size, options: Options) -> _PreparedCall:
+def prepare(shape: torch.Size, options: Options) -> PreparedCall:
     settings = _C.Settings(
         function=_C.Function.CROSS_ENTROPY,
         reduction=options.reduction,
@@ -94,7 +94,7 @@ def _prepare(shape: torch.Size, options: Options) -> _PreparedCall:
         keeps_stats=options.return_stats,
     )
     rows = row_shape(shape, options.dim)
-    return _PreparedCall(
+    return PreparedCall(
         functools.partial(run_contiguous if len(shape) > _C.MAX_STRIDED_RANK else _C.run, settings),
         rows if options.reduction == NONE else (),
         (_C.state_doubles(math.prod(rows)),),
@@ -114,7 +114,7 @@ def forward(
     accumulate: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Returns the loss, and the state that `backward` needs. Some passes also write `grad`."""
-    run, loss_shape, state_shape = _prepare(input.shape, options)
+    run, loss_shape, state_shape = prepare(input.shape, options)
     # Of torch's ways to allocate, new_empty_strided parses its arguments the fastest.
     state = input.new_empty_strided(state_shape, (1,), dtype=float64)
     if loss_shape:
@@ -154,7 +154,7 @@ def backward(
     # A reduced loss must keep to the kernel that made its guess, to give the same bits.
     if options.return_stats and options.reduction == NONE and not extras.has_upstreams:
         options = options._replace(return_stats=False)
-    run = _prepare(input.shape, options).run
+    run = prepare(input.shape, options).run
     if extras is not NO_EXTRAS:
         run = functools.partial(run, **extras._asdict())
     run(

@@ -16,6 +16,7 @@ from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
 from softmax_xent._runtime.rows import MEAN, NONE, SUM, accumulator, row_shape
 
 TENSORS = "Tensor input, Tensor target, Tensor? weight, Tensor? normalizer, Tensor? sample_weight"
+_ONLY_INPUT = True, False, False, False, False
 
 
 class Saved(NamedTuple):
@@ -40,6 +41,18 @@ class CrossEntropy(Op[Options]):
         self, options: Options, tensors: Tensors, needs: Sequence[bool], may_keep: bool
     ) -> Forward:
         input, target, weight, normalizer, sample_weight = tensors
+        if may_keep and needs == _ONLY_INPUT and weight is None and sample_weight is None:
+            run, loss_shape, state_shape = kernels.prepare(input.shape, options)
+            if options.reduction != NONE and not (options.return_stats or options.inplace_backward):
+                # The usual training call. The general code below costs a small one 10% more.
+                state = input.new_empty_strided(state_shape, (1,), dtype=torch.float64)
+                loss = input.new_empty_strided(loss_shape, (), dtype=options.loss_dtype)
+                reserved = guess.reserve(input)
+                run(
+                    Pass.LOSS_AND_GUESS, input=input, target=target, normalizer=normalizer,
+                    state=state, loss=loss, output=reserved.grad,
+                )  # fmt: skip
+                return (loss,), state, (run, reserved)
         which_pass, guessed, grad, extras, inplace = Pass.LOSS, None, None, NO_EXTRAS, False
         if options.inplace_backward and may_keep:
             inplace = in_place.may_overwrite(input, target, weight, sample_weight)
@@ -62,11 +75,19 @@ class CrossEntropy(Op[Options]):
         options: Options,
         tensors: Tensors,
         state: Any,
-        saved: Saved | None,
+        saved: Any,
         needs: Sequence[bool],
         upstreams: Tensors,
     ) -> Gradients:
         input, target, weight, _, sample_weight = tensors
+        if type(saved) is tuple:  # from the usual training call
+            (run, reserved), saved = saved, None
+            if (grad := reserved.take()) is not None:
+                run(
+                    Pass.GRADIENT_UNLESS_GUESSED, input=input, target=target, state=state,
+                    upstream=upstreams[0], output=grad,
+                )  # fmt: skip
+                return grad, None, None, None, None
         if saved is None and needs[4]:  # only a forward pass gives the bare loss
             saved = self.forward(options, tensors, (False, *needs[1:]), False)[2]
         guessed, inplace, bare_loss, extras = saved or Saved()

@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from softmax_xent._runtime.torch_private import (
     TracerWarning,
     is_jit_tracing,
+    is_plain_eager,
     is_transformed,
     sees_only_operators,
 )
@@ -33,7 +34,11 @@ warnings.filterwarnings("ignore", category=TracerWarning, module=r"softmax_xent\
 
 def choose(input: Tensor, tensors: Sequence[Tensor | None]) -> Path:
     """Returns the path for a call on `tensors`, which runs on the device of `input`."""
-    if is_transformed() or not (input.is_cuda or input.is_cpu):
+    if not (input.is_cuda or input.is_cpu):
+        path = REFERENCE
+    elif not is_compiling() and is_plain_eager():
+        path = EAGER
+    elif is_transformed():
         path = REFERENCE
     elif is_compiling() or sees_only_operators():
         path = TRACED

@@ -46,6 +46,17 @@ def is_transformed() -> bool:
     return _are_transforms_active() or _forward_ad._current_level >= 0
 
 
+def is_plain_eager() -> bool:
+    """Whether no transform, mode or tracer is active. One call, since every eager call asks."""
+    return not (
+        _are_transforms_active()
+        or _forward_ad._current_level >= 0
+        or dispatch_mode_count()
+        or _has_function_modes()
+        or is_jit_tracing()
+    )
+
+
 def is_recording_graph() -> bool:
     """Whether `make_fx` is tracing, as it does for export and for AOTAutograd."""
     if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
@@ -55,8 +66,6 @@ def is_recording_graph() -> bool:
 
 def sees_only_operators() -> bool:
     """Whether a mode is active that would miss a call into `_C`, or has no memory to give it."""
-    if not (dispatch_mode_count() or _has_function_modes()):
-        return False
     keys = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.FUNCTIONAL
     return is_recording_graph() or any(torch._C._get_dispatch_mode(key) for key in keys)
 

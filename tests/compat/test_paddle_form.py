@@ -66,7 +66,7 @@ def test_the_softmax_comes_from_the_same_pass(planned_device, monkeypatch):
         run(*arguments, **keywords)
 
     monkeypatch.setattr(_C, "run", run_and_note)
-    monkeypatch.setattr(kernels, "_prepare", kernels._prepare.__wrapped__)  # it caches `_C.run`
+    monkeypatch.setattr(kernels, "prepare", kernels.prepare.__wrapped__)  # it caches `_C.run`
     logits, inputs = peaked((4, 4096)), []
     paddle_form(logits, label_for(logits, 1, False), return_softmax=True)
     assert [input is logits for input in inputs] == [True]
