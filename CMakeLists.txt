@@ -44,6 +44,8 @@ if(XENT_CUDA AND CMAKE_CUDA_COMPILER)
   endif()
   enable_language(CUDA)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
+  # The GEMM needs sm_90a, and is tested through Python.
+  list(FILTER cuda_sources EXCLUDE REGEX /cuda/gemm/)
   target_sources(xent PRIVATE ${cuda_sources})
   add_xent_test(cuda_test cuda_test.cu)
   # The CUDA driver maps memory where AddressSanitizer keeps a gap.

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from setuptools import Extension, setup
@@ -14,6 +15,10 @@ from torch.utils import cpp_extension
 
 # A100 code runs on every 8.x GPU. Newer GPUs compile the PTX when it is first loaded.
 DEFAULT_ARCHITECTURES = "8.0;9.0+PTX"
+
+# The GEMM uses instructions that only sm_90a has, so it is compiled apart from the other kernels.
+GEMM_SOURCES = "cuda/gemm/*.cu"
+GEMM_MACRO = "XENT_WITH_GEMM", None
 
 
 def files(*patterns: str) -> list[str]:
@@ -36,12 +41,20 @@ def find_cuda_toolkit() -> Path | None:
     return Path(top[1]).resolve() if top else Path(nvcc).resolve().parent.parent
 
 
+def builds_for_hopper() -> bool:
+    if architectures := os.environ.get("TORCH_CUDA_ARCH_LIST"):
+        return re.search(r"\b9\.0|Hopper", architectures) is not None
+    return (9, 0) in map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+
+
 def add_cuda(extension: Extension, toolkit: Path, nvcc_flags: list[str]) -> None:
     cpp_extension.CUDA_HOME = str(toolkit)
     if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
         os.environ["TORCH_CUDA_ARCH_LIST"] = DEFAULT_ARCHITECTURES
-    extension.sources += files("**/*.cu")
+    extension.sources += [name for name in files("**/*.cu") if name not in files(GEMM_SOURCES)]
     extension.define_macros.append(("XENT_WITH_CUDA", None))
+    if builds_for_hopper():
+        extension.define_macros.append(GEMM_MACRO)
     # A private runtime, so that the build does not depend on torch's CUDA version.
     extension.library_dirs += [str(toolkit / "lib64"), str(toolkit / "lib")]
     extension.libraries += ["cudart_static", "dl", "rt", "pthread"]
@@ -64,7 +77,7 @@ def make_extension() -> Extension:
     extension: Extension = cpp_extension.CppExtension(
         "softmax_xent._C",
         sources=files("**/*.cpp"),
-        depends=files("**/*.h", "**/*.cuh"),
+        depends=files("**/*.h", "**/*.cuh", GEMM_SOURCES),
         include_dirs=[str(Path("csrc").resolve())],
         extra_compile_args={"cxx": cxx_flags, "nvcc": nvcc_flags},
     )
@@ -76,4 +89,19 @@ def make_extension() -> Extension:
     return extension
 
 
-setup(ext_modules=[make_extension()], cmdclass={"build_ext": cpp_extension.BuildExtension})
+class BuildWithGemm(cpp_extension.BuildExtension):
+    def build_extension(self, ext: Any) -> None:
+        if GEMM_MACRO in ext.define_macros:
+            flags = ext.extra_compile_args
+            # torch adds no architectures of its own beside this flag.
+            nvcc_flags = [*flags["nvcc"], "-gencode=arch=compute_90a,code=sm_90a"]
+            ext.extra_objects = self.compiler.compile(
+                files(GEMM_SOURCES),
+                output_dir=f"{self.build_temp}/sm_90a",
+                include_dirs=ext.include_dirs,
+                extra_postargs=flags | {"nvcc": nvcc_flags},
+            )
+        super().build_extension(ext)
+
+
+setup(ext_modules=[make_extension()], cmdclass={"build_ext": BuildWithGemm})

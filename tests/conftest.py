@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from linear_oracle import CUTS, cut_into
+from linear_oracle import CUTS, cut_into, on_own_gemm
 from oracle import guesses_made, without_a_guess
 from plans import PLANS, SOFTMAX_PLANS
 from ranks import Ranks
@@ -22,6 +22,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cuda"):
             item.add_marker(NEEDS_GPU)
+    items[:] = [item for item in items if not _repeats_torch_gemm(item)]
+
+
+def _repeats_torch_gemm(item):
+    """Only bfloat16 calls can take our own GEMM."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    dtype = parameters.get("dtype", torch.bfloat16)
+    may_take_it = dtype in (torch.bfloat16, "bfloat16", "autocast")
+    return parameters.get("either_gemm") == "own_gemm" and not may_take_it
 
 
 def _under_each(plans):
@@ -74,6 +83,28 @@ def cut(request, monkeypatch):
     monkeypatch.setattr(prescale, "fewest_classes", lambda dtype: 0)
     with cut_into(*CUTS[request.param]):
         yield
+
+
+def _skip_without_own_gemm(device):
+    if device == "cuda" and not _C.runs_gemm(torch.cuda.current_device()):
+        pytest.skip("needs an sm_90 GPU, and a build for it")
+
+
+@pytest.fixture
+def own_gemm(planned_device):
+    _skip_without_own_gemm(planned_device)
+    with on_own_gemm():
+        yield planned_device
+
+
+@pytest.fixture(params=["torch_gemm", "own_gemm"])
+def either_gemm(request, planned_device):
+    """Forces bfloat16 calls on each path. It returns whether that is our own GEMM."""
+    wanted = request.param == "own_gemm"
+    if wanted:
+        _skip_without_own_gemm(planned_device)
+    with on_own_gemm(wanted):
+        yield wanted
 
 
 @pytest.fixture(scope="module", params=[2, 3], ids="{}_ranks".format)

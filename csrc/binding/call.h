@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "binding/stable_torch.h"
+#include "core/gemm/problem.h"
 #include "core/problem.h"
 
 namespace xent::binding {
@@ -45,6 +46,12 @@ struct Call {
   std::optional<Tensor> sample_weight, logsumexp_upstream, entropy_upstream;
   std::optional<Tensor> bare_loss, logsumexp, entropy, argmax;
   std::optional<Tensor> slice_records, other_slice_records;
+
+  // With a `linear_weight`, the call is a GemmProblem on its first `classes` rows.
+  gemm::Source source = gemm::Source::kKept;
+  int64_t classes = 0;
+  std::optional<Tensor> linear_weight, linear_bias, tile, shifts, scratch;
+  std::optional<Tensor> row_scales, scaled_input, scaled_ones;
 };
 
 }  // namespace xent::binding

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "cpu/run.h"
+#include "cuda/gemm/plan.h"
 #include "cuda/host/planner.h"
 
 namespace xent::binding {
@@ -31,5 +32,6 @@ class Shared {
 inline Shared<std::optional<cpu::InstructionSet>> forced_instruction_set;
 inline Shared<cuda::Overrides> plan_overrides;
 inline Shared<cuda::Plan> last_plan;
+inline Shared<cuda::GemmPlan> last_gemm_plan;
 
 }  // namespace xent::binding

@@ -1,169 +1,13 @@
 #include "binding/describe.h"
 
 #include <algorithm>
-#include <stdexcept>
-#include <string>
-#include <vector>
+#include <cstdint>
 
+#include "binding/describer.h"
 #include "core/slice.h"
 
 namespace xent::binding {
 namespace {
-
-using torch::headeronly::ScalarType;
-
-void require(bool condition, const char* argument) {
-  if (condition) return;
-  throw std::invalid_argument(std::string("softmax_xent: a kernel's ") + argument +
-                              " has the wrong shape, dtype or device");
-}
-
-const Tensor& given(const std::optional<Tensor>& tensor, const char* name) {
-  require(tensor.has_value(), name);
-  return *tensor;
-}
-
-// FSDP frees a tensor by resizing its storage, which leaves the sizes and strides as they were.
-void require_storage(const Tensor& tensor, const char* name, DType dtype) {
-  const auto sizes = tensor.sizes();
-  const auto strides = tensor.strides();
-  int64_t end = tensor.storage_offset() + 1;
-  for (size_t axis = 0; axis < sizes.size(); ++axis) {
-    if (sizes[axis] == 0) return;
-    end += (sizes[axis] - 1) * strides[axis];
-  }
-  const int64_t needed = end * size_of(dtype);
-  int64_t held = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &held));
-  if (held >= needed) return;
-  throw std::runtime_error(std::string(name) + " needs " + std::to_string(needed) +
-                           " bytes of storage, but has " + std::to_string(held) +
-                           ": it has been freed or shrunk");
-}
-
-DType dtype_of(const Tensor& tensor, const char* name) {
-  switch (tensor.scalar_type()) {
-    case ScalarType::Half: return DType::kFloat16;
-    case ScalarType::BFloat16: return DType::kBFloat16;
-    case ScalarType::Float: return DType::kFloat32;
-    case ScalarType::Double: return DType::kFloat64;
-    case ScalarType::Char: return DType::kInt8;
-    case ScalarType::Short: return DType::kInt16;
-    case ScalarType::Int: return DType::kInt32;
-    case ScalarType::Long: return DType::kInt64;
-    case ScalarType::Bool:
-    case ScalarType::Byte: return DType::kUInt8;
-    case ScalarType::UInt16: return DType::kUInt16;
-    case ScalarType::UInt32: return DType::kUInt32;
-    case ScalarType::UInt64: return DType::kUInt64;
-    default: require(false, name); return {};
-  }
-}
-
-// Only outputs ask for a mutable pointer, since asking copies a copy-on-write tensor.
-AnyArray array_of(const Tensor& tensor, const char* name, bool written) {
-  const DType dtype = dtype_of(tensor, name);
-  require_storage(tensor, name, dtype);
-  return {written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr()), dtype};
-}
-
-// Collects the strides of every tensor of a call along the input's row axes.
-class Describer {
- public:
-  // Without a class axis, each element is a row.
-  explicit Describer(const Tensor& input)
-      : sizes_(input.sizes()), class_axis_(sizes_.size()), device_(input.get_device_index()) {
-    size_axes(sizes_.size());
-  }
-
-  Describer(const Tensor& input, int64_t class_axis)
-      : sizes_(input.sizes()),
-        class_axis_(static_cast<size_t>(class_axis)),
-        device_(input.get_device_index()) {
-    require(class_axis_ < sizes_.size() && sizes_[class_axis_] <= kMaxClasses, "input");
-    size_axes(sizes_.size() - 1);
-  }
-
-  int32_t classes() const {
-    return has_class_axis() ? static_cast<int32_t>(sizes_[class_axis_]) : 1;
-  }
-
-  int64_t rows() const {
-    int64_t rows = 1;
-    for (const Axis& axis : axes_) rows *= axis.size;
-    return rows;
-  }
-
-  AnyArray array(const Tensor& tensor, const char* name, bool written) const {
-    require(tensor.get_device_index() == device_, name);
-    return array_of(tensor, name, written);
-  }
-
-  // Describes a tensor with the input's shape, and notes its strides in `field`.
-  Operand per_class(const Tensor& tensor, const char* name, int64_t Offsets::* field,
-                    bool written = false) {
-    const auto sizes = tensor.sizes();
-    const auto strides = tensor.strides();
-    require(std::equal(sizes.begin(), sizes.end(), sizes_.begin(), sizes_.end()), name);
-    for (size_t axis = 0; axis < axes_.size(); ++axis) {
-      axes_[axis].strides.*field = strides[in_input(axis)];
-    }
-    int64_t extent = 1;
-    for (size_t axis = 0; axis < sizes.size(); ++axis) extent += (sizes[axis] - 1) * strides[axis];
-    const Operand operand{array(tensor, name, written), classes() > 1 ? strides[class_axis_] : 1,
-                          tensor.numel() > 0 ? extent : 0};
-    require(is_floating(operand.dtype), name);
-    return operand;
-  }
-
-  // Describes a tensor with one value for each row: the input's shape without its class axis.
-  AnyArray per_row(const Tensor& tensor, const char* name, int64_t Offsets::* field) {
-    const auto sizes = tensor.sizes();
-    const auto strides = tensor.strides();
-    require(sizes.size() == axes_.size(), name);
-    for (size_t axis = 0; axis < axes_.size(); ++axis) {
-      require(sizes[axis] == axes_[axis].size, name);
-      axes_[axis].strides.*field = strides[axis];
-    }
-    return array(tensor, name, false);
-  }
-
-  // Describes a tensor of one element, which may be on the CPU while the others are on a GPU.
-  Number number(const Tensor& tensor, const char* name) const {
-    require(tensor.numel() == 1 && is_floating(dtype_of(tensor, name)), name);
-    if (!tensor.is_cpu()) return {array(tensor, name, false)};
-    return {{}, read<double>(array_of(tensor, name, false), 0)};
-  }
-
-  AnyArray flat(const Tensor& tensor, const char* name, int64_t length, bool written) const {
-    require(tensor.numel() >= length && tensor.is_contiguous(), name);
-    return array(tensor, name, written);
-  }
-
-  RowLayout layout() {
-    int64_t position = 1;
-    for (auto axis = axes_.rbegin(); has_class_axis() && axis != axes_.rend(); ++axis) {
-      axis->strides.position = position;
-      position *= axis->size;
-    }
-    return make_row_layout(axes_.data(), static_cast<int>(axes_.size()));
-  }
-
- private:
-  bool has_class_axis() const { return class_axis_ < sizes_.size(); }
-
-  void size_axes(size_t count) {
-    axes_.resize(count);
-    for (size_t axis = 0; axis < count; ++axis) axes_[axis].size = sizes_[in_input(axis)];
-  }
-
-  size_t in_input(size_t row_axis) const { return row_axis + (row_axis >= class_axis_ ? 1 : 0); }
-
-  torch::headeronly::IntHeaderOnlyArrayRef sizes_;
-  size_t class_axis_;
-  int32_t device_;
-  std::vector<Axis> axes_;
-};
 
 void describe_logits(const Tensor& input, Describer& describer, Problem& problem) {
   problem.rows = describer.rows();
@@ -230,7 +74,7 @@ void describe_rows(const Call& call, const Describer& describer, Problem& proble
   }
 }
 
-void describe_cross_entropy(const Settings& settings, const Call& call, Problem& problem) {
+void describe_options(const Settings& settings, const Call& call, Problem& problem) {
   require(call.first_class >= 0 && call.first_class <= call.all_classes &&
               call.all_classes <= kMaxClasses,
           "all_classes");
@@ -244,9 +88,10 @@ void describe_cross_entropy(const Settings& settings, const Call& call, Problem&
   problem.extras.set_transform(settings.logit_scale, settings.softcap);
   problem.extras.z_loss = settings.z_loss;
   problem.extras.keeps_stats = settings.keeps_stats;
+}
 
-  Describer describer(given(call.input, "input"), settings.dim);
-  describe_logits(*call.input, describer, problem);
+// Describes what a cross-entropy call has beside its logits.
+void describe_arrays(const Call& call, Describer& describer, Problem& problem) {
   require(problem.extras.first_class <= problem.all_classes - problem.classes, "first_class");
   require(!problem.is_slice() || problem.pass == Pass::kLoss || problem.pass == Pass::kGradient,
           "all_classes");
@@ -265,9 +110,38 @@ void describe_cross_entropy(const Settings& settings, const Call& call, Problem&
   if (call.upstream) describe_upstream(*call.upstream, describer, problem);
   if (call.loss) describe_loss(*call.loss, describer, problem);
   if (call.output) describe_output(*call.output, describer, problem);
-  describe_state(given(call.state, "state"), describer, problem);
+  if (call.state) describe_state(*call.state, describer, problem);
   describe_rows(call, describer, problem);
   problem.layout = describer.layout();
+}
+
+void describe_cross_entropy(const Settings& settings, const Call& call, Problem& problem) {
+  require(call.state.has_value(), "state");
+  describe_options(settings, call, problem);
+  Describer describer(given(call.input, "input"), settings.dim);
+  describe_logits(*call.input, describer, problem);
+  describe_arrays(call, describer, problem);
+}
+
+// Describes the loss of a GEMM problem, whose logits have no array.
+void describe_gemm_loss(const Settings& settings, const Call& call, Describer& describer,
+                        Problem& loss) {
+  const Tensor& linear_weight = *call.linear_weight;
+  require(linear_weight.dim() == 2 && call.classes >= 0 && call.classes <= linear_weight.size(0) &&
+              call.classes <= call.all_classes,
+          "classes");
+  require(call.pass == Pass::kLoss || call.pass == Pass::kGradient, "pass");
+  loss.pass = call.pass;
+  loss.reduction = settings.reduction;
+  describe_options(settings, call, loss);
+  loss.rows = describer.rows();
+  loss.classes = static_cast<int32_t>(call.classes);
+  loss.logits.dtype = DType::kBFloat16;
+  require(loss.rows <= kMaxClasses && !call.output && !call.loss, "input");
+  describe_arrays(call, describer, loss);
+  require(loss.target.dtype == DType::kInt64 && call.target->is_contiguous(), "target");
+  require(call.slice_records.has_value(), "slice_records");
+  require(loss.computes_loss() || loss.reduction != Reduction::kMean || call.state, "state");
 }
 
 // Python has broadcast both weights to the input's shape.
@@ -339,6 +213,64 @@ Problem describe(const Settings& settings, const Call& call) {
   } else {
     describe_softmax(settings, call, problem);
   }
+  return problem;
+}
+
+gemm::GemmProblem describe_gemm(const Settings& settings, const Call& call) {
+  const Tensor& input = given(call.input, "input");
+  Describer describer(input, 1);
+  gemm::GemmProblem problem;
+  describe_gemm_loss(settings, call, describer, problem.loss);
+  const Problem& loss = problem.loss;
+  problem.source = call.source;
+  problem.hidden = describer.classes();
+  require(input.dim() == 2 && problem.hidden > 0 && call.linear_weight->size(1) == problem.hidden,
+          "linear_weight");
+
+  const auto data = [&](const std::optional<Tensor>& tensor, const char* name, DType dtype,
+                        int64_t length, bool written) -> void* {
+    if (!tensor) return nullptr;
+    const AnyArray array = describer.flat(*tensor, name, length, written);
+    require(array.dtype == dtype, name);
+    return array.data;
+  };
+  const auto floats = [&](const std::optional<Tensor>& tensor, const char* name, int64_t length) {
+    return static_cast<float*>(data(tensor, name, DType::kFloat32, length, true));
+  };
+  const auto matrix = [&](const std::optional<Tensor>& tensor, const char* name, int64_t rows,
+                          int64_t columns, bool written) {
+    void* first = data(tensor, name, DType::kBFloat16, rows * columns, written);
+    const auto elements = reinterpret_cast<uintptr_t>(first) / sizeof(BFloat16);
+    require(elements % gemm::kAlignment == 0 && columns % gemm::kAlignment == 0, name);
+    return static_cast<BFloat16*>(first);
+  };
+  problem.input = matrix(input, "input", loss.rows, problem.hidden, false);
+  problem.linear_weight =
+      matrix(call.linear_weight, "linear_weight", loss.classes, problem.hidden, false);
+  problem.bias = static_cast<BFloat16*>(
+      data(call.linear_bias, "linear_bias", DType::kBFloat16, loss.classes, false));
+  if (call.tile) {
+    const int64_t pitch = call.tile->dim() == 2 ? call.tile->size(1) : -1;
+    require(pitch >= loss.classes && pitch <= round_up(loss.classes, gemm::kTileClasses), "tile");
+    problem.pitch = static_cast<int32_t>(pitch);
+    problem.tile = matrix(call.tile, "tile", loss.rows, pitch, true);
+    require(call.shifts.has_value(), "shifts");
+  }
+  problem.shifts = floats(call.shifts, "shifts", loss.rows);
+
+  if (loss.computes_loss()) {
+    const int64_t length = gemm::scratch_floats(loss.rows, loss.classes, problem.is_smoothed(),
+                                                loss.extras.keeps_stats);
+    problem.scratch = floats(given(call.scratch, "scratch"), "scratch", length);
+    require(problem.source == gemm::Source::kKept, "source");
+    return problem;
+  }
+  require(call.tile.has_value(), "tile");
+  require(problem.source != gemm::Source::kExact || call.entropy_upstream, "source");
+  require(!problem.rewrites_tile() || !loss.extras.capped, "source");  // a slope hides the logit
+  problem.row_scales = floats(given(call.row_scales, "row_scales"), "row_scales", loss.rows);
+  problem.scaled_input = matrix(call.scaled_input, "scaled_input", loss.rows, problem.hidden, true);
+  problem.scaled_ones = matrix(call.scaled_ones, "scaled_ones", loss.rows, gemm::kAlignment, true);
   return problem;
 }
 

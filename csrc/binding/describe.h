@@ -2,11 +2,15 @@
 #pragma once
 
 #include "binding/call.h"
+#include "core/gemm/problem.h"
 #include "core/problem.h"
 
 namespace xent::binding {
 
 // Python words the errors that users see. The checks here only keep a kernel within bounds.
 Problem describe(const Settings& settings, const Call& call);
+
+// The same for a call that has a `linear_weight`.
+gemm::GemmProblem describe_gemm(const Settings& settings, const Call& call);
 
 }  // namespace xent::binding

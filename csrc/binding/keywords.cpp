@@ -29,6 +29,14 @@ const std::unordered_map<std::string_view, std::optional<Tensor> Call::*> kTenso
     {"argmax", &Call::argmax},
     {"slice_records", &Call::slice_records},
     {"other_slice_records", &Call::other_slice_records},
+    {"linear_weight", &Call::linear_weight},
+    {"linear_bias", &Call::linear_bias},
+    {"tile", &Call::tile},
+    {"shifts", &Call::shifts},
+    {"scratch", &Call::scratch},
+    {"row_scales", &Call::row_scales},
+    {"scaled_input", &Call::scaled_input},
+    {"scaled_ones", &Call::scaled_ones},
 };
 
 py::object owned(PyObject* result) {
@@ -58,6 +66,10 @@ void read_number(std::string_view name, py::handle value, Call& call) {
     call.first_class = value.cast<int64_t>();
   } else if (name == "all_classes") {
     call.all_classes = value.cast<int64_t>();
+  } else if (name == "classes") {
+    call.classes = value.cast<int64_t>();
+  } else if (name == "source") {
+    call.source = checked_enum("source", value.cast<int64_t>(), gemm::Source::kExact);
   } else {
     throw py::type_error("run() has no keyword " + std::string(name));
   }

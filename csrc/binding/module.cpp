@@ -16,6 +16,7 @@
 #include "core/problem.h"
 #include "core/slice.h"
 #include "cpu/run.h"
+#include "cuda/gemm/run.h"
 #include "cuda/host/run.h"
 
 namespace py = pybind11;
@@ -115,6 +116,10 @@ void export_enums(py::module_& module) {
                           {{"LOGITS", Derivative::kLogits},
                            {"TARGET", Derivative::kTarget},
                            {"WEIGHT_PER_ROW", Derivative::kWeightPerRow}});
+  export_enum<gemm::Source>(module, "Source",
+                            {{"KEPT", gemm::Source::kKept},
+                             {"RECOMPUTED", gemm::Source::kRecomputed},
+                             {"EXACT", gemm::Source::kExact}});
 }
 
 std::vector<std::string> instruction_sets() {
@@ -162,6 +167,12 @@ void raise_bad_label(bool /*synchronize*/) {}
 std::optional<std::string> cuda_build() { return std::nullopt; }
 #endif
 
+#ifdef XENT_WITH_GEMM
+using cuda::runs_gemm;
+#else
+bool runs_gemm(int /*device*/) { return false; }
+#endif
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -170,6 +181,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("MAX_STRIDED_RANK") = RowLayout::kMaxRank + 1;
   module.attr("SLICE_RECORD_VALUES") = kSliceRecordValues;
   module.attr("CACHED_BYTES") = cuda::kCachedBytes;
+  module.attr("GEMM_ALIGNMENT") = gemm::kAlignment;
 
   export_enums(module);
 
@@ -182,6 +194,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("connect", &connect, py::arg("handle_of"), py::arg("run_on_copies"));
   if (PyModule_AddFunctions(module.ptr(), vectorcall_functions) != 0) throw py::error_already_set();
   module.def("state_doubles", &state_doubles, py::arg("rows"));
+  module.def("runs_gemm", &runs_gemm, py::arg("device"));
+  module.def("gemm_scratch_floats", &gemm::scratch_floats, py::arg("rows"), py::arg("classes"),
+             py::arg("smoothed"), py::arg("keeps_stats"));
 
   module.def("has_bad_label", &has_bad_label);
   module.def("raise_bad_label", &raise_bad_label, py::arg("synchronize"));
@@ -195,6 +210,7 @@ PYBIND11_MODULE(_C, module) {
              py::arg("max_clusters") = py::none(), py::arg("before_hopper") = false,
              py::arg("as_if_large") = false);
   module.def("last_plan", [] { return cuda::to_string(last_plan.get()); });
+  module.def("last_gemm_plan", [] { return cuda::to_string(last_gemm_plan.get()); });
 }
 
 }  // namespace xent::binding

@@ -8,7 +8,9 @@
 #include "binding/bad_label.h"
 #include "binding/controls.h"
 #include "binding/describe.h"
+#include "cpu/gemm.h"
 #include "cpu/run.h"
+#include "cuda/gemm/run.h"
 #include "cuda/host/run.h"
 
 namespace xent::binding {
@@ -48,14 +50,35 @@ void run_on_gpu(const Problem& /*problem*/, int32_t /*device*/) {
 }
 #endif
 
-}  // namespace
+void run_on_cpu(const gemm::GemmProblem& problem) { cpu::run_gemm(problem); }
 
-void run(const Settings& settings, const Call& call) {
-  const Problem problem = describe(settings, call);
+#ifdef XENT_WITH_GEMM
+void run_on_gpu(const gemm::GemmProblem& problem, int32_t device) {
+  const torch::stable::accelerator::DeviceGuard guard(device);
+  last_gemm_plan.set(cuda::run_gemm(problem, device, current_stream(device), plan_overrides.get()));
+}
+#else
+void run_on_gpu(const gemm::GemmProblem& /*problem*/, int32_t /*device*/) {
+  throw std::runtime_error("softmax_xent was built without its GEMM for sm_90a");
+}
+#endif
+
+template <class AnyProblem>
+void run_on_device(const AnyProblem& problem, const Call& call) {
   if (call.input->is_cpu()) {
     run_on_cpu(problem);
   } else {
     run_on_gpu(problem, call.input->get_device_index());
+  }
+}
+
+}  // namespace
+
+void run(const Settings& settings, const Call& call) {
+  if (call.linear_weight) {
+    run_on_device(describe_gemm(settings, call), call);
+  } else {
+    run_on_device(describe(settings, call), call);
   }
 }
 

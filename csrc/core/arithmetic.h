@@ -107,6 +107,14 @@ struct Math {
   static XENT_INLINE V log(V x) { return std::log(x); }
   static XENT_INLINE V log1p(V x) { return std::log1p(x); }
 
+  // Off by up to 2^-21 near 1, and by 3 ulp elsewhere.
+  static XENT_INLINE V quick_log(V x) {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_same_v<V, float>) return __logf(x);
+#endif
+    return std::log(x);
+  }
+
   // Accurate to 2 ulp, for a divisor between 1 and 2^126.
   static XENT_INLINE V divide(V dividend, V divisor) {
 #ifdef __CUDA_ARCH__
@@ -130,8 +138,8 @@ struct Math {
     return bit_cast<double>(bit_cast<uint64_t>(low) << 52);
   }
 
-  // exp(rate·x) for x <= 0. Exactly 1 at 0; results below the normal range may be 0. A GPU
-  // multiplies x by log₂e in any case, so there the rate costs nothing.
+  // exp(rate·x), where a double x must be <= 0. Exactly 1 at 0; results below the normal range may
+  // be 0. A GPU multiplies x by log₂e in any case, so there the rate costs nothing.
   static XENT_INLINE V exp(V x, V rate = 1) {
 #ifdef __CUDA_ARCH__
     if constexpr (std::is_same_v<V, float>) {

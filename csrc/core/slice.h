@@ -29,6 +29,13 @@ struct SliceRecord {
     if (extras.slice_records == nullptr) return;
     Acc* values = static_cast<Acc*>(extras.slice_records) + position * kSliceRecordValues;
     if (!problem.computes_loss()) return load(values);
+    merge_others(problem, position, rate);
+    for_each_value([&](const V& value)
+                       XENT_INLINE_LAMBDA { memcpy(values++, &value, sizeof(Acc)); });
+  }
+
+  XENT_INLINE void merge_others(const Problem& problem, int64_t position, V rate) {
+    const Extras& extras = problem.extras;
     XENT_NO_UNROLL
     for (int slice = 0; slice < extras.other_slices; ++slice) {
       SliceRecord other{RowRecord::empty(), V{}};
@@ -37,8 +44,6 @@ struct SliceRecord {
       record.merge(other.record, rate);
       label_logit = label_logit == splat<V>(-INFINITY) ? other.label_logit : label_logit;
     }
-    for_each_value([&](const V& value)
-                       XENT_INLINE_LAMBDA { memcpy(values++, &value, sizeof(Acc)); });
   }
 
  private:

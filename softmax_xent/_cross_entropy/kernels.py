@@ -80,7 +80,7 @@ class PreparedCall(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def prepare(shape: torch.Size, options: Options) -> PreparedCall:
+def prepare(shape: tuple[int, ...], options: Options) -> PreparedCall:
     settings = _C.Settings(
         function=_C.Function.CROSS_ENTROPY,
         reduction=options.reduction,
@@ -127,7 +127,7 @@ def forward(
         which_pass,
         input=input,
         target=target,
-        weight=None if weight is None else _as_kernel_weight(weight, input),
+        weight=None if weight is None else as_kernel_weight(weight, input.dtype),
         normalizer=normalizer,
         state=state,
         loss=loss,
@@ -161,7 +161,7 @@ def backward(
         which_pass,
         input=input,
         target=target,
-        weight=None if weight is None else _as_kernel_weight(weight, input),
+        weight=None if weight is None else as_kernel_weight(weight, input.dtype),
         state=state,
         upstream=upstream,
         output=output,
@@ -197,12 +197,35 @@ def count_labels(
     return forward(Pass.LOSS, *call, plain, Extras(all_classes=classes))[1][:1].clone()
 
 
+def join_slices(
+    records: Tensor,
+    slices: Tensor,
+    all_classes: int,
+    dtype: torch.dtype,
+    labels: Tensor | None,
+    weight: Tensor | None,
+    normalizer: Tensor | None,
+    options: Options,
+    extras: Extras,
+) -> tuple[Tensor, Tensor]:
+    """Merges the records of `slices` into `records`, and returns the loss and its state. `dtype` is
+    that of the logits."""
+    # A kernel on a slice of no classes does nothing but merge the records.
+    rows = records.shape[:-1]
+    nothing = records.new_empty(*rows[: options.dim], 0, *rows[options.dim :], dtype=dtype)
+    extras = extras._replace(
+        slice_records=records, other_slice_records=slices, all_classes=all_classes
+    )
+    target = nothing if labels is None else labels
+    return forward(Pass.LOSS, nothing, target, weight, normalizer, options, extras)
+
+
 def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def _as_kernel_weight(weight: Tensor, input: Tensor) -> Tensor:
-    dtype = accumulator(input.dtype)
+def as_kernel_weight(weight: Tensor, logits_dtype: torch.dtype) -> Tensor:
+    dtype = accumulator(logits_dtype)
     if weight.dtype is dtype and weight.is_contiguous():
         return weight
     storage.check(weight=weight)

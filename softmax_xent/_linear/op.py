@@ -10,14 +10,28 @@ from softmax_xent._cross_entropy.labels import checked_labels
 from softmax_xent._cross_entropy.op import cross_entropy_op
 from softmax_xent._cross_entropy.options import SCHEMA, Options
 from softmax_xent._linear import reference
+from softmax_xent._linear.exponential_passes import ExponentialPasses
+from softmax_xent._linear.logit_passes import LogitPasses
 from softmax_xent._linear.options import Needs, Operands, Settings, logits_like
-from softmax_xent._linear.passes import Passes, Saved
+from softmax_xent._linear.passes import Passes
+from softmax_xent._linear.saved import Saved, prepare
+from softmax_xent._runtime import storage
 from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
 
 
 def _traced_settings(dtype: torch.dtype, memory_limit: int | None, *options: Any) -> Settings:
     # A traced call must never wait for the GPU, so it does not skip ignored rows.
     return Settings(dtype, memory_limit, False, Options(*options))
+
+
+def _passes(
+    settings: Settings, tensors: Tensors, needs: Sequence[bool], saved: Saved | None
+) -> tuple[Passes, Saved]:
+    operands = Operands(*tensors)
+    storage.check(**operands._asdict())
+    saved = saved or prepare(operands, settings, Needs(*needs))
+    kind = ExponentialPasses if saved.tiling.sizes.own_gemm else LogitPasses
+    return kind(operands, settings, saved), saved
 
 
 class LinearCrossEntropy(Op[Settings]):
@@ -36,8 +50,8 @@ class LinearCrossEntropy(Op[Settings]):
     def forward(
         self, options: Settings, tensors: Tensors, needs: Sequence[bool], may_keep: bool
     ) -> Forward:
-        passes = Passes(Operands(*tensors), options, Needs(*needs))
-        return passes.forward(may_keep), None, passes.saved
+        passes, saved = _passes(options, tensors, needs, None)
+        return passes.forward(may_keep), None, saved
 
     def backward(
         self,
@@ -48,7 +62,7 @@ class LinearCrossEntropy(Op[Settings]):
         needs: Sequence[bool],
         upstreams: Tensors,
     ) -> Gradients:
-        return Passes(Operands(*tensors), options, Needs(*needs), saved).backward(*upstreams[:3])
+        return _passes(options, tensors, needs, saved)[0].backward(*upstreams[:3])
 
     def fake(self, options: Settings, tensors: Tensors) -> Sequence[Tensor]:
         logits = logits_like(tensors[0], tensors[1], options.dtype)

@@ -21,7 +21,7 @@ from softmax_xent._cross_entropy.kernels import Extras
 from softmax_xent._linear.options import Operands, Settings
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
-FLOAT16_CEILING = 2.0**15
+_FLOAT16_CEILING = 2.0**15
 # Tokens whose bound is within this many powers of two of the largest share its factor. For the
 # weight's gradient, a token's own factor is divided out of its hidden state. So this number splits
 # float16's range between the two operands of that GEMM.
@@ -40,12 +40,37 @@ class Rows(NamedTuple):
 
 
 class Prescale(NamedTuple):
+    """A sum over tokens needs one factor on all. So the tokens' own factors are divided out of its
+    other operand, which is first scaled up to make room for that."""
+
     shared: Tensor  # 0-d
     # shared / each token's factor, in the shape (kept tokens, 1). None if all are 1.
     ratios: Tensor | None
+    input_factor: Tensor | None = None  # what the input is scaled up by, if there are ratios
 
-    def factors(self) -> Tensor:
-        return self.shared if self.ratios is None else self.shared / self.ratios
+    def applied_to(self, scale: Tensor, extras: Extras) -> tuple[Tensor, Extras]:
+        """Multiplies the upstream gradients of the rows' losses and of their stats."""
+        factors = self.shared if self.ratios is None else self.shared / self.ratios
+        of_stats = extras.logsumexp_upstream, extras.entropy_upstream
+        scaled = [each if each is None else (each * factors).float() for each in of_stats]
+        return scale.double() * factors, extras.with_upstreams(scaled)
+
+    def weighted_input(self, input: Tensor, rows: slice) -> Tensor:
+        if self.ratios is None or self.input_factor is None:
+            return input
+        factors = (self.ratios[rows] * self.input_factor).float()
+        return torch.mul(input, factors, out=torch.empty_like(input))
+
+    def weighted_ones(self, rows: slice) -> Tensor | None:
+        return None if self.ratios is None else (self.ratios[rows, 0] * _FLOAT16_CEILING).half()
+
+    def inverses(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns what undoes the prescale in the sums for the input, the weight and the bias."""
+        inverse = 1 / self.shared
+        if self.ratios is None:
+            return inverse, inverse, inverse
+        of_weight = inverse if self.input_factor is None else inverse / self.input_factor
+        return inverse * self.ratios, of_weight, inverse / _FLOAT16_CEILING
 
 
 def fewest_classes(dtype: torch.dtype) -> float:
@@ -75,8 +100,7 @@ def choose(
     unit: Tensor | float = 1.0
     if in_forward:
         unit = _largest(masses) * (options.logit_scale * (1 - options.smoothing or 1))
-    ceiling = FLOAT16_CEILING if settings.dtype == torch.float16 else 1
-    shared = (unit * (ceiling / options.logit_scale) / largest).log2().floor().exp2() / unit
+    shared = (unit * _ceiling(settings) / largest).log2().floor().exp2() / unit
     shared = shared.nan_to_num(1, 1).clamp(max=_LARGEST_FACTOR)
     if settings.dtype != torch.float16 or bounds.dim() == 0 or bounds.numel() == 0:
         return Prescale(shared, None)
@@ -85,10 +109,26 @@ def choose(
     return Prescale(shared, ratios.clamp_(min=shared / _LARGEST_FACTOR))
 
 
+def of_each_row(
+    scale: Tensor, extras: Extras, rows: Rows, operands: Operands, settings: Settings
+) -> Tensor:
+    """Returns a factor for each row whose loss is known, where no sum over tokens follows. It
+    takes the label's entry to a power of two, which rounds exactly."""
+    bounds, _ = _bounds(scale, extras, rows, operands, settings)
+    factors = _ceiling(settings) / _finite_sizes(bounds)
+    return factors.nan_to_num_(1, 1).clamp_(max=_LARGEST_FACTOR)
+
+
+def _ceiling(settings: Settings) -> float:
+    """The most that a row's prescaled gradient of z may be."""
+    ceiling = _FLOAT16_CEILING if settings.dtype == torch.float16 else 1
+    return ceiling / settings.options.logit_scale
+
+
 def input_factor(input: Tensor) -> Tensor:
     """The power of two that takes the input to the top of float16's range."""
     sizes = torch.linalg.vector_norm(input, math.inf, -1) if input.numel() else input
-    return (FLOAT16_CEILING / _largest(sizes)).log2().floor().exp2().clamp(1, FLOAT16_CEILING)
+    return (_FLOAT16_CEILING / _largest(sizes)).log2().floor().exp2().clamp(1, _FLOAT16_CEILING)
 
 
 def _bounds(
@@ -110,12 +150,14 @@ def _bounds(
         logsumexp = (options.softcap or options.logit_scale * _FLOAT16_MAX) + log_classes
         of_z_loss = upstream * (2 * options.z_loss * logsumexp)
 
-    # Where q ≥ 0, both |p·Σq − q| and z_loss·logsumexp² are at most the row's loss. That is far
-    # less in a confident row, whose upstream gradient may be as much greater.
+    # Where q ≥ 0, |p·Σq − q| is at most Σq·(1 − exp(−loss / Σq)), which a label's entry reaches,
+    # and z_loss·logsumexp² is at most the loss. Both are small in a confident row, whose upstream
+    # gradient may be as much greater.
     if rows.losses is not None:
         losses = scale.abs() * rows.losses.abs().double()
         losses = losses if is_positive is None else losses.where(is_positive, math.inf)
-        bounds = losses.clamp(masses * _LEAST_SHARE_OF_MASS, masses)
+        shares = (losses / masses).neg_().expm1_().neg_().nan_to_num_(1)
+        bounds = masses * shares.clamp_(min=_LEAST_SHARE_OF_MASS)
         if of_z_loss is not None:
             of_z_loss = torch.fmin(of_z_loss, 2 * (options.z_loss * upstream * losses).sqrt())
     if of_z_loss is not None:

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from softmax_xent._linear.prescale import FLOAT16_CEILING, Prescale, input_factor
-from softmax_xent._linear.tiles import Tile
-from softmax_xent._linear.tiling import Tiling, column_runs
+from softmax_xent._linear.sizes import ALIGNMENT
+from softmax_xent._linear.tiles import Tile, part
+from softmax_xent._linear.tiling import Tiling
 from softmax_xent._parallel.shard import Shard
 from softmax_xent._runtime.rows import accumulator
 
 
 def _multiply(out: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
-    if out.numel() == 0 or len(right) == 0:
+    if out.numel() == 0 or right.shape[0] == 0:
         if not adds:
             out.zero_()
     elif out.dtype == left.dtype:
@@ -34,116 +34,128 @@ def add_column_sums(out: Tensor, matrix: Tensor, weights: Tensor | None = None) 
 def _round_into(result: Tensor, sums: Tensor, scale: Tensor | None) -> Tensor:
     """Writes sums·scale to `result`, which may be `sums`. It may overwrite `sums` in any case."""
     if scale is None:
-        return result.copy_(sums)
+        return result if result is sums else result.copy_(sums)
+    if scale.dtype is not sums.dtype:
+        scale = scale.to(sums.dtype)
     if sums.is_cuda or result is sums:
         return torch.mul(sums, scale, out=result)
     return result.copy_(sums.mul_(scale))  # on the CPU, `mul` would allocate a temporary
 
 
 class Sums:
-    """Sums the gradients over tiles whose logits have been overwritten with their own gradient.
+    """Sums the gradients over tiles. Each `grad` is a tile's matrix, once that holds the gradient
+    of the logits up to a scale. The tiles must come in order."""
 
-    The tiles must come one range of classes after another.
-    """
+    def __init__(self, tiling: Tiling, like: Tensor) -> None:
+        # The sums are multiplied by these before their one rounding.
+        self.input_scale: Tensor | None = None  # 0-d, or a column with a value for each kept token
+        self.weight_scale: Tensor | None = None
+        self.bias_scale: Tensor | None = None
 
-    def __init__(self, tiling: Tiling, input: Tensor, prescale: Prescale | None) -> None:
-        sizes, device = tiling.sizes, input.device
-        self.prescale = prescale
-        # The sums are multiplied by this before their one rounding.
-        self.scale = None if prescale is None else 1 / prescale.shared
-        # A sum over tokens needs one factor on all. So the tokens' own factors are divided out of
-        # its other operand, which is first scaled up to make room for that.
-        self._ratios = None if prescale is None else prescale.ratios
-        self._input_factor: Tensor | None = None
-        if self._ratios is not None and sizes.needs.linear_weight:
-            self._input_factor = input_factor(input)
-        self._tiling, self._device, self._wide = tiling, device, accumulator(sizes.dtype)
-        self._all_columns = sizes.classes * sizes.positions
-        self._input = self._weight_sums = self._bias = None
+        self._tiling, self._sizes, self._device = tiling, tiling.sizes, like.device
+        self._wide = accumulator(self._sizes.dtype)
+        # Each is allocated when it is first needed, so that it can reuse memory.
+        self._input: Tensor | None = None
+        self._weight_sums: Tensor | None = None
         self._weight: Tensor | None = None
-        if sizes.needs.input:
-            self._input = self._new(tiling.kept, self._wide)
-        if sizes.needs.linear_weight and tiling.sums_weight_apart:
-            self._weight_sums = self._new(tiling.classes * sizes.positions, self._wide)
-        if sizes.needs.linear_bias:
-            self._bias = torch.zeros(self._all_columns, dtype=self._wide, device=device)
+        self._bias: Tensor | None = None
 
-    def add(self, tile: Tile) -> None:
-        columns, input, bias_input = self._columns(tile.classes), tile.input, None
-        if self._ratios is not None and self._input_factor is not None:
-            factors = (self._ratios[tile.rows] * self._input_factor).to(self._wide)
-            input = torch.mul(input, factors, out=torch.empty_like(input))
-        if self._ratios is not None and self._bias is not None:
-            bias_input = (self._ratios[tile.rows, 0] * FLOAT16_CEILING).to(input.dtype)
-        for run in column_runs(tile.logits.shape[1]):
-            grad = tile.logits[:, run]
-            if self._input is not None:
-                adds = columns.start + run.start > 0
-                _multiply(self._input[tile.rows], grad, tile.linear_weight[run], adds)
-            if self._tiling.sizes.needs.linear_weight:
-                _multiply(self._weight_sums_of(columns)[run], grad.T, input, tile.rows.start > 0)
-            if self._bias is not None:
-                add_column_sums(self._bias[columns][run], grad, bias_input)
-        if self._tiling.is_sliced and tile.rows.stop == self._tiling.kept:
+    def multiply_by(self, upstream: Tensor) -> None:
+        scales = self.input_scale, self.weight_scale, self.bias_scale
+        self.input_scale, self.weight_scale, self.bias_scale = (
+            upstream if scale is None else upstream * scale for scale in scales
+        )
+
+    def add_to_input(self, tile: Tile, grad: Tensor) -> None:
+        layer = tile.layer
+        if self._input is None:
+            self._input = self._new(self._tiling.kept, self._sizes.padded_hidden, self._wide)
+        for run in self._tiling.column_runs(layer.width):
+            operands = part(grad, run, 1), part(layer.weight, run)
+            _multiply(part(self._input, tile.rows), *operands, layer.columns.start + run.start > 0)
+
+    def add_to_weight(self, tile: Tile, grad: Tensor, input: Tensor) -> None:
+        tiling, columns = self._tiling, tile.layer.columns
+        if not tiling.sums_weight_apart:
+            sums = part(self._weight_result(), columns)
+        elif (sums := self._weight_sums) is None:  # type: ignore[assignment]
+            shape = tiling.widest_pitch, self._sizes.padded_hidden
+            sums = self._weight_sums = self._new(*shape, tiling.weight_sums_dtype)
+        self._add_transposed(sums, tile, grad, input)
+        if tiling.is_sliced and tile.rows.stop == tiling.kept:
             self._round_weight(columns)
+
+    def add_to_bias(self, tile: Tile, grad: Tensor, weights: Tensor | None) -> None:
+        """`weights` has a value for each token, or a row of ALIGNMENT parts of one."""
+        width, columns = tile.layer.width, tile.layer.columns
+        if weights is not None and weights.dim() == 2:
+            if self._bias is None:
+                rows = max(self._all_columns(), self._tiling.widest_pitch)
+                self._bias = self._new(rows, ALIGNMENT, self._wide)
+            self._add_transposed(self._bias[columns.start :], tile, grad, weights)
+            return
+        if self._bias is None:
+            self._bias = grad.new_zeros(self._all_columns(), dtype=self._wide)
+        runs = [slice(0, width)] if self._tiling.pads_classes else self._tiling.column_runs(width)
+        for run in runs:
+            add_column_sums(self._bias[columns][run], grad[:, run], weights)
 
     def input_gradient(
         self, input: Tensor, kept: Tensor | None, shard: Shard | None
     ) -> Tensor | None:
-        sums, self._input, scale = self._input, None, self._wide_scale(self._ratios)
+        sums, self._input, scale, hidden = self._input, None, self.input_scale, self._sizes.hidden
         if sums is None:
             return None
-        if shard:  # scaled before the sum over ranks, since each rank has its own prescale
+        if shard:  # scaled before the sum over ranks, since each rank has its own scales
             sums, scale = shard.all_reduce(_round_into(sums, sums, scale)), None
+        sums = part(sums, slice(0, hidden), 1)
         if kept is None:
-            result = sums if sums.dtype == input.dtype else self._new(len(sums), input.dtype)
-            return _round_into(result, sums, scale).view(input.shape)
-        result = input.new_zeros(self._tiling.sizes.tokens, sums.shape[1])
-        for rows in self._tiling.row_ranges():
-            part = self._new(rows.stop - rows.start, input.dtype)
+            fits = sums.dtype == input.dtype and hidden == self._sizes.padded_hidden
+            result = sums if fits else self._new(sums.shape[0], hidden, input.dtype)
+            return _shaped_like(_round_into(result, sums, scale), input)
+        result = input.new_zeros(self._sizes.tokens, hidden)
+        for rows in self._tiling.row_ranges:
+            rounded = self._new(rows.stop - rows.start, hidden, input.dtype)
             own_scale = scale if scale is None or scale.dim() == 0 else scale[rows]
-            result.index_copy_(0, kept[rows], _round_into(part, sums[rows], own_scale))
-        return result.view(input.shape)
+            result.index_copy_(0, kept[rows], _round_into(rounded, sums[rows], own_scale))
+        return _shaped_like(result, input)
 
     def weight_gradient(self, linear_weight: Tensor) -> Tensor | None:
+        if self._weight is None and self._weight_sums is None:
+            return None
         if not self._tiling.is_sliced:
-            self._round_weight(slice(0, self._all_columns))
-        result, self._weight, self._weight_sums = self._weight, None, None
-        return None if result is None else result.view(linear_weight.shape)
+            self._round_weight(slice(0, self._all_columns()))
+        result, self._weight, self._weight_sums = self._weight_result(), None, None
+        return _shaped_like(result, linear_weight)
 
     def bias_gradient(self, bias: Tensor | None) -> Tensor | None:
         if self._bias is None or bias is None:
             return None
-        result = bias.new_empty(self._all_columns)
-        scale = self._wide_scale(None if self._ratios is None else 1 / FLOAT16_CEILING)
-        return _round_into(result, self._bias, scale).view(bias.shape)
+        sums = self._bias if self._bias.dim() == 1 else self._bias[: self._all_columns()].sum(1)
+        return _shaped_like(_round_into(bias.new_empty(len(sums)), sums, self.bias_scale), bias)
 
-    def _wide_scale(self, factor: Tensor | float | None) -> Tensor | None:
-        if self.scale is None:
-            return None
-        return (self.scale if factor is None else self.scale * factor).to(self._wide)
+    def _add_transposed(self, sums: Tensor, tile: Tile, grad: Tensor, right: Tensor) -> None:
+        for run in self._tiling.column_runs(tile.layer.width):
+            _multiply(part(sums, run), part(grad, run, 1).T, right, tile.rows.start > 0)
 
-    def _new(self, rows: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(rows, self._tiling.sizes.hidden, dtype=dtype, device=self._device)
+    def _new(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(rows, columns, dtype=dtype, device=self._device)
 
-    def _columns(self, classes: slice) -> slice:
-        positions = self._tiling.sizes.positions
-        return slice(classes.start * positions, classes.stop * positions)
+    def _all_columns(self) -> int:
+        return self._sizes.classes * self._sizes.positions
 
     def _weight_result(self) -> Tensor:
-        # Allocated late, so that it can reuse the memory of the logits.
         if self._weight is None:
-            self._weight = self._new(self._all_columns, self._tiling.sizes.weight_dtype)
+            sizes = self._sizes
+            self._weight = self._new(self._all_columns(), sizes.hidden, sizes.weight_dtype)
         return self._weight
 
-    def _weight_sums_of(self, columns: slice) -> Tensor:
-        if self._weight_sums is None:
-            return self._weight_result()[columns]
-        return self._weight_sums[: columns.stop - columns.start]
-
     def _round_weight(self, columns: slice) -> None:
-        if self._tiling.sizes.needs.linear_weight:
-            sums = self._weight_sums_of(columns)
-            result = sums if self._weight_sums is None else self._weight_result()[columns]
-            factor = None if self._input_factor is None else 1 / self._input_factor
-            _round_into(result, sums, self._wide_scale(factor))
+        sums = result = part(self._weight_result(), columns)
+        if self._weight_sums is not None:
+            sums = self._weight_sums[: len(result), : self._sizes.hidden]
+        _round_into(result, sums, self.weight_scale)
+
+
+def _shaped_like(gradient: Tensor, operand: Tensor) -> Tensor:
+    return gradient if gradient.shape == operand.shape else gradient.view(operand.shape)

@@ -1,4 +1,4 @@
-"""Makes the logits, tile by tile."""
+"""Walks over the tiles, and gives each its operands in the form that the GEMMs want."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,26 +8,50 @@ from torch import Tensor
 from torch.nn import functional
 
 from softmax_xent._linear.options import Operands
-from softmax_xent._linear.tiling import Tiling, column_runs, pitch
+from softmax_xent._linear.sizes import is_aligned
+from softmax_xent._linear.tiling import Tiling
+
+
+class Layer(NamedTuple):
+    """The part of the linear layer for a range of classes. Its tensors may end in zeros."""
+
+    classes: slice
+    columns: slice  # one for each position of each class
+    weight: Tensor  # with a row for each column
+    bias: Tensor | None
+
+    @property
+    def width(self) -> int:
+        width: int = self.columns.stop - self.columns.start
+        return width
 
 
 class Tile(NamedTuple):
     rows: slice  # among the kept tokens
-    classes: slice
     input: Tensor
-    linear_weight: Tensor  # with a row for each of the logits' columns
-    logits: Tensor  # with a column for each position of each class
+    layer: Layer
+    memory: Tensor | None  # which all the tiles of a walk share, in the shape of the largest
+
+    @property
+    def is_first(self) -> bool:
+        return self.rows.start == 0 and self.layer.classes.start == 0  # type: ignore[no-any-return]
+
+
+def part(tensor: Tensor, span: slice, dim: int = 0) -> Tensor:
+    """Slices one axis. Most calls have one tile, and would notice the time that a view takes."""
+    length = span.stop - span.start
+    return tensor if length == tensor.shape[dim] else tensor.narrow(dim, span.start, length)
 
 
 def take_tokens(tensor: Tensor, batch_rank: int, tokens: slice | Tensor) -> Tensor:
     """`tensor.flatten(0, batch_rank - 1)[tokens]`, without a copy of the tokens not taken."""
     batch, rest = tensor.shape[:batch_rank], tensor.shape[batch_rank:]
     try:
-        flat = tensor.view(batch.numel(), *rest)
+        flat = tensor if batch_rank == 1 else tensor.view(batch.numel(), *rest)
     except RuntimeError:  # such as `hidden[:, :-1]`
         pass
     else:
-        return flat[tokens] if isinstance(tokens, slice) else flat.index_select(0, tokens)
+        return part(flat, tokens) if isinstance(tokens, slice) else flat.index_select(0, tokens)
     if isinstance(tokens, slice):
         tokens = torch.arange(tokens.start, tokens.stop, device=tensor.device)
     # torch.unravel_index copies from the host, which a CUDA graph cannot capture.
@@ -43,56 +67,79 @@ class Tiles:
     of other shapes may round a logit the other way."""
 
     def __init__(
-        self, operands: Operands, tiling: Tiling, kept: Tensor | None, ignored: Tensor | None
+        self, operands: Operands, tiling: Tiling, kept: Tensor | None, ignored: Tensor | None = None
     ) -> None:
         """`kept` lists the tokens to take, or else `ignored` marks those to take as zeros."""
         self._operands, self._tiling, self._kept, self._ignored = operands, tiling, kept, ignored
-        self._dtype = tiling.sizes.dtype
+        self._sizes = tiling.sizes
 
-    def for_each(self, visit: Callable[[Tile], object]) -> None:
-        tiling = self._tiling
-        size = tiling.rows * tiling.widest_pitch
-        memory = self._operands.input.new_empty(size, dtype=self._dtype)
-        for classes in tiling.class_ranges():
-            layer = self._layer(classes)
-            for rows in tiling.row_ranges():
-                visit(self._tile(rows, classes, *layer, memory))
-            del layer  # freed before the next is allocated
+    def for_each(
+        self,
+        visit: Callable[[Tile, bool], object],
+        first: list[Tile] | None = None,
+        in_reverse: bool = False,
+        has_memory: bool = True,
+    ) -> None:
+        """Calls `visit(tile, is_filled)`. If `first` holds the first tile, that one is filled
+        already. It is taken out of the list, so that it can be freed."""
+        tiling, step = self._tiling, -1 if in_reverse else 1
+        layer, memory = (first[0].layer, first[0].memory) if first else (None, None)
+        if has_memory and memory is None:
+            shape = tiling.rows, tiling.widest_pitch
+            memory = self._operands.input.new_empty(shape, dtype=self._sizes.dtype)
+        for classes in tiling.class_ranges[::step]:
+            layer = layer or self._layer(classes)
+            for rows in tiling.row_ranges[::step]:
+                if first:
+                    visit(first.pop(), True)
+                else:
+                    visit(Tile(rows, self._input(rows), layer, memory), False)
+            layer = None  # freed before the next is allocated
 
-    def _layer(self, classes: slice) -> tuple[Tensor, Tensor | None]:
-        """Returns the weight and the bias of some classes. With a bias, both are padded to the
-        pitch, since torch adds a bias before rounding only if the result is contiguous."""
-        weight, bias = self._operands.linear_weight[classes], self._operands.linear_bias
-        width, hidden = weight.shape[:-1].numel(), weight.shape[-1]
-        padded = width if bias is None else pitch(width)
+    def matrix(self, tile: Tile) -> Tensor:
+        """Returns the tile's memory, with a row for each token and its pitch as the width."""
+        assert tile.memory is not None
+        shape = tile.input.shape[0], self._sizes.pitch(tile.layer.width)
+        if shape == tile.memory.shape:
+            return tile.memory
+        return tile.memory.view(-1)[: shape[0] * shape[1]].view(shape)
+
+    def _layer(self, classes: slice) -> Layer:
+        sizes, bias = self._sizes, self._operands.linear_bias
+        weight = part(self._operands.linear_weight, classes)
+        columns = slice(classes.start * sizes.positions, classes.stop * sizes.positions)
+        width = padded = columns.stop - columns.start
+        # torch adds a bias before it rounds only if the result is contiguous.
+        if self._tiling.pads_classes or (bias is not None and not sizes.own_gemm):
+            padded = sizes.pitch(width)
         if bias is not None:
-            bias = functional.pad(bias[classes].flatten().to(self._dtype), (0, padded - width))
-        if padded == width and not self._tiling.sizes.copies_weight:
-            return weight.flatten(0, -2), bias
-        copy = weight.new_empty(padded, hidden, dtype=self._dtype)
-        copy[:width].view(weight.shape).copy_(weight)
-        copy[width:].zero_()
-        return copy, bias
+            bias = part(bias, classes).flatten().to(sizes.dtype).contiguous()
+            if padded > width and not sizes.own_gemm:
+                bias = functional.pad(bias, (0, padded - width))
+        if padded > width or sizes.copies_weight or not self._is_readable(weight):
+            weight = self._padded(weight, padded)
+        return Layer(classes, columns, weight.flatten(0, -2), bias)
 
     def _input(self, rows: slice) -> Tensor:
-        whole = self._operands.input
-        input = take_tokens(
-            whole, whole.dim() - 1, rows if self._kept is None else self._kept[rows]
-        )
+        whole, sizes = self._operands.input, self._sizes
+        tokens = rows if self._kept is None else part(self._kept, rows)
+        input = take_tokens(whole, whole.dim() - 1, tokens)
         if self._ignored is not None:  # a NaN there would reach the weight's gradient
-            input = torch.where(self._ignored[rows], 0, input)
-        input = input.to(self._dtype)  # on its own line, to free the previous copy first
-        return input.contiguous()
+            input = torch.where(part(self._ignored, rows), 0, input)
+        is_dense = input.dtype is sizes.dtype and input.is_contiguous()
+        if is_dense and sizes.padded_hidden == sizes.hidden and self._is_readable(input):
+            return input
+        return self._padded(input, input.shape[0])
 
-    def _tile(
-        self, rows: slice, classes: slice, weight: Tensor, bias: Tensor | None, memory: Tensor
-    ) -> Tile:
-        input = self._input(rows)
-        width = (classes.stop - classes.start) * self._tiling.sizes.positions
-        logits = memory[: len(input) * pitch(width)].view(len(input), pitch(width))
-        if bias is None:
-            for run in column_runs(width):
-                torch.mm(input, weight[run].T, out=logits[:, run])
-        else:
-            torch.addmm(bias, input, weight.T, out=logits)
-        return Tile(rows, classes, input, weight[:width], logits[:, :width])
+    def _is_readable(self, operand: Tensor) -> bool:
+        """Checked for each pass, since a compiler may give backward a copy of an operand."""
+        return not self._sizes.own_gemm or (is_aligned(operand) and not operand.is_neg())
+
+    def _padded(self, operand: Tensor, rows: int) -> Tensor:
+        """Copies an operand into a matrix of the GEMMs' dtype and hidden size."""
+        sizes, own_rows = self._sizes, operand.shape[:-1].numel()
+        is_larger = rows > own_rows or sizes.padded_hidden > sizes.hidden
+        new = operand.new_zeros if is_larger else operand.new_empty
+        copy = new(rows, sizes.padded_hidden, dtype=sizes.dtype)
+        copy[:own_rows, : sizes.hidden].view(operand.shape).copy_(operand)
+        return copy

@@ -7,15 +7,16 @@ import bisect
 import functools
 import math
 import warnings
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
 from softmax_xent import _C
 from softmax_xent._linear import prescale
-from softmax_xent._linear.options import Needs, Operands, Settings
-from softmax_xent._runtime.rows import NONE, accumulator
+from softmax_xent._linear.sizes import ALIGNMENT, PITCH_MULTIPLE, WIDE, Sizes
+from softmax_xent._runtime.rows import accumulator
 
 # With this many rows in a tile, adding to the float32 weight gradient hides behind its GEMM.
 _GPU_TILE_ROWS = 4096
@@ -26,16 +27,9 @@ _SMALLEST_TILE_BYTES = 128 << 20
 # A tile's side of this length makes the traffic of its float32 sums cost as much as one GEMM.
 _BREAK_EVEN_SIDE = 512
 
-# cuBLAS takes 7 times as long on 50257 columns as on 50256, whatever their pitch. Narrow tiles are
-# bound by their launches instead.
-_WIDE = 1024
-_COLUMN_MULTIPLE = 8
-_PITCH_MULTIPLE = 64
-_SIDE_MULTIPLES = 128, _COLUMN_MULTIPLE, 1
-
-# Skipping ignored rows makes the host wait for the GPU. That cannot pay below this many
-# multiply-adds, which take 30 µs over the three GEMMs.
-_WORTH_A_WAIT = 1 << 32
+# A side is a multiple of the first of these that fits, so that the GEMMs' own tiles are full.
+_ROW_MULTIPLES = 256, 128, ALIGNMENT, 1
+_CLASS_MULTIPLES = 768, 128, ALIGNMENT, 1
 
 # The host's time for one tile, and the loss's for one logit, as multiply-adds of a GEMM.
 _GPU_TILE_OVERHEAD = 1 << 37
@@ -45,121 +39,101 @@ _LOGIT_OVERHEAD = 64
 _WORST_SLOWDOWN = 3
 
 
-class Sizes(NamedTuple):
-    """All that the choice depends on."""
+@dataclass(frozen=True)
+class Tiling:
+    """Tiles come one range of classes after another, and the first is the largest."""
 
-    tokens: int
-    classes: int
-    all_classes: int  # over all ranks
-    ranks: int  # 0 if the classes are not sharded
-    positions: int
-    hidden: int
-    dtype: torch.dtype
-    input_dtype: torch.dtype
-    weight_dtype: torch.dtype
-    on_gpu: bool
-    copies_weight: bool
-    may_pad_weight: bool
-    target_copy_bytes: int  # for each logit
-    has_sample_weight: bool
-    has_stats: bool
-    weighs_probabilities: bool  # class weights beside probability targets
-    is_reduced: bool
-    may_skip: bool
-    needs: Needs
-
-    @classmethod
-    def of(cls, operands: Operands, settings: Settings, needs: Needs) -> "Sizes":
-        input, weight, target = operands.input, operands.linear_weight, operands.target
-        tokens, soft = math.prod(input.shape[:-1]), target.is_floating_point()
-        shard, positions = settings.shard, math.prod(weight.shape[1:-1])
-        all_classes, ranks = (shard.all_classes, shard.ranks) if shard else (len(weight), 0)
-        may_skip = settings.skip_ignored and not soft
-        if may_skip and input.is_cuda:
-            capturing = torch.cuda.is_current_stream_capturing()
-            work = tokens * all_classes * positions * input.shape[-1]  # the same on every rank
-            may_skip = work >= _WORTH_A_WAIT and not capturing
-        is_dense = weight.is_contiguous() or (weight.dim() == 2 and weight.T.is_contiguous())
-        has_odd_tiles = positions > 1 or _is_odd(len(weight))
-        return cls(
-            tokens,
-            len(weight),
-            all_classes,
-            ranks,
-            positions,
-            input.shape[-1],
-            settings.dtype,
-            input.dtype,
-            weight.dtype,
-            input.is_cuda,
-            weight.dtype != settings.dtype or not is_dense,
-            has_odd_tiles and operands.linear_bias is not None,
-            2 * target.itemsize if soft and not target.is_contiguous() else 0,
-            operands.sample_weight is not None,
-            settings.options.return_stats,
-            soft and operands.weight is not None,
-            settings.options.reduction != NONE,
-            may_skip,
-            needs,
-        )
-
-
-class Tiling(NamedTuple):
     sizes: Sizes
     kept: int  # the tokens that are multiplied
     rows: int
     classes: int
 
-    @property
+    @cached_property
     def is_sliced(self) -> bool:
         return self.classes < self.sizes.classes
 
-    @property
-    def has_slice_records(self) -> bool:
-        return self.is_sliced or self.sizes.ranks > 0
-
-    @property
+    @cached_property
     def is_one_tile(self) -> bool:
         return self.rows >= self.kept and not self.is_sliced
 
-    @property
-    def is_direct(self) -> bool:
-        """Whether the weight's gradient is one GEMM that needs no scaling afterwards."""
-        return self.is_one_tile and self.sizes.dtype != torch.float16
+    @cached_property
+    def has_whole_rows(self) -> bool:
+        return not self.is_sliced and self.sizes.ranks == 0
 
-    @property
+    @cached_property
     def sums_in_forward(self) -> bool:
-        """Whether forward can sum the gradients, for backward to scale. That saves a GEMM."""
+        """Whether forward sums the gradients, for backward to scale. That saves a GEMM."""
         sizes, needs = self.sizes, self.sizes.needs
-        if self.is_one_tile or self.has_slice_records or needs.target or needs.weight:
+        if self.is_one_tile or not self.has_whole_rows or needs.target or needs.weight:
             return False
+        if not sizes.is_reduced:
+            # Backward can scale each token's row of the input's gradient, but no sum over tokens.
+            is_frozen = not (needs.linear_weight or needs.linear_bias)
+            return needs.input and is_frozen and sizes.positions == 1
         if sizes.dtype == torch.float16 and sizes.weighs_probabilities:
             return False  # the prescale needs the losses to bound these rows' gradients
-        is_accurate = sizes.dtype.itemsize > 2 or sizes.classes >= prescale.fewest_classes(
-            sizes.dtype
+        is_accurate = (
+            sizes.own_gemm
+            or sizes.dtype.itemsize > 2
+            or sizes.classes >= prescale.fewest_classes(sizes.dtype)
         )
-        return sizes.is_reduced and needs.through_logits and is_accurate
+        return needs.through_logits and is_accurate
 
-    @property
-    def widest_pitch(self) -> int:
-        width = self.classes * self.sizes.positions
-        return max(width, pitch(1)) + _PITCH_MULTIPLE * (width >= _WIDE)
+    @cached_property
+    def keeps_first_tile(self) -> bool:
+        """Whether forward ends on the first tile, and leaves it for backward to start with."""
+        needs = self.sizes.needs
+        return (needs.through_logits or needs.target or needs.weight) and not self.sums_in_forward
 
-    @property
+    @cached_property
+    def pads_classes(self) -> bool:
+        """Whether the gradients' GEMMs take a narrow tile with its padding."""
+        width = self.sizes.classes * self.sizes.positions
+        return self.sizes.pads and not self.is_sliced and width < WIDE and width % ALIGNMENT != 0
+
+    @cached_property
+    def weight_sums_dtype(self) -> torch.dtype:
+        """The weight's gradient is not summed in float32 where one unscaled GEMM gives it."""
+        sizes = self.sizes
+        is_one_gemm = self.rows >= self.kept and sizes.dtype != torch.float16
+        rounded_once = is_one_gemm and sizes.weight_dtype == sizes.dtype
+        return sizes.dtype if rounded_once else accumulator(sizes.dtype)
+
+    @cached_property
     def sums_weight_apart(self) -> bool:
         sizes = self.sizes
-        rounded_once = self.is_direct and sizes.weight_dtype == sizes.dtype
-        return not rounded_once and sizes.weight_dtype != accumulator(sizes.dtype)
+        is_padded = self.pads_classes or sizes.padded_hidden > sizes.hidden
+        return is_padded or sizes.weight_dtype != self.weight_sums_dtype
 
+    @cached_property
+    def widest_pitch(self) -> int:
+        """Only the last tile is narrower than the first, but it may be the one that is padded."""
+        sizes = self.sizes
+        widths = self.classes, sizes.classes % self.classes
+        return max(sizes.pitch(classes * sizes.positions) for classes in widths)
+
+    @cached_property
     def row_ranges(self) -> list[slice]:
         return _ranges(self.kept, self.rows)
 
+    @cached_property
     def class_ranges(self) -> list[slice]:
         return _ranges(self.sizes.classes, self.classes)
 
+    def column_runs(self, width: int) -> list[slice]:
+        """Returns the columns that each GEMM takes of a tile, so that a large one is aligned."""
+        if self.pads_classes:
+            return [slice(0, self.widest_pitch)]
+        if width < WIDE or width % ALIGNMENT == 0:
+            return [slice(0, width)]
+        even = width - width % ALIGNMENT
+        return [slice(0, even), slice(even, width)]
+
     def cost(self) -> float:
         """The GPU's time, in units of one GEMM of the whole problem."""
-        gemms = 3 if self.is_one_tile or self.sums_in_forward else 4
+        gemms = 3.0
+        if self.keeps_first_tile:  # backward makes all the others again
+            gemms += 1 - self.rows * self.classes / max(self.kept * self.sizes.classes, 1)
         cut_sides = (self.rows < self.kept) / self.rows + self.is_sliced / self.classes
         return gemms + _BREAK_EVEN_SIDE * cut_sides
 
@@ -175,57 +149,48 @@ class Tiling(NamedTuple):
         """A bound on the bytes that either pass allocates, beyond what `memory_limit` exempts."""
         sizes, needs = self.sizes, self.sizes.needs
         own, wide = sizes.dtype.itemsize, accumulator(sizes.dtype).itemsize
-        width, all_columns = self.widest_pitch, sizes.classes * sizes.positions
-        logits, inputs, weights = self.rows * width, self.rows * sizes.hidden, width * sizes.hidden
+        hidden, all_columns = sizes.padded_hidden, sizes.classes * sizes.positions
+        # At least the widest pitch, and unlike that it never falls as the classes grow.
+        width = max(self.classes * sizes.positions, 2)
+        width += PITCH_MULTIPLE * (sizes.pads or width >= WIDE)
+        logits, inputs, weights = self.rows * width, self.rows * hidden, width * hidden
 
         # Labels, their indices and the kernels' scratch; then losses, weights and upstream values.
         values = 5 + 8 * sizes.has_sample_weight + 14 * sizes.has_stats
-        values += 16 * (own < wide)  # the prescale's bounds and factors, in float64
-        per_row = 48 + wide * (
-            values + _C.SLICE_RECORD_VALUES * (self.has_slice_records + 2 * sizes.ranks)
-        )
+        values += 16 * (own < wide and not sizes.own_gemm)  # the prescale's bounds, in float64
+        records = (sizes.own_gemm or not self.has_whole_rows) + 2 * sizes.ranks
+        per_row = 48 + wide * (values + _C.SLICE_RECORD_VALUES * records)
         total = sizes.tokens * sizes.positions * per_row + 2 * wide * _C.state_doubles(0) + 1024
-        total += (
-            width + sizes.all_classes * sizes.positions * (2 + needs.linear_bias + 3 * needs.weight)
-        ) * wide
+        per_class = 2 + needs.linear_bias * (1 + ALIGNMENT * sizes.own_gemm) + 3 * needs.weight
+        total += (width + sizes.all_classes * sizes.positions) * per_class * wide + self.rows * 64
 
-        total += (
-            pitch(1) * sizes.hidden * own
-            + self.rows * 64
-            + logits * (own + sizes.target_copy_bytes)
-        )
-        total += 2 * inputs * max(own, sizes.input_dtype.itemsize) + logits * wide * needs.weight
-        total += weights * (
-            own * (sizes.copies_weight or sizes.may_pad_weight)
-            + wide * needs.linear_weight * self.sums_weight_apart
-        )
-        if needs.input and (sizes.may_skip or sizes.input_dtype != sizes.dtype):
+        if sizes.own_gemm:
+            total += logits * own * needs.through_logits + inputs * own * needs.linear_weight
+            options = sizes.is_smoothed, sizes.has_stats
+            total += wide * _C.gemm_scratch_floats(self.rows, self.classes, *options)
+        else:
+            total += logits * (own + sizes.target_copy_bytes + wide * needs.weight)
+        if sizes.copies_input or self.kept < sizes.tokens:
+            total += 2 * inputs * max(own, sizes.input_dtype.itemsize)
+        # See `Tiles._layer`. Only a weight of an odd width is padded, and that may be the last.
+        may_be_odd = sizes.positions > 1 or sizes.classes % ALIGNMENT != 0 or self.classes < WIDE
+        pads_for_bias = sizes.has_bias and not sizes.own_gemm and may_be_odd
+        total += weights * own * (sizes.copies_weight or self.pads_classes or pads_for_bias)
+        if needs.linear_weight and self.sums_weight_apart:
+            total += weights * self.weight_sums_dtype.itemsize
+        if needs.input:
             # `memory_limit` exempts a float32 copy, which is half of float64 sums.
-            total += sizes.tokens * sizes.hidden * (wide - 4)
+            is_apart = sizes.may_skip or sizes.input_dtype != sizes.dtype
+            total += sizes.tokens * (
+                (hidden - sizes.hidden) * wide + hidden * (wide - 4) * is_apart
+            )
         if not sizes.on_gpu:
             return total + (logits + inputs + weights) * wide * (
                 own < wide and needs.through_logits
             )
         # The allocator rounds each tensor up to 512 bytes, and may add up to 1 MiB to a larger one.
-        gradients = sizes.hidden * (2 * sizes.tokens + all_columns) * wide * needs.through_logits
+        gradients = hidden * (2 * sizes.tokens + all_columns) * wide * needs.through_logits
         return total + (32 << 10) + min((total + gradients) >> 20, 8) * (1 << 20)
-
-
-def _is_odd(width: int) -> bool:
-    return width >= _WIDE and width % _COLUMN_MULTIPLE != 0
-
-
-def pitch(width: int) -> int:
-    """Returns the row stride, in elements, of a tile with `width` columns."""
-    if width == 1:  # torch would round a single column before it adds a bias
-        return 2
-    return -(-width // _PITCH_MULTIPLE) * _PITCH_MULTIPLE if _is_odd(width) else width
-
-
-def column_runs(width: int) -> list[slice]:
-    """Splits a tile of an odd width into two GEMMs, so that the large one has an even width."""
-    even = width - width % _COLUMN_MULTIPLE
-    return [slice(0, even), slice(even, width)] if _is_odd(width) else [slice(0, width)]
 
 
 def check_limit(sizes: Sizes, limit: int) -> None:
@@ -246,8 +211,10 @@ def warn_if_slow(sizes: Sizes, limit: int) -> None:
         )
 
 
+@functools.lru_cache(maxsize=256)
 def _least_limit(sizes: Sizes) -> int:
     tokens, classes = max(sizes.tokens, 1), max(sizes.classes, 1)
+    sizes = sizes._replace(copies_input=sizes.copies_input or sizes.may_skip)
     shapes = (1, 1), (1, classes), (tokens, classes)
     return min(Tiling(sizes, tokens, *shape).workspace() for shape in shapes)
 
@@ -268,29 +235,54 @@ def _worthwhile_limit(sizes: Sizes, least: int) -> int:
 @functools.lru_cache(maxsize=256)
 def choose(sizes: Sizes, kept: int, limit: int | None) -> Tiling:
     tokens, classes = max(kept, 1), max(sizes.classes, 1)
+    whole = Tiling(sizes, kept, tokens, classes)
+    if limit is not None:
+        if whole.workspace() <= limit:
+            return whole
+        return min(_largest_within(limit, whole), key=Tiling.cost)
+
     row_bytes = max(classes * sizes.positions * sizes.dtype.itemsize, 1)
-    usual_rows = _GPU_TILE_ROWS if sizes.on_gpu else _CPU_TILE_ROWS
-    usual_rows = min(tokens, max(usual_rows, _round_down(_SMALLEST_TILE_BYTES // row_bytes)))
-    usual, whole = Tiling(sizes, kept, usual_rows, classes), Tiling(sizes, kept, tokens, classes)
+    rows = _GPU_TILE_ROWS if sizes.on_gpu else _CPU_TILE_ROWS
+    rows = max(rows, _round_down(_SMALLEST_TILE_BYTES // row_bytes, _ROW_MULTIPLES))
+    usual = Tiling(sizes, kept, min(rows, tokens), classes)
     # One tile needs no float32 weight gradient, so it can have more rows in the same memory.
-    if whole.workspace() <= (usual.workspace() if limit is None else limit):
+    budget = usual.workspace()
+    if whole.workspace() <= budget:
         return whole
-    if limit is None:
+    if not usual.keeps_first_tile:
         return usual
-
-    def longest(most: int, with_side: Callable[[int], Tiling]) -> list[Tiling]:
-        side = bisect.bisect(range(1, most + 1), limit, key=lambda n: with_side(n).workspace())
-        return [with_side(_round_down(side))] if side else []
-
-    fitting = longest(min(usual_rows, tokens - 1), lambda rows: Tiling(sizes, kept, rows, classes))
-    for halvings in range(tokens.bit_length() + 1):
-        rows = -(-tokens >> halvings)
-        fitting += longest(classes - 1, functools.partial(Tiling, sizes, kept, rows))
-    return min(fitting, key=Tiling.cost)
+    # Nor do slices with all the rows. But they fill the weight's gradient while they are in use.
+    budget -= sizes.needs.linear_weight * classes * sizes.hidden * sizes.weight_dtype.itemsize
+    slices = _widest_within(budget, whole, tokens)
+    return min([usual, *slices], key=Tiling.cost)
 
 
-def _round_down(side: int) -> int:
-    return next((side - side % step for step in _SIDE_MULTIPLES if side >= step), 0)
+def _largest_within(limit: int, whole: Tiling) -> Iterator[Tiling]:
+    """Yields the largest tiling of whole rows, and the widest slices for some numbers of rows."""
+
+    def with_rows(rows: int) -> Tiling:
+        return Tiling(whole.sizes, whole.kept, rows, whole.classes)
+
+    yield from _longest(whole.rows - 1, with_rows, limit, _ROW_MULTIPLES)
+    for halvings in range(whole.rows.bit_length() + 1):
+        yield from _widest_within(limit, whole, -(-whole.rows >> halvings))
+
+
+def _widest_within(limit: int, whole: Tiling, rows: int) -> list[Tiling]:
+    with_classes = functools.partial(Tiling, whole.sizes, whole.kept, rows)
+    return _longest(whole.classes - 1, with_classes, limit, _CLASS_MULTIPLES)
+
+
+def _longest(
+    most: int, with_side: Callable[[int], Tiling], limit: int, multiples: tuple[int, ...]
+) -> list[Tiling]:
+    """Returns the tiling with the longest side that fits, if any does."""
+    side = bisect.bisect(range(1, most + 1), limit, key=lambda n: with_side(n).workspace())
+    return [with_side(_round_down(side, multiples))] if side else []
+
+
+def _round_down(side: int, multiples: tuple[int, ...]) -> int:
+    return next((side - side % step for step in multiples if side >= step), 0)
 
 
 def _ranges(length: int, step: int) -> list[slice]:

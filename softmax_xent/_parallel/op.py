@@ -12,6 +12,7 @@ from softmax_xent._cross_entropy.options import Options
 from softmax_xent._linear import tiling
 from softmax_xent._linear.op import LinearCrossEntropy
 from softmax_xent._linear.options import Needs, Operands, Settings, logits_like
+from softmax_xent._linear.sizes import Sizes
 from softmax_xent._parallel import agreement
 from softmax_xent._parallel.shard import Shard
 from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
@@ -75,7 +76,7 @@ def describe_linear_call(operands: Operands, settings: Settings) -> agreement.Ca
     """Describes this rank's collectives, and raises what its forward would raise on it alone."""
     assert settings.shard is not None
     if settings.memory_limit is not None:
-        sizes = tiling.Sizes.of(operands, settings, Needs.of(operands))
+        sizes = Sizes.of(operands, settings, Needs.of(operands))
         tiling.check_limit(sizes, settings.memory_limit)
     logits = logits_like(operands.input, operands.linear_weight, settings.dtype)
     return agreement.Call(

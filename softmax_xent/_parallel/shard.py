@@ -9,7 +9,6 @@ from torch import Tensor
 from torch import distributed as dist
 from torch.nn import functional
 
-from softmax_xent._C import Pass
 from softmax_xent._cross_entropy import kernels
 from softmax_xent._cross_entropy.kernels import Extras
 from softmax_xent._cross_entropy.options import Options
@@ -77,16 +76,8 @@ class Shard(NamedTuple):
         gathered = slice_records.new_empty(self.ranks, *slice_records.shape)
         if slice_records.numel():
             dist.all_gather(list(gathered), slice_records, self.group)
-        # A kernel on a slice of no classes does nothing but merge the records.
-        rows = slice_records.shape[:-1]
-        nothing = slice_records.new_empty(
-            *rows[: options.dim], 0, *rows[options.dim :], dtype=dtype
-        )
-        call = nothing, nothing if labels is None else labels, weight, normalizer
-        extras = extras._replace(
-            slice_records=slice_records, other_slice_records=gathered, all_classes=self.all_classes
-        )
-        return kernels.forward(Pass.LOSS, *call, options, extras)
+        call = dtype, labels, weight, normalizer, options, extras
+        return kernels.join_slices(slice_records, gathered, self.all_classes, *call)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         if tensor.numel():

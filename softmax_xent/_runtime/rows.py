@@ -21,7 +21,7 @@ def promoted(dtype: torch.dtype, other: torch.dtype) -> torch.dtype:
     return torch.float64 if torch.float64 in (dtype, other) else torch.float32
 
 
-def row_shape(shape: torch.Size, dim: int) -> tuple[int, ...]:
+def row_shape(shape: tuple[int, ...], dim: int) -> tuple[int, ...]:
     """Returns `shape` without its class axis."""
     sizes = tuple(shape)
     return sizes[:dim] + sizes[dim + 1 :]

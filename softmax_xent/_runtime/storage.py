@@ -1,6 +1,6 @@
 """Refuses a tensor whose storage is too small for it, as FSDP leaves a parameter that it has freed.
 
-torch's own operations read such a tensor without a check. `csrc/binding/describe.cpp` makes the
+torch's own operations read such a tensor without a check. `csrc/binding/describer.h` makes the
 same check, so the quickest paths leave it out for tensors that go straight to a kernel.
 """
 

@@ -94,6 +94,7 @@ def test_gradcheck(planned_device, reduction):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("classes", [500, 16400], ids=["in_backward", "in_forward"])
 @pytest.mark.parametrize("tiles", [(1, 1), (50, 1), (1, 50), (4, 8)], ids=str)
+@pytest.mark.usefixtures("either_gemm")
 class Test16BitFloats:
     @pytest.fixture
     def arguments(self, planned_device, tiles, classes):
@@ -163,6 +164,7 @@ def test_tied_weights(planned_device):
 @pytest.mark.usefixtures("cut")
 @pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.usefixtures("either_gemm")
 def test_later_backward_passes_give_the_same_bits(planned_device, reduction, dtype):
     *leaves, labels = layer((12,), 6, 15, dtype)
     loss = linear_cross_entropy(*leaves[:2], labels, linear_bias=leaves[2], reduction=reduction)
@@ -185,6 +187,7 @@ def test_a_weight_edited_before_backward_is_caught(planned_device):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("sides", [(None, None), (None, 1100), (None, 1), (1, None)], ids=str)
+@pytest.mark.usefixtures("either_gemm")
 def test_a_bias_is_added_before_the_logits_round(planned_device, sides, dtype):
     """The product, 4097, is no half-precision number, and the bias takes it back to 1."""
     input, weight = torch.ones(4, 8, dtype=dtype), torch.zeros(1107, 8, dtype=dtype)
@@ -196,6 +199,7 @@ def test_a_bias_is_added_before_the_logits_round(planned_device, sides, dtype):
 
 
 @pytest.mark.filterwarnings("ignore:memory_limit is")
+@pytest.mark.usefixtures("either_gemm")
 def test_the_weights_gradient_is_not_rounded_at_each_tile(planned_device):
     input = torch.ones(1024, 1, dtype=torch.bfloat16)
     weight = torch.zeros(2, 1, dtype=torch.bfloat16, requires_grad=True)
@@ -224,6 +228,7 @@ class TestKnownAnswers:
         loss.backward(torch.tensor([0.0, 2.0]))
         assert_near(bias.grad, [1.3305, -1.5105, 0.1801], 1e-4)
 
+    @pytest.mark.usefixtures("either_gemm")
     def test_autocast(self):
         input, weight, _ = identity_layer(torch.bfloat16)
         with torch.autocast(input.device.type, torch.bfloat16):
@@ -247,6 +252,7 @@ class TestKnownAnswers:
         assert_near(weight.grad, torch.outer(torch.tensor(G[0]), torch.tensor(X[0])), 2e-6)
 
     @pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
+    @pytest.mark.usefixtures("either_gemm")
     def test_a_mean_over_nothing(self, dtype):
         leaves = [t.detach().to(dtype).requires_grad_() for t in identity_layer()]
         input, weight, bias = leaves

@@ -8,24 +8,22 @@ from unittest import mock
 
 import pytest
 import torch
-from linear_oracle import check_linear, cut_into, fused, layer, least_limit
+from linear_oracle import check_linear, cut_into, fused, layer, least_limit, leaves_of, on_own_gemm
 from meter import Meter
 from torch.utils.checkpoint import checkpoint
 
-from softmax_xent import linear_cross_entropy
+from softmax_xent import _C, linear_cross_entropy
 from softmax_xent._cross_entropy.options import Options
 from softmax_xent._linear import tiling
+from softmax_xent._linear.exponential_passes import ExponentialPasses
 from softmax_xent._linear.options import Needs, Operands, Settings
+from softmax_xent._linear.sizes import Sizes
 from softmax_xent._linear.tiles import Tiles
-from softmax_xent._runtime.rows import MEAN
+from softmax_xent._runtime.rows import MEAN, NONE
 
 MIB = 2**20
 
 pytestmark = pytest.mark.filterwarnings("ignore:memory_limit is")
-
-
-def leaves_of(arguments, options):
-    return [t for t in (*arguments, *options.values()) if getattr(t, "requires_grad", False)]
 
 
 def step(*arguments, **options):
@@ -37,9 +35,16 @@ def step(*arguments, **options):
 
 def gemms(input, weight, *arguments, run=step, **options):
     """In units of the GEMM that makes all the logits."""
-    with Meter() as meter:
+    own, run_kernel = [], ExponentialPasses._run
+
+    def count_own(self, which_pass, tile, *rest, **fields):
+        if fields.get("source") != _C.Source.KEPT:
+            own.append(tile.input.numel() * tile.layer.width)
+        run_kernel(self, which_pass, tile, *rest, **fields)
+
+    with Meter() as meter, mock.patch.object(ExponentialPasses, "_run", count_own):
         run(input, weight, *arguments, **options)
-    return meter.multiply_adds / (len(input) * weight.numel())
+    return (meter.multiply_adds + sum(own)) / (len(input) * weight.numel())
 
 
 def workspace(*arguments, **options):
@@ -61,28 +66,50 @@ def workspace(*arguments, **options):
 
 
 @pytest.mark.parametrize(
-    ("sides", "reduction", "forward"),
+    ("sides", "reduction", "again", "again_if_frozen"),
     [
-        ((None, None), "mean", 1),
-        ((None, None), "none", 1),
-        ((5, None), "mean", 1),
-        ((5, None), "none", 2),
-        ((None, 7), "mean", 2),
+        ((None, None), "mean", 0, 0),
+        ((None, None), "none", 0, 0),
+        ((4, None), "mean", 0, 0),
+        ((4, None), "none", 3 / 4, 0),
+        ((None, 1024), "mean", 1 / 2, 1 / 2),
+        ((8, 1024), "none", 3 / 4, 3 / 4),
     ],
     ids=str,
 )
-def test_only_needed_gemms_are_made(planned_device, sides, reduction, forward):
-    input, weight, _, labels = layer((16,), 6, 15)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.usefixtures("either_gemm")
+def test_only_needed_gemms_are_made(dtype, sides, reduction, again, again_if_frozen):
+    """`again` is the share of the logits that backward makes again: all but the first tile."""
+    input, weight, _, labels = layer((16,), 8, 2048, dtype)
     options = {"reduction": reduction, "skip_ignored": False}
     with cut_into(*sides):
-        assert gemms(input, weight, labels, **options) == forward + 2
-        assert gemms(input.detach(), weight, labels, **options) == forward + 1
-        assert gemms(input, weight.detach(), labels, **options) == forward + 1
+        assert gemms(input, weight, labels, **options) == 3 + again
+        assert gemms(input.detach(), weight, labels, **options) == 2 + again
+        assert gemms(input, weight.detach(), labels, **options) == 2 + again_if_frozen
         assert gemms(input.detach(), weight.detach(), labels, **options) == 1
         for mode in (torch.no_grad, torch.inference_mode):
             with mode():
                 assert gemms(input, weight, labels, **options) == 1
-        assert gemms(input, weight, labels, reduction=reduction) == (forward + 2) * 12 / 16
+        with torch.no_grad():
+            assert gemms(input, weight, labels, reduction=reduction) == 12 / 16
+        if not again:
+            assert gemms(input, weight, labels, reduction=reduction) == 3 * 12 / 16
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
+@pytest.mark.usefixtures("either_gemm")
+def test_a_frozen_head_takes_two_gemms_for_any_upstream_gradients(dtype, soft):
+    input, weight, bias, labels = layer((64,), 16, 64, dtype)
+    target = torch.randn(64, 64).softmax(1).to(dtype) if soft else labels
+    plain = {"reduction": "none", "skip_ignored": False}
+    others = {"linear_bias": bias.detach(), "weight": torch.rand(64).to(dtype) + 0.5, "z_loss": 0.1}
+    others |= {"sample_weight": torch.randn(64), "label_smoothing": 0.1, "logit_scale": 0.7}
+    with cut_into(24, None):
+        assert gemms(input, weight.detach(), target, **plain) == 2
+        for options in plain, {"reduction": "none"}, plain | others:
+            check_linear(input, weight.detach(), target, **options)
 
 
 @pytest.mark.usefixtures("cut")
@@ -139,6 +166,7 @@ def variants(tokens, hidden, classes, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "autocast"])
+@pytest.mark.usefixtures("either_gemm")
 def test_the_peak_obeys_the_limit(planned_device, dtype):
     sizes = (2048, 256, 20001) if planned_device == "cuda" else (128, 32, 3001)
     autocast = torch.autocast(planned_device, torch.bfloat16, enabled=dtype == "autocast")
@@ -154,6 +182,7 @@ def test_the_peak_obeys_the_limit(planned_device, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.usefixtures("either_gemm")
 def test_the_least_limit_that_is_taken_will_do(planned_device, dtype):
     for arguments, options in variants(8, 3, 9, dtype).values():
         least = least_limit(*arguments, **options)
@@ -173,7 +202,7 @@ def test_the_limit_that_is_offered_is_worth_using(planned_device, sizes):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "memory_limit")
         assert workspace(input, weight, labels, memory_limit=offered) <= offered
-    with mock.patch.object(Tiles, "_tile", autospec=True, side_effect=Tiles._tile) as spy:
+    with mock.patch.object(Tiles, "_input", autospec=True, side_effect=Tiles._input) as spy:
         linear_cross_entropy(input, weight, labels, memory_limit=offered)
     assert spy.call_count <= 8 + sizes[0] * sizes[2] // 256**2
     with pytest.warns(UserWarning, match=f"memory_limit is {offered - 1} .* at least {offered}$"):
@@ -198,25 +227,50 @@ def test_the_workspace_stops_growing_with_the_tokens(planned_device):
     assert used[1] < 4 * 32768 * tokens
 
 
-def plan(tokens, hidden, classes, limit=None):
+def plan(tokens, hidden, classes, limit=None, own=True, reduction=MEAN, needs=(True, True)):
     """For bfloat16 on a GPU, which it does not need."""
     with torch.device("meta"):
         input, weight = torch.empty(tokens, hidden), torch.empty(classes, hidden)
         labels = torch.empty(tokens, dtype=torch.long)
     operands = Operands(input.bfloat16(), weight.bfloat16(), None, labels, None, None, None)
-    settings = Settings(torch.bfloat16, limit, True, Options(1, -100, 0, MEAN, True, torch.float32))
-    sizes = tiling.Sizes.of(operands, settings, Needs(True, True))._replace(on_gpu=True)
-    return tiling.choose(sizes, tokens, limit)
+    options = Options(1, -100, 0, reduction, True, torch.float32)
+    with on_own_gemm(own):
+        sizes = Sizes.of(operands, Settings(torch.bfloat16, limit, True, options), Needs(*needs))
+    return tiling.choose(sizes._replace(on_gpu=True, pads=True), tokens, limit)
 
 
-def test_choices_for_language_models():
-    assert plan(8192, 4096, 128256).is_direct, "the logits are smaller than a float32 gradient"
-    assert plan(81920, 4096, 128256).sums_in_forward
-    assert plan(16384, 896, 151936).rows == 4096
-    assert plan(16384, 768, 50257, 256 * MIB).sums_in_forward, "the float32 gradient fits"
-    sliced = plan(8192, 4096, 128256, 256 * MIB)
+@pytest.mark.parametrize("own", [False, True])
+def test_choices_for_language_models(own):
+    whole = plan(8192, 4096, 128256, own=own)
+    assert whole.is_one_tile, "the logits are smaller than a float32 gradient"
+    assert not whole.sums_weight_apart
+    assert plan(81920, 4096, 128256, own=own).sums_in_forward
+    assert plan(16384, 896, 151936, own=own).rows == 4096
+    assert plan(16384, 768, 50257, 256 * MIB, own).sums_in_forward, "the float32 gradient fits"
+    sliced = plan(8192, 4096, 128256, 256 * MIB, own)
     assert sliced.is_sliced
     assert min(sliced.rows, sliced.classes) >= 2048
+
+
+@pytest.mark.parametrize("reduction", [MEAN, NONE])
+def test_a_larger_limit_buys_time(reduction):
+    plans = [
+        plan(16384, 1536, 151936, mib * MIB, reduction=reduction) for mib in (256, 1024, 4096, 6144)
+    ]
+    costs = [each.cost() for each in plans]
+    assert costs == sorted(set(costs), reverse=True)
+    assert plans[-1].is_one_tile
+
+
+@pytest.mark.parametrize("reduction", [MEAN, NONE])
+@pytest.mark.parametrize("needs", [(), (True,), (True, True)], ids=["no_grad", "frozen", "trained"])
+def test_the_planned_workspace_stops_growing_with_the_tokens(needs, reduction):
+    few, many = (
+        plan(tokens, 1536, 151936, reduction=reduction, needs=needs) for tokens in (16384, 163840)
+    )
+    most = plan(16384, 1536, 151936, needs=needs).workspace()
+    assert few.workspace() <= most
+    assert many.workspace() <= most + 128 * 163840
 
 
 @pytest.mark.cuda

@@ -8,7 +8,8 @@ import torch
 from torch.nn import functional
 
 from softmax_xent import linear_cross_entropy
-from softmax_xent._linear import tiling
+from softmax_xent._linear import own_gemm, tiling
+from softmax_xent._linear import sizes as sizes_module
 
 # The most rows and classes in a tile.
 CUTS = {"whole": (None, None), "rows": (5, None), "classes": (None, 7), "both": (5, 7)}
@@ -20,8 +21,29 @@ def cut_into(rows, classes):
         sides = (kept, rows), (sizes.classes, classes)
         return tiling.Tiling(sizes, kept, *(max(min(all, most or all), 1) for all, most in sides))
 
-    with mock.patch.object(tiling, "choose", choose), mock.patch.object(tiling, "_WORTH_A_WAIT", 0):
+    with (
+        mock.patch.object(tiling, "choose", choose),
+        mock.patch.object(sizes_module, "WORTH_A_WAIT", 0),
+    ):
         yield
+
+
+def on_own_gemm(wanted=True):
+    """Forces bfloat16 calls on or off our own GEMM. The CPU then runs its steps in plain loops."""
+    return mock.patch.object(own_gemm, "runs_on", lambda device: wanted)
+
+
+@contextlib.contextmanager
+def noting_own_gemm():
+    """Yields a list, which gets True for each call that takes our own GEMM and False for others."""
+    answers, serves = [], own_gemm.serves
+
+    def note(*arguments):
+        answers.append(serves(*arguments))
+        return answers[-1]
+
+    with mock.patch.object(own_gemm, "serves", note):
+        yield answers
 
 
 def least_limit(*arguments, **options):
@@ -82,9 +104,12 @@ def fused(*arguments, function=linear_cross_entropy, **options):
     return loss, stats.logsumexp, stats.entropy
 
 
+def leaves_of(arguments, options):
+    return [t for t in (*arguments, *options.values()) if getattr(t, "requires_grad", False)]
+
+
 def results_and_gradients(function, arguments, options, upstreams):
-    results = function(*arguments, **options)
-    leaves = [t for t in (*arguments, *options.values()) if getattr(t, "requires_grad", False)]
+    results, leaves = function(*arguments, **options), leaves_of(arguments, options)
     upstreams = [u.to(result.dtype) for u, result in zip(upstreams, results, strict=False)]
     return *results, *torch.autograd.grad(results[: len(upstreams)], leaves, upstreams)
 
@@ -105,20 +130,27 @@ def error(actual, expected):
 def check_linear(*arguments, upstream=0.75, through_stats=True, autocast=None, **options):
     """Judges each result and gradient by its norm-wise error against float64.
 
-    Half-precision logits round within the GEMM, so there the bar is unfused torch's error.
+    Half-precision logits round within the GEMM, so there the bar is unfused torch's error. Our own
+    GEMM rounds no logit, but rounds a gradient up to three times, which is 3e-3.
     """
     wide = list(map(in_float64, arguments)), {k: in_float64(v) for k, v in options.items()}
+    for operand in (*wide[0][:2], wide[1].get("linear_bias")):
+        if autocast is not None and operand is not None:
+            operand.detach().copy_(operand.to(autocast))
     results = unfused(*wide[0], **wide[1])[: 3 if through_stats else 1]
     upstreams = [upstream * (1 + torch.rand(r.shape) * r.dim()).float() for r in results]
     expected = results_and_gradients(unfused, *wide, upstreams)
     dtype = autocast or arguments[0].dtype
     options = {"loss_dtype": torch.promote_types(dtype, torch.float32)} | options
     with torch.autocast(arguments[0].device.type, autocast, enabled=autocast is not None):
-        ours = results_and_gradients(fused, arguments, options, upstreams)
+        with noting_own_gemm() as was_own:
+            ours = results_and_gradients(fused, arguments, options, upstreams)
         theirs = results_and_gradients(unfused, arguments, options, upstreams)
     for place, (our, their, exact) in enumerate(zip(ours, theirs, expected, strict=True)):
         allowed = 1e-12 if our.dtype == torch.float64 else 1e-5
-        if dtype.itemsize == 2:
+        if any(was_own) and place >= len(ours) - len(leaves_of(arguments, options)):
+            allowed = max(3e-3, 1.1 * error(their, exact))
+        elif dtype.itemsize == 2 and not (any(was_own) and our.itemsize > 2):
             allowed += 1.1 * error(their, exact)
         assert our.dtype == their.dtype
         assert error(our, exact) <= allowed, f"{place}: {error(our, exact)} > {allowed}"

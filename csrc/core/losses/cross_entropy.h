@@ -193,6 +193,18 @@ class CrossEntropyFormula {
     }
   }
 
+  // Computes `factor` times each term under `max`, times its own part of the transform's slope.
+  // Without smoothing or the entropy, a row's outputs are one multiple of these.
+  template <int kCount>
+  XENT_INLINE void scaled_terms(V max, V factor, const Element<V> (&batch)[kCount],
+                                V (&values)[kCount]) const {
+    const auto shifts = shifted(batch, max);
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = term_of(shifts.values[i]) * factor * shifts.slopes[i];
+    }
+  }
+
   XENT_INLINE V output(const Summary<V>& row, const Element<V>& element) const {
     const Element<V> batch[] = {element};
     V values[1];

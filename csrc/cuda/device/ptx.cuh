@@ -76,15 +76,16 @@ __device__ __forceinline__ void cluster_sync() {
 #endif
 }
 
-// An mbarrier that counts the bytes that other blocks of the cluster store to this one. Unlike a
+// An mbarrier counts arrivals, and the bytes that TMA or other blocks store to this one. Unlike a
 // cluster barrier it needs no memory fence, which would wait for every load and store in flight.
 struct Mbarrier {
   uint64_t state;
 
 #if __CUDA_ARCH__ >= 900
-  // One thread calls this, before `cluster_arrive`.
-  __device__ __forceinline__ void init() {
-    asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(this)) : "memory");
+  // One thread calls this, before `cluster_arrive`. Each phase ends after that many `arrivals`.
+  __device__ __forceinline__ void init(int arrivals = 1) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+                 : "memory");
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
@@ -92,6 +93,12 @@ struct Mbarrier {
   __device__ __forceinline__ void arrive_and_expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                  "r"(bytes)
+                 : "memory");
+  }
+
+  // Arrives at the mbarrier that block `rank` has in this one's place.
+  __device__ __forceinline__ void arrive_at(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(map_to_block(this, rank))
                  : "memory");
   }
 
@@ -130,7 +137,8 @@ struct Mbarrier {
     return address;
   }
 #else
-  __device__ void init() {}
+  __device__ void init(int = 1) {}
+  __device__ void arrive_at(int) {}
   __device__ void arrive_and_expect(int) {}
   __device__ void wait(unsigned) {}
   template <class T>

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <mutex>
-#include <set>
 
 #include "cuda/host/bad_label.h"
 #include "cuda/host/device_state.cuh"
@@ -12,12 +11,6 @@
 
 namespace xent::cuda {
 namespace {
-
-int attribute(cudaDeviceAttr which, int device) {
-  int value = 0;
-  check(cudaDeviceGetAttribute(&value, which, device), "query the device");
-  return value;
-}
 
 Device describe(int index) {
   const AllowedUnderCapture allowed;
@@ -44,18 +37,6 @@ const Device& device_at(int index) {
   static Device devices[kMaxDevices];
   std::call_once(described[index], [index] { devices[index] = describe(index); });
   return devices[index];
-}
-
-// Always asks for the device's limit, so that threads with different plans cannot undo each other.
-void allow_all_shared_memory(const void* kernel, int device) {
-  static std::mutex mutex;
-  static std::set<std::pair<const void*, int>> allowed;
-  const std::lock_guard lock(mutex);
-  if (allowed.count({kernel, device}) != 0) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             device_at(device).shared_bytes_per_block - kStaticSharedBytes),
-        "reserve shared memory");
-  allowed.insert({kernel, device});
 }
 
 const void* walking_kernel_for(const Problem& problem, const Plan& plan) {
@@ -104,7 +85,9 @@ class Launcher {
   void walk() {
     Plan& plan = job_.plan;
     const void* kernel = walking_kernel_for(job_.problem, plan);
-    allow_all_shared_memory(kernel, device_);
+    // The device's limit, so that it serves every plan.
+    allow_shared_memory(kernel, device_,
+                        device_at(device_).shared_bytes_per_block - kStaticSharedBytes);
     configure(plan.clusters, plan.threads, plan.cluster, plan.shared_bytes);
     if (plan.most_waves > 0) {
       plan.clusters = std::clamp(plan.most_waves * resident_clusters(kernel), 1, plan.clusters);

@@ -3,8 +3,11 @@
 
 #include <cuda_runtime.h>
 
+#include <mutex>
+#include <set>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace xent::cuda {
 
@@ -15,6 +18,23 @@ inline void check(cudaError_t error, const char* action) {
   cudaGetLastError();
   throw std::runtime_error(std::string("softmax_xent could not ") + action + ": " +
                            cudaGetErrorString(error));
+}
+
+inline int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device), "query the device");
+  return value;
+}
+
+// Lets a kernel have `bytes` of dynamic shared memory. Only the first call for it has any effect.
+inline void allow_shared_memory(const void* kernel, int device, int bytes) {
+  static std::mutex mutex;
+  static std::set<std::pair<const void*, int>> allowed;
+  const std::lock_guard lock(mutex);
+  if (allowed.count({kernel, device}) != 0) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "reserve shared memory");
+  allowed.insert({kernel, device});
 }
 
 // A device's first call may come under graph capture, which otherwise forbids setting things up.

@@ -1,0 +1,175 @@
+// What the GEMM's epilogue computes from a fragment: the logits of one row that one thread holds.
+//
+// A fragment is summed under the max of its row in its tile, so the loss never depends on the
+// row's shift. The label is left out altogether, and `merge_row` in rows.h adds it.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/gemm/problem.h"
+#include "core/label.h"
+#include "core/losses/cross_entropy.h"
+
+namespace xent::gemm {
+
+// Four threads share a tile's row, as wgmma lays out its accumulators. Each holds two neighbouring
+// classes of every eight.
+constexpr int kFragmentsPerRow = 4;
+constexpr int kFragmentSize = kTileClasses / kFragmentsPerRow;
+constexpr int kBatchSize = 8;
+
+// Returns the profile of the epilogue that stores exponentials.
+XENT_INLINE Profile epilogue_profile(const GemmProblem& problem) {
+  const Profile profile = profile_of(problem.loss);
+  return profile == Profile::kSmoothedWeighted ? Profile::kFull : profile;
+}
+
+XENT_INLINE Label<float> label_of(const GemmProblem& problem, int64_t row) {
+  const int64_t value = problem.loss.target.as<int64_t>()[row];
+  return interpret_label<float>(problem.loss, value).within_slice(problem.loss);
+}
+
+// Calls `visit` with each value of a partial record, in the order in which they are stored.
+template <class RowRecord, class Visit>
+XENT_INLINE void for_each_partial_value(const GemmProblem& problem, RowRecord& record,
+                                        const Visit& visit) {
+  const auto each = [&](auto&... values) XENT_INLINE_LAMBDA { (visit(values), ...); };
+  each(record.max, record.rest);
+  if (problem.is_smoothed()) each(record.mass, record.dot);
+  if constexpr (RowRecord::kHasStats) {
+    if (!problem.loss.extras.keeps_stats) return;
+    each(record.peaks, record.moment, record.argmax.logit, record.argmax.precedence);
+  }
+}
+
+template <class RowRecord>
+XENT_INLINE void store_partial_record(const GemmProblem& problem, int64_t row, int32_t class_tile,
+                                      RowRecord record) {
+  if (RowRecord::kCountsPeaks && !problem.loss.extras.keeps_stats) record.rest += record.peaks;
+  float* values = problem.partial_record(row, class_tile);
+  for_each_partial_value(problem, record,
+                         [&](float value) XENT_INLINE_LAMBDA { *values++ = value; });
+}
+
+// Which classes a fragment holds.
+struct FragmentClasses {
+  int32_t first;
+
+  XENT_INLINE FragmentClasses(int32_t class_tile, int fragment)
+      : first(class_tile * kTileClasses + 2 * fragment) {}
+
+  XENT_INLINE int32_t operator[](int i) const { return first + i / 2 * 8 + i % 2; }
+
+  XENT_INLINE int count_below(int32_t end) const {
+    const int32_t span = end - first;
+    if (span >= kTileClasses) return kFragmentSize;
+    return span <= 0 ? 0 : span / 8 * 2 + (span % 8 < 2 ? span % 8 : 2);
+  }
+
+  // Returns −1 if the fragment does not hold the class.
+  XENT_INLINE int position_of(int32_t index) const {
+    const auto offset = static_cast<uint32_t>(index - first);
+    const bool held = offset < uint32_t{kTileClasses} && offset % 8 < 2;
+    return held ? static_cast<int>(offset / 8 * 2 + offset % 8) : -1;
+  }
+};
+
+template <Profile kProfile>
+class Fragment {
+ public:
+  using Loss = CrossEntropy<kProfile>;
+  using RowFormula = Formula<Loss, float>;
+  using RowRecord = typename RowFormula::RowRecord;
+
+  // `logit_at(i)` returns the logit of `classes[i]`. `label` counts from the slice's first class.
+  template <class LogitAt>
+  XENT_INLINE Fragment(const GemmProblem& problem, const RowFormula& formula,
+                       FragmentClasses classes, int32_t label, const LogitAt& logit_at)
+      : loss_(problem.loss), formula_(formula), classes_(classes) {
+    XENT_UNROLL
+    for (int i = 0; i < kFragmentSize; ++i) logits_[i] = logit_at(i);
+    const int count = classes.count_below(loss_.classes);
+    const int label_position = classes.position_of(label);
+    holds_label_ = label_position >= 0;
+    absent_ = (~uint64_t{0} << count) | (holds_label_ ? uint64_t{1} << label_position : 0);
+    // Few fragments hold a label or the last class, so the others pay for no comparisons.
+    if (XENT_SELDOM(holds_label_ || count < kFragmentSize)) {
+      XENT_UNROLL
+      for (int i = 0; i < kFragmentSize; ++i) {
+        label_logit_ = i == label_position ? logits_[i] : label_logit_;
+        logits_[i] = is_absent(i) ? -INFINITY : logits_[i];
+      }
+    }
+  }
+
+  XENT_INLINE bool holds_label() const { return holds_label_; }
+  XENT_INLINE float label_logit() const { return label_logit_; }
+
+  XENT_INLINE float largest_logit() const {
+    float largest = lowest<float>();
+    XENT_UNROLL
+    for (const float logit : logits_) largest = Math<float>::max(logit, largest);
+    return largest;
+  }
+
+  // Returns the fragment's sums, under a max that covers `largest_logit`. Calls `store(i, values)`
+  // with each batch of exponentials from position i on. Under a cap they include its slope.
+  template <class Store>
+  XENT_INLINE RowRecord exponentiate(float largest_logit, float shift, const Store& store) const {
+    RowRecord record = RowRecord::empty();
+    record.max = formula_.value_of(largest_logit);
+    const float to_shift = Math<float>::exp(record.max - shift, formula_.rate());
+    for_each_batch([&](int first, const Element<float>(&batch)[kBatchSize]) XENT_INLINE_LAMBDA {
+      const auto class_of = [&](int i) XENT_INLINE_LAMBDA {
+        return loss_.extras.first_class + classes_[first + i];
+      };
+      formula_.add(record, batch, [](auto& /*terms*/) XENT_INLINE_LAMBDA {}, class_of);
+      float values[kBatchSize];
+      formula_.scaled_terms(record.max, to_shift, batch, values);
+      store(first, values);
+    });
+    return record;
+  }
+
+  // Calls `store(i, values)` with each batch of the gradient, which is 0 in the label's place.
+  template <class Store>
+  XENT_INLINE void differentiate(const Summary<float>& summary, const Store& store) const {
+    for_each_batch([&](int first, const Element<float>(&batch)[kBatchSize]) XENT_INLINE_LAMBDA {
+      float values[kBatchSize];
+      formula_.outputs(summary, batch, values);
+      store(first, values);
+    });
+  }
+
+ private:
+  XENT_INLINE bool is_absent(int i) const { return (absent_ >> i & 1) != 0; }
+
+  template <class Visit>
+  XENT_INLINE void for_each_batch(const Visit& visit) const {
+    const auto* weights = static_cast<const float*>(loss_.weight);
+    const bool weighted = reads_weights<Loss>(loss_);
+    XENT_UNROLL
+    for (int first = 0; first < kFragmentSize; first += kBatchSize) {
+      Element<float> batch[kBatchSize];
+      XENT_UNROLL
+      for (int i = 0; i < kBatchSize; ++i) {
+        const bool present = !is_absent(first + i);
+        float weight = present ? 1 : 0;
+        if (weighted && present) weight = weights[loss_.extras.first_class + classes_[first + i]];
+        batch[i] = {logits_[first + i], 0, weight, Element<float>::floor_if(present)};
+      }
+      visit(first, batch);
+    }
+  }
+
+  const Problem& loss_;
+  const RowFormula& formula_;
+  FragmentClasses classes_;
+  float logits_[kFragmentSize];
+  uint64_t absent_;  // a bit for the label, and for each position past the last class
+  bool holds_label_;
+  float label_logit_ = 0;
+};
+
+}  // namespace xent::gemm

@@ -1,0 +1,96 @@
+// One tile of a linear layer and its loss, for the GEMM that never stores a logit.
+//
+// A forward pass multiplies `input` by `linear_weight`, and sums each row into its slice record. It
+// may also store E = exp(z − shift) in `tile`, with 0 in the label's place, for a shift near the
+// row's max. A backward pass finds one scale for each row, and fills in the label's entry, so that
+// the gradient of the logits is scale·tile. The caller then multiplies the tile with cuBLAS.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.h"
+#include "core/problem.h"
+
+namespace xent::gemm {
+
+// The classes that the GEMM sums into one partial record.
+constexpr int kTileClasses = 192;
+
+// Every row of a matrix starts on a multiple of this many elements, which TMA needs.
+constexpr int kAlignment = 8;
+
+// Where a backward pass gets its tile.
+enum class Source : uint8_t {
+  kKept,        // forward has stored the exponentials
+  kRecomputed,  // the GEMM stores them again, to the same bits
+  kExact,       // the GEMM stores the gradient itself; only beside an entropy's upstream gradient
+};
+
+// The rows that the GEMM must store again, since their first shift was too far from their max.
+struct RowRange {
+  int32_t first;
+  int32_t end;
+};
+
+// The floats in a partial record: the max and the sum, then what smoothing and the stats add.
+XENT_INLINE constexpr int partial_values(bool smoothed, bool keeps_stats) {
+  return 2 + (smoothed ? 2 : 0) + (keeps_stats ? 4 : 0);
+}
+
+constexpr int kRowRangeFloats = sizeof(RowRange) / sizeof(float);
+
+// The floats needed at `GemmProblem::scratch`: a RowRange, the partial records, the labels' logits.
+constexpr int64_t scratch_floats(int64_t rows, int64_t classes, bool smoothed, bool keeps_stats) {
+  const auto partials = ceil_div<int64_t>(classes, kTileClasses);
+  return kRowRangeFloats + rows * (partials * partial_values(smoothed, keeps_stats) + 1);
+}
+
+struct GemmProblem {
+  // The loss on the logits, which have no array. Its labels are contiguous int64, it has slice
+  // records, and its pass is kLoss or kGradient.
+  Problem loss;
+  Source source = Source::kKept;
+
+  int32_t hidden = 0;
+  const BFloat16* input = nullptr;          // rows × hidden
+  const BFloat16* linear_weight = nullptr;  // classes × hidden
+  const BFloat16* bias = nullptr;           // may be null
+
+  // rows × pitch, with zeros past the last class. It may be null in a forward pass.
+  BFloat16* tile = nullptr;
+  int32_t pitch = 0;
+  // Forward writes these if they are given, and backward reads them. All the slices of a row use
+  // the shifts of the one that forward saw last.
+  float* shifts = nullptr;
+  float* scratch = nullptr;  // forward only
+
+  // What backward writes. The last two may be null.
+  float* row_scales = nullptr;
+  BFloat16* scaled_input = nullptr;  // scale·input, for the weight's gradient
+  // rows × kAlignment, for the bias's gradient. Each row adds up to its scale, to 16 bits.
+  BFloat16* scaled_ones = nullptr;
+
+  XENT_INLINE int32_t rows() const { return static_cast<int32_t>(loss.rows); }
+  XENT_INLINE int32_t class_tiles() const { return ceil_div(loss.classes, kTileClasses); }
+  XENT_INLINE bool is_smoothed() const { return loss.smoothing != 0; }
+  XENT_INLINE bool has_entropy_upstream() const {
+    return loss.extras.rows.entropy_upstream != nullptr;
+  }
+
+  // Whether the gradient is more than a multiple of the exponentials, so that backward must
+  // rewrite every entry.
+  XENT_INLINE bool rewrites_tile() const {
+    return source != Source::kExact && (is_smoothed() || has_entropy_upstream());
+  }
+
+  XENT_INLINE RowRange* rows_to_repeat() const { return reinterpret_cast<RowRange*>(scratch); }
+
+  XENT_INLINE float* partial_record(int64_t row, int32_t class_tile) const {
+    const int values = partial_values(is_smoothed(), loss.extras.keeps_stats);
+    return scratch + kRowRangeFloats + (row * class_tiles() + class_tile) * values;
+  }
+
+  XENT_INLINE float* label_logits() const { return partial_record(loss.rows, 0); }
+};
+
+}  // namespace xent::gemm

@@ -1,0 +1,214 @@
+// The steps that happen once for each row, before and after the GEMM.
+//
+// A `Group` is the threads that share a row: a warp, or one thread on the host. It has `size()`,
+// `rank()`, and the all-reduces `max(v)` and `sum(v...)`.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/gemm/fragment.h"
+#include "core/row_arrays.h"
+#include "core/slice.h"
+#include "core/steps.h"
+
+namespace xent::gemm {
+
+using FullFormula = Formula<CrossEntropy<Profile::kFull>, float>;
+using FullRecord = FullFormula::RowRecord;
+using FullSliceRecord = SliceRecord<FullRecord, float>;
+
+// How far a row's shift may lie from its max, in nats, and the exponential of that. It leaves
+// bfloat16's range room for small terms and for small upstream gradients.
+constexpr float kLargestGap = 33;
+constexpr float kLargestExponential = 0x1p48F;
+
+// Where no label is known, the max is guessed to lie this many nats above the first class.
+constexpr float kLeadOverFirstClass = 24;
+
+// A row's scale is raised where the label's entry would otherwise overflow. That moves the other
+// classes' gradients by at most this share of the label's.
+constexpr float kLeastShareOfLabel = 0x1p-32F;
+
+// The class whose logit `first_shift` needs.
+XENT_INLINE int32_t shifting_class(const Label<float>& label) {
+  return label.index < 0 ? 0 : label.index;
+}
+
+// Guesses a kept row's max before the GEMM. `product` is that of the row and its shifting class.
+XENT_INLINE float first_shift(const GemmProblem& problem, int64_t row, const Label<float>& label,
+                              float product) {
+  const FullFormula formula(problem.loss);
+  const float bias = problem.bias != nullptr ? widen(problem.bias[shifting_class(label)]) : 0;
+  float shift = formula.value_of(product + bias);
+  if (problem.loss.extras.other_slices > 0) {
+    FullSliceRecord others{FullRecord::empty(), -INFINITY};
+    others.merge_others(problem.loss, row, formula.rate());
+    shift = Math<float>::max(shift, others.record.max);
+  } else if (label.index < 0) {
+    shift += kLeadOverFirstClass / formula.rate();
+  }
+  return Math<float>::abs(shift) < FLT_MAX ? shift : 0;
+}
+
+XENT_INLINE Element<float> label_element(const Label<float>& label, float logit) {
+  return {logit, 0, label.weight, -0.0F};
+}
+
+// Merges a row's partial records, its label and its other slices into its slice record. Returns
+// true to the group's first thread if it has replaced the row's shift.
+template <class Group>
+XENT_INLINE bool merge_row(const GemmProblem& problem, int64_t row, const Group& group) {
+  const FullFormula formula(problem.loss);
+  const Label<float> label = label_of(problem, row);
+  FullSliceRecord whole{FullRecord::empty(), -INFINITY};
+  for (int32_t tile = group.rank(); label.kept() && tile < problem.class_tiles();
+       tile += group.size()) {
+    const float* values = problem.partial_record(row, tile);
+    FullRecord partial = FullRecord::empty();
+    for_each_partial_value(problem, partial,
+                           [&](float& value) XENT_INLINE_LAMBDA { value = *values++; });
+    whole.record.merge(partial, formula.rate());
+  }
+  whole.record.merge_across(group, formula.rate());
+  if (group.rank() != 0) return false;
+
+  if (label.index >= 0) {
+    whole.label_logit = problem.label_logits()[row];
+    const Element<float> batch[] = {label_element(label, whole.label_logit)};
+    formula.absorb(
+        whole.record, batch, [](float (&terms)[1]) XENT_INLINE_LAMBDA { terms[0] = 0; },
+        [&](int) XENT_INLINE_LAMBDA { return problem.loss.extras.first_class + label.index; });
+  }
+  whole.join(problem.loss, row, formula.rate());
+
+  if (problem.shifts == nullptr || !label.kept()) return false;
+  const float gap = (whole.record.max - problem.shifts[row]) * formula.rate();
+  if (Math<float>::abs(gap) <= kLargestGap) return false;
+  problem.shifts[row] = whole.record.max;
+  return true;
+}
+
+// A kept row in a backward pass. Its gradient is `scale()` times its entries in the tile.
+class RowGradient {
+ public:
+  XENT_INLINE RowGradient(const GemmProblem& problem, const FullFormula& formula, int64_t row,
+                          const Label<float>& label)
+      : problem_(problem), formula_(formula), row_(row), label_(label) {
+    const Problem& loss = problem.loss;
+    const RowArrays& arrays = loss.extras.rows;
+    whole_.join(loss, row, formula.rate());
+    const float upstream = scales_each_row(loss)
+                               ? scale_of_row<float>(loss, loss.layout.locate(row))
+                               : Output<float>::of(loss).scale;
+    summary_ = formula.summarise(whole_.record, label_element(label, whole_.label_logit),
+                                 {upstream * read_row(arrays.sample_weight, row, 1.0F),
+                                  read_row(arrays.logsumexp_upstream, row, 0.0F),
+                                  read_row(arrays.entropy_upstream, row, 0.0F)});
+  }
+
+  XENT_INLINE const Summary<float>& summary() const { return summary_; }
+
+  // Writes the entries that the exponentials cannot give, and returns the row's scale.
+  XENT_INLINE float finish() const {
+    const float of_label = label_gradient();
+    const float divisor = this->divisor();
+    const BFloat16 label_entry = round_to_bfloat16(of_label / divisor);
+    BFloat16* entries = problem_.tile + row_ * problem_.pitch;
+    if (problem_.has_entropy_upstream()) {
+      // The entropy's gradient takes the log of a term, which for the largest may be near 0.
+      const int32_t argmax = whole_.record.argmax.index() - problem_.loss.extras.first_class;
+      if (argmax >= 0 && argmax < problem_.loss.classes) {
+        const Element<float> largest = element(argmax, whole_.record.argmax.logit);
+        entries[argmax] = round_to_bfloat16(formula_.output(summary_, largest));
+      }
+    }
+    if (label_.index >= 0) entries[label_.index] = label_entry;
+    if (problem_.has_entropy_upstream()) return 1;
+    // The label's entry is the largest, so the scale takes up its rounding error.
+    const float size = Math<float>::abs(widen(label_entry));
+    if (size >= FLT_MIN && size < FLT_MAX) return of_label / widen(label_entry);
+    return divisor == FLT_MIN ? 0 : divisor;
+  }
+
+  // What `rewrite` needs for every batch of a row.
+  struct Factors {
+    float to_term;
+    float inverse_rate;
+    float inverse_divisor;
+  };
+
+  XENT_INLINE Factors factors() const { return {to_term(), 1 / formula_.rate(), 1 / divisor()}; }
+
+  // Replaces the exponentials of the classes from `first` on with their entries of the gradient.
+  template <int kCount>
+  XENT_INLINE void rewrite(const Factors& factors, int32_t first, float (&values)[kCount]) const {
+    Element<float> batch[kCount];
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const float log_term = Math<float>::quick_log(values[i] * factors.to_term);
+      batch[i] = element(first + i, log_term * factors.inverse_rate);
+    }
+    Summary<float> from_max = summary_;  // these logits count from the row's max
+    from_max.max = 0;
+    formula_.outputs(from_max, batch, values);
+    XENT_UNROLL
+    for (float& value : values) value *= factors.inverse_divisor;
+  }
+
+ private:
+  XENT_INLINE Element<float> element(int32_t index, float logit) const {
+    const Problem& loss = problem_.loss;
+    float weight = index < loss.classes ? 1 : 0;
+    if (reads_weights<FullFormula::Loss>(loss) && index < loss.classes) {
+      weight = static_cast<const float*>(loss.weight)[loss.extras.first_class + index];
+    }
+    return {logit, 0, weight, -0.0F};
+  }
+
+  XENT_INLINE float label_gradient() const {
+    return formula_.label_output(summary_, label_element(label_, whole_.label_logit));
+  }
+
+  // What turns a stored exponential into a term, which is relative to the row's max.
+  XENT_INLINE float to_term() const {
+    return Math<float>::exp(problem_.shifts[row_] - summary_.max, formula_.rate());
+  }
+
+  // What the gradient is divided by, to give the entries before they are rounded. It is never 0.
+  XENT_INLINE float divisor() const {
+    if (problem_.has_entropy_upstream()) return 1;
+    const float term_factor = summary_.mass * summary_.scale_over_sum + summary_.logsumexp_factor;
+    const float factor = term_factor * to_term();
+    const float size = Math<float>::abs(factor);
+    if (problem_.is_smoothed()) {
+      // Without its exponent, the factor still lets a large exponential stay as it was rounded.
+      constexpr int32_t kMantissa = 0x7fffff;
+      const int32_t mantissa = Math<float>::bits_of(size) & kMantissa;
+      return Math<float>::with_bits(Math<float>::bits_of(1) | mantissa);
+    }
+    const float least = Math<float>::abs(label_gradient()) * kLeastShareOfLabel *
+                        Math<float>::max(to_term(), 1 / kLargestExponential);
+    const float floor = Math<float>::max(least, FLT_MIN);
+    return size < floor ? floor : factor;
+  }
+
+  const GemmProblem& problem_;
+  const FullFormula& formula_;
+  int64_t row_;
+  Label<float> label_;
+  FullSliceRecord whole_{FullRecord::empty(), 0};
+  Summary<float> summary_{};
+};
+
+// Writes a row's scale, and what the bias's gradient needs of it.
+XENT_INLINE void write_row_scale(const GemmProblem& problem, int64_t row, float scale) {
+  problem.row_scales[row] = scale;
+  if (problem.scaled_ones == nullptr) return;
+  BFloat16* parts = problem.scaled_ones + row * kAlignment;
+  parts[0] = round_to_bfloat16(scale);
+  parts[1] = round_to_bfloat16(scale - widen(parts[0]));
+  for (int i = 2; i < kAlignment; ++i) parts[i] = {};
+}
+
+}  // namespace xent::gemm

@@ -1,0 +1,128 @@
+#include "cpu/gemm.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "core/gemm/rows.h"
+
+namespace xent::cpu {
+namespace {
+
+using namespace gemm;
+
+struct OneThread {
+  static int size() { return 1; }
+  static int rank() { return 0; }
+  static float max(float value) { return value; }
+
+  template <class... Values>
+  static void sum(Values&... /*values*/) {}
+};
+
+float product(const GemmProblem& problem, int64_t row, int64_t index) {
+  const BFloat16* input = problem.input + row * problem.hidden;
+  const BFloat16* weight = problem.linear_weight + index * problem.hidden;
+  float sum = 0;
+  for (int32_t i = 0; i < problem.hidden; ++i) sum += widen(input[i]) * widen(weight[i]);
+  return sum;
+}
+
+float logit(const GemmProblem& problem, int64_t row, int32_t index) {
+  if (index >= problem.loss.classes) return 0;
+  return product(problem, row, index) + (problem.bias != nullptr ? widen(problem.bias[index]) : 0);
+}
+
+template <Profile kProfile>
+void multiply_tile(const GemmProblem& problem, int64_t row, int32_t class_tile) {
+  const Label<float> label = label_of(problem, row);
+  const typename Fragment<kProfile>::RowFormula formula(problem.loss);
+  std::vector<Fragment<kProfile>> fragments;
+  auto largest = lowest<float>();
+  for (int index = 0; index < kFragmentsPerRow; ++index) {
+    const FragmentClasses classes(class_tile, index);
+    fragments.emplace_back(problem, formula, classes, label.index,
+                           [&](int i) { return logit(problem, row, classes[i]); });
+    largest = std::max(largest, fragments.back().largest_logit());
+  }
+
+  auto record = Fragment<kProfile>::RowRecord::empty();
+  for (int index = 0; index < kFragmentsPerRow; ++index) {
+    const FragmentClasses classes(class_tile, index);
+    const auto store = [&](int first, const float (&values)[kBatchSize]) {
+      for (int i = 0; i < kBatchSize && classes[first + i] < problem.pitch; ++i) {
+        write(problem.tile, row * problem.pitch + classes[first + i], label.kept() ? values[i] : 0);
+      }
+    };
+    const Fragment<kProfile>& fragment = fragments[index];
+    if (problem.source == Source::kExact) {
+      const FullFormula full(problem.loss);
+      fragment.differentiate(RowGradient(problem, full, row, label).summary(), store);
+      continue;
+    }
+    const float shift = problem.tile != nullptr ? problem.shifts[row] : 0;
+    const auto sums = fragment.exponentiate(largest, shift, store);
+    record.max = sums.max;
+    record.add_sums(sums);
+    if (problem.scratch != nullptr && fragment.holds_label()) {
+      problem.label_logits()[row] = fragment.label_logit();
+    }
+  }
+  if (problem.scratch != nullptr) store_partial_record(problem, row, class_tile, record);
+}
+
+void multiply(const GemmProblem& problem, int64_t row) {
+  for (int32_t tile = 0; tile < problem.class_tiles(); ++tile) {
+    switch (problem.source == Source::kExact ? Profile::kFull : epilogue_profile(problem)) {
+      case Profile::kScaled: multiply_tile<Profile::kScaled>(problem, row, tile); break;
+      case Profile::kCapped: multiply_tile<Profile::kCapped>(problem, row, tile); break;
+      case Profile::kStats: multiply_tile<Profile::kStats>(problem, row, tile); break;
+      case Profile::kSmoothed: multiply_tile<Profile::kSmoothed>(problem, row, tile); break;
+      default: multiply_tile<Profile::kFull>(problem, row, tile);
+    }
+  }
+}
+
+void forward(const GemmProblem& problem, int64_t row) {
+  if (problem.shifts != nullptr) {
+    const Label<float> label = label_of(problem, row);
+    problem.shifts[row] = 0;
+    if (label.kept() && problem.loss.classes > 0) {
+      const float of_class = product(problem, row, shifting_class(label));
+      problem.shifts[row] = first_shift(problem, row, label, of_class);
+    }
+  }
+  multiply(problem, row);
+  if (merge_row(problem, row, OneThread{}) && problem.tile != nullptr) multiply(problem, row);
+}
+
+float finish_kept_row(const GemmProblem& problem, int64_t row, const Label<float>& label) {
+  const FullFormula formula(problem.loss);
+  const RowGradient gradient(problem, formula, row, label);
+  for (int32_t index = 0; problem.rewrites_tile() && index < problem.pitch; ++index) {
+    float values[] = {widen(problem.tile[row * problem.pitch + index])};
+    gradient.rewrite(gradient.factors(), index, values);
+    write(problem.tile, row * problem.pitch + index, values[0]);
+  }
+  return gradient.finish();
+}
+
+void backward(const GemmProblem& problem, int64_t row) {
+  if (problem.source != Source::kKept) multiply(problem, row);
+  const Label<float> label = label_of(problem, row);
+  const float scale = label.kept() ? finish_kept_row(problem, row, label) : 0;
+  write_row_scale(problem, row, scale);
+  for (int32_t i = 0; problem.scaled_input != nullptr && i < problem.hidden; ++i) {
+    const int64_t at = row * problem.hidden + i;
+    write(problem.scaled_input, at, label.kept() ? scale * widen(problem.input[at]) : 0);
+  }
+}
+
+}  // namespace
+
+void run_gemm(const GemmProblem& problem) {
+  for (int64_t row = 0; row < problem.loss.rows; ++row) {
+    (problem.loss.computes_loss() ? forward : backward)(problem, row);
+  }
+}
+
+}  // namespace xent::cpu

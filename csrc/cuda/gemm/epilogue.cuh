@@ -1,0 +1,115 @@
+// The GEMM's epilogue. It turns a warp's accumulators into partial records and bfloat16 values, and
+// stores those through shared memory. Each warp works alone, so it needs no barrier.
+#pragma once
+
+#include "core/gemm/rows.h"
+#include "cuda/device/pack.cuh"
+#include "cuda/device/team.cuh"
+#include "cuda/gemm/main_loop.cuh"
+
+namespace xent::cuda {
+
+template <Profile kProfile, bool kStoresGradient>
+class Epilogue {
+ public:
+  // `warp` counts the warps of both consumers.
+  __device__ __forceinline__ Epilogue(const GemmJob& job, GemmShared& shared, int warp)
+      : job_(job), boxes_(shared.store_boxes[warp]), warp_(warp % kWarpgroupWarps) {}
+
+  static __device__ __forceinline__ gemm::FragmentClasses classes_of(int class_tile) {
+    return {class_tile, lane() % gemm::kFragmentsPerRow};
+  }
+
+  // `first_row` is that of the block's tile.
+  __device__ __forceinline__ void run(Accumulators& sums, int first_row, int class_tile) const {
+    XENT_UNROLL
+    for (int half = 0; half < Accumulators::kHalves; ++half) {
+      const int warp_row = first_row + half * kWgmmaRows + warp_ * kStoreRows;
+      if (lane() == 0) wait_for_tma_reads();
+      XENT_UNROLL
+      for (int i = 0; i < Accumulators::kRowsPerHalf; ++i) {
+        compute_row(
+            warp_row + 8 * i + lane() / gemm::kFragmentsPerRow, class_tile,
+            [&](int position) { return sums.at(half, i, position); },
+            [&](int first, const Pack<BFloat16>& pack) { stage(8 * i, first, pack); });
+      }
+      if (stores()) store_boxes(warp_row, class_tile);
+    }
+  }
+
+  // Shared memory must outlive the stores that read it.
+  __device__ __forceinline__ void finish() const {
+    if (lane() == 0) wait_for_tma_stores();
+  }
+
+ private:
+  using Fragment = gemm::Fragment<kProfile>;
+
+  static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+  __device__ __forceinline__ const gemm::GemmProblem& problem() const { return job_.problem; }
+  __device__ __forceinline__ bool stores() const { return problem().tile != nullptr; }
+
+  // A row past the last takes part in the shuffles like an ignored one.
+  template <class LogitAt, class Stage>
+  __device__ __forceinline__ void compute_row(int row, int class_tile, const LogitAt& logit_at,
+                                              const Stage& stage) const {
+    const int valid_row = min(row, problem().rows() - 1);
+    const float shift = !kStoresGradient && stores() ? problem().shifts[valid_row] : 0;
+    const Label<float> label = gemm::label_of(problem(), valid_row);
+    const bool kept = label.kept() && row == valid_row;
+    const typename Fragment::RowFormula formula(problem().loss);
+    const Fragment fragment(problem(), formula, classes_of(class_tile), label.index, logit_at);
+    // An ignored row may hold NaN, which would reach the weight's gradient even at a scale of 0.
+    const auto round = [&](int first, const float (&values)[gemm::kBatchSize]) {
+      auto pack = Pack<BFloat16>::rounded(values);
+      XENT_UNROLL
+      for (uint32_t& word : pack.words) word = kept ? word : 0;
+      if (stores()) stage(first, pack);
+    };
+
+    // Each branch starts with __syncwarp, so that the boxes are free and stmatrix has every lane.
+    if constexpr (kStoresGradient) {
+      const gemm::RowGradient gradient(problem(), formula, valid_row, label);
+      __syncwarp();
+      fragment.differentiate(gradient.summary(), round);
+    } else {
+      __syncwarp();
+      const WarpGroup row_threads{gemm::kFragmentsPerRow - 1};
+      auto record = fragment.exponentiate(row_threads.max(fragment.largest_logit()), shift, round);
+      record.add_sums_across(row_threads);
+      if (!kept || problem().scratch == nullptr) return;
+      if (fragment.holds_label()) problem().label_logits()[row] = fragment.label_logit();
+      if (lane() % gemm::kFragmentsPerRow == 0) {
+        gemm::store_partial_record(problem(), row, class_tile, record);
+      }
+    }
+  }
+
+  // Writes the batch at position `first` of every fragment of 8 rows, in TMA's swizzled layout.
+  // Together those batches are 32 neighbouring classes.
+  __device__ __forceinline__ void stage(int first_row, int first,
+                                        const Pack<BFloat16>& pack) const {
+    constexpr int kPackClasses = kPackSize<BFloat16>;
+    const int first_class = first * gemm::kFragmentsPerRow;
+    const int row = lane() % 8;
+    const int swizzled = (first_class % kStoreClasses / kPackClasses + lane() / 8) ^ row;
+    GemmShared::Box& box = boxes_[first_class / kStoreClasses];
+    store_matrices(&box[first_row + row][swizzled * kPackClasses], pack.words);
+  }
+
+  __device__ __forceinline__ void store_boxes(int first_row, int class_tile) const {
+    fence_for_tma();
+    __syncwarp();
+    if (lane() != 0) return;
+    XENT_UNROLL
+    for (int box = 0; box < kStoreBoxes; ++box) {
+      tma_store(job_.tile, first_row, class_tile * kGemmClasses + box * kStoreClasses, boxes_[box]);
+    }
+  }
+
+  const GemmJob& job_;
+  GemmShared::Box* boxes_;
+  int warp_;  // within its warpgroup
+};
+
+}  // namespace xent::cuda

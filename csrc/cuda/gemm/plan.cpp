@@ -1,0 +1,55 @@
+#include "cuda/gemm/plan.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "core/gemm/fragment.h"
+
+namespace xent::cuda {
+namespace {
+
+// A group's rows of the input stay in L2 while the whole weight streams past them once.
+constexpr int64_t kGroupBytes = int64_t{16} << 20;
+// Larger groups were no faster on an H100, even where they fit.
+constexpr int64_t kLargestGroup = 8;
+
+// The scheduler counts tiles in 32 bits, and steps past the last.
+constexpr int64_t kMostTiles = int64_t{1} << 30;
+
+const char* name_of_epilogue(const GemmPlan& plan) {
+  if (plan.stores_gradient) return "gradient";
+  switch (plan.profile) {
+    case Profile::kScaled: return "plain";
+    case Profile::kCapped: return "capped";
+    case Profile::kStats: return "stats";
+    case Profile::kSmoothed: return "smoothed";
+    default: return "full";
+  }
+}
+
+}  // namespace
+
+GemmPlan make_gemm_plan(const gemm::GemmProblem& problem, int multiprocessors,
+                        const Overrides& overrides) {
+  const int64_t tiles = ceil_div<int64_t>(problem.loss.rows, kClusterRows) * problem.class_tiles();
+  if (tiles > kMostTiles) throw std::invalid_argument("softmax_xent: a GEMM has too many tiles");
+  const int most = std::max(1, overrides.max_clusters.value_or(multiprocessors / kGemmCluster));
+  const int64_t row_tile_bytes = int64_t{problem.hidden} * kClusterRows * size_of(DType::kBFloat16);
+
+  GemmPlan plan;
+  plan.stores_gradient = problem.source == gemm::Source::kExact;
+  plan.profile = plan.stores_gradient ? Profile::kFull : gemm::epilogue_profile(problem);
+  plan.clusters = static_cast<int>(std::min<int64_t>(tiles, most));
+  plan.group =
+      static_cast<int>(std::clamp<int64_t>(kGroupBytes / row_tile_bytes, 1, kLargestGroup));
+  return plan;
+}
+
+std::string to_string(const GemmPlan& plan) {
+  return "gemm tile=" + std::to_string(kGemmRows) + "x" + std::to_string(kGemmClasses) +
+         " stages=" + std::to_string(kGemmStages) + " cluster=" + std::to_string(kGemmCluster) +
+         " clusters=" + std::to_string(plan.clusters) + " group=" + std::to_string(plan.group) +
+         " epilogue=" + name_of_epilogue(plan);
+}
+
+}  // namespace xent::cuda

@@ -1,0 +1,50 @@
+// The shape of the Hopper GEMM, and its launch for one problem. This is plain C++, so it is tested
+// on any machine.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/gemm/problem.h"
+#include "core/profile.h"
+#include "cuda/host/planner.h"
+
+namespace xent::cuda {
+
+// A block multiplies 128 rows by 192 classes, 64 hidden units at a step. On an H100 that is as fast
+// as cuBLAS, with the epilogue included. Tiles of 128 classes take up to a third longer, and tiles
+// of 256 leave no registers for a second tile in flight.
+constexpr int kGemmRows = 128;
+constexpr int kGemmClasses = gemm::kTileClasses;
+constexpr int kGemmDepth = 64;
+constexpr int kGemmStages = 4;
+
+// The blocks of a cluster take neighbouring rows, and share each load of the weight.
+constexpr int kGemmCluster = 2;
+constexpr int kClusterRows = kGemmCluster * kGemmRows;
+
+// One producer warpgroup loads, and two consumers take turns at the tensor cores.
+constexpr int kWarpgroupWarps = 4;
+constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpSize;
+constexpr int kConsumers = 2;
+constexpr int kGemmThreads = (1 + kConsumers) * kWarpgroupThreads;
+
+// A warp stores its results through shared memory of its own, in a row of boxes of this shape.
+constexpr int kStoreRows = 16;
+constexpr int kStoreClasses = 64;
+constexpr int kStoreBoxes = kGemmClasses / kStoreClasses;
+
+struct GemmPlan {
+  Profile profile = Profile::kScaled;  // of the epilogue
+  bool stores_gradient = false;        // and not exponentials
+  int clusters = 0;
+  int group = 0;  // the row tiles, of kClusterRows each, that go through the classes together
+};
+
+// Of the overrides, only `max_clusters` applies.
+GemmPlan make_gemm_plan(const gemm::GemmProblem& problem, int multiprocessors,
+                        const Overrides& overrides = {});
+
+std::string to_string(const GemmPlan& plan);
+
+}  // namespace xent::cuda

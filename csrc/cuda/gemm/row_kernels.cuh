@@ -1,0 +1,134 @@
+// The kernels around the GEMM, which do the steps of core/gemm/rows.h. All but `rewrite_rows` give
+// each row a warp, and move only the input or a few values for each row.
+#pragma once
+
+#include <climits>
+
+#include "core/gemm/rows.h"
+#include "cuda/device/pack.cuh"
+#include "cuda/device/team.cuh"
+
+namespace xent::cuda {
+
+constexpr int kRowKernelThreads = 256;
+constexpr int kRowsPerBlock = kRowKernelThreads / kWarpSize;
+
+using BFloat16Pack = Pack<BFloat16>;
+constexpr int kBFloat16PackSize = kPackSize<BFloat16>;
+static_assert(gemm::kAlignment % kBFloat16PackSize == 0);
+
+struct RowWarp : WarpGroup {
+  static __device__ __forceinline__ int size() { return kWarpSize; }
+  static __device__ __forceinline__ int rank() { return threadIdx.x % kWarpSize; }
+  static __device__ __forceinline__ int64_t row() {
+    return int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.x / kWarpSize;
+  }
+};
+
+__device__ __forceinline__ float dot_product(const BFloat16* left, const BFloat16* right,
+                                             int length) {
+  float sum = 0;
+#pragma unroll 4
+  for (int at = RowWarp::rank() * kBFloat16PackSize; at < length;
+       at += kWarpSize * kBFloat16PackSize) {
+    BFloat16Pack of_left, of_right;
+    of_left.load_aligned(left + at);
+    of_right.load_aligned(right + at);
+    XENT_UNROLL
+    for (int i = 0; i < kBFloat16PackSize; ++i) sum += of_left[i] * of_right[i];
+  }
+  RowWarp{}.sum(sum);
+  return sum;
+}
+
+// Runs before a forward GEMM.
+__global__ void __launch_bounds__(kRowKernelThreads)
+    guess_shifts(const __grid_constant__ gemm::GemmProblem problem) {
+  const int64_t row = RowWarp::row();
+  if (row >= problem.loss.rows) return;
+  if (row == 0 && RowWarp::rank() == 0) *problem.rows_to_repeat() = {INT_MAX, 0};
+  const Label<float> label = gemm::label_of(problem, row);
+  float shift = 0;
+  if (label.kept() && problem.loss.classes > 0) {
+    const int64_t index = gemm::shifting_class(label);
+    const float product =
+        dot_product(problem.input + row * problem.hidden,
+                    problem.linear_weight + index * problem.hidden, problem.hidden);
+    shift = gemm::first_shift(problem, row, label, product);
+  }
+  if (RowWarp::rank() == 0) problem.shifts[row] = shift;
+}
+
+// Runs after a forward GEMM.
+__global__ void __launch_bounds__(kRowKernelThreads)
+    merge_rows(const __grid_constant__ gemm::GemmProblem problem) {
+  const int64_t row = RowWarp::row();
+  if (row >= problem.loss.rows || !gemm::merge_row(problem, row, RowWarp{})) return;
+  atomicMin(&problem.rows_to_repeat()->first, static_cast<int32_t>(row));
+  atomicMax(&problem.rows_to_repeat()->end, static_cast<int32_t>(row + 1));
+}
+
+// The one pass over the tile, for smoothing and for the entropy's gradient. Each row has a block.
+__global__ void __launch_bounds__(kRowKernelThreads)
+    rewrite_rows(const __grid_constant__ gemm::GemmProblem problem) {
+  constexpr int kStride = kRowKernelThreads * kBFloat16PackSize;
+  constexpr int kLoadsInFlight = 4;
+  const int64_t row = blockIdx.x;
+  const Label<float> label = gemm::label_of(problem, row);
+  if (!label.kept()) return;
+  const gemm::FullFormula formula(problem.loss);
+  const gemm::RowGradient gradient(problem, formula, row, label);
+  const auto factors = gradient.factors();
+  BFloat16* entries = problem.tile + row * problem.pitch;
+  for (int first = threadIdx.x * kBFloat16PackSize; first < problem.pitch;
+       first += kLoadsInFlight * kStride) {
+    BFloat16Pack packs[kLoadsInFlight];
+    XENT_UNROLL
+    for (int load = 0; load < kLoadsInFlight; ++load) {
+      const int at = first + load * kStride;
+      if (at < problem.pitch) packs[load].load_aligned(entries + at);
+    }
+    XENT_UNROLL
+    for (int load = 0; load < kLoadsInFlight; ++load) {
+      const int at = first + load * kStride;
+      if (at >= problem.pitch) break;
+      float values[kBFloat16PackSize];
+      XENT_UNROLL
+      for (int i = 0; i < kBFloat16PackSize; ++i) values[i] = packs[load][i];
+      gradient.rewrite(factors, at, values);
+      BFloat16Pack::rounded(values).store_aligned(entries + at);
+    }
+  }
+}
+
+// The last kernel of a backward pass.
+__global__ void __launch_bounds__(kRowKernelThreads)
+    finish_rows(const __grid_constant__ gemm::GemmProblem problem) {
+  const int64_t row = RowWarp::row();
+  if (row >= problem.loss.rows) return;
+  const Label<float> label = gemm::label_of(problem, row);
+  float scale = 0;
+  if (RowWarp::rank() == 0) {
+    const gemm::FullFormula formula(problem.loss);
+    if (label.kept()) scale = gemm::RowGradient(problem, formula, row, label).finish();
+    gemm::write_row_scale(problem, row, scale);
+  }
+  if (problem.scaled_input == nullptr) return;
+
+  scale = __shfl_sync(~0U, scale, 0);
+  const BFloat16* __restrict__ input = problem.input + row * problem.hidden;
+  BFloat16* __restrict__ scaled = problem.scaled_input + row * problem.hidden;
+#pragma unroll 4
+  for (int at = RowWarp::rank() * kBFloat16PackSize; at < problem.hidden;
+       at += kWarpSize * kBFloat16PackSize) {
+    BFloat16Pack pack;
+    pack.load_aligned(input + at);
+    float values[kBFloat16PackSize];
+    XENT_UNROLL
+    for (int i = 0; i < kBFloat16PackSize; ++i) values[i] = label.kept() ? scale * pack[i] : 0;
+    // Not a streaming store, since the next GEMM reads this many times.
+    *reinterpret_cast<uint4*>(scaled + at) = bit_cast<uint4>(BFloat16Pack::rounded(values).words);
+  }
+}
+
+}  // namespace xent::cuda

@@ -1,0 +1,81 @@
+"""What a call decides before its first GEMM, and what its forward pass leaves for backward."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from softmax_xent._cross_entropy import kernels
+from softmax_xent._linear import tiling
+from softmax_xent._linear.options import Needs, Operands, Settings, whole_logits_like
+from softmax_xent._linear.sizes import Sizes
+from softmax_xent._linear.sums import Sums
+from softmax_xent._linear.tiles import Tile
+
+# Our GEMM takes ignored rows as they lie. Gathering the others pays only from this share on.
+_LEAST_SHARE_TO_SKIP = 0.02
+
+
+@dataclass
+class Saved:
+    tiling: tiling.Tiling
+    kept: Tensor | None  # the tokens that are multiplied, unless all are
+    state: Tensor | None  # holds the reduction's factor, once the labels have been counted
+    has_walked_forward: bool = False
+    slice_records: Tensor | None = None
+    bare_loss: Tensor | None = None
+    shifts: Tensor | None = None  # of our GEMM's exponentials
+    # In float16, the prescale uses these two to bound each row's gradient.
+    losses: Tensor | None = None
+    entropy: Tensor | None = None
+    # Backward consumes these two. Without them it repeats forward's steps, to the same bits.
+    first_tile: list[Tile] = field(default_factory=list)
+    sums: Sums | None = None
+
+
+def prepare(operands: Operands, settings: Settings, needs: Needs) -> Saved:
+    sizes, limit = Sizes.of(operands, settings, needs), settings.memory_limit
+    if limit is not None:
+        tiling.check_limit(sizes, limit)
+        tiling.warn_if_slow(sizes, limit)
+    saved = Saved(tiling.choose(sizes, sizes.tokens, limit), None, None)
+    # The labels are counted before any wait for them, while the GPU still has other work.
+    if not reduces_in_kernel(saved.tiling):
+        saved.state = count_labels(operands, settings)
+    if sizes.may_skip and (kept := _find_kept(operands.target, sizes, settings)) is not None:
+        saved.tiling, saved.kept = tiling.choose(sizes, len(kept), limit), kept
+        if saved.state is None:
+            saved.state = count_labels(operands, settings)
+    return saved
+
+
+def reduces_in_kernel(chosen: tiling.Tiling) -> bool:
+    """Whether one launch sees every label before any gradient is computed. It then finds the
+    mean's factor, and reports a bad label with its true position."""
+    if chosen.sizes.own_gemm:
+        return not chosen.sums_in_forward
+    # The prescale of float16 needs each row's loss.
+    return chosen.is_one_tile and chosen.has_whole_rows and chosen.sizes.dtype != torch.float16
+
+
+def count_labels(operands: Operands, settings: Settings) -> Tensor:
+    logits = whole_logits_like(operands, settings)
+    return kernels.count_labels(
+        logits, operands.target, operands.weight, operands.normalizer, settings.options
+    )
+
+
+def is_ignored(labels: Tensor, sizes: Sizes, settings: Settings) -> Tensor:
+    """Returns a column that marks the tokens with no label at any position."""
+    ignored = labels.long().reshape(sizes.tokens, sizes.positions) == settings.options.ignore_index
+    return ignored if sizes.positions == 1 else ignored.all(1, keepdim=True)
+
+
+def _find_kept(labels: Tensor, sizes: Sizes, settings: Settings) -> Tensor | None:
+    """Waits for the labels. One copy to the host is quicker than the launches of `nonzero`."""
+    ignored = is_ignored(labels.cpu(), sizes, settings)
+    # Ranks must keep the same rows, even if their GPUs differ.
+    least_share = _LEAST_SHARE_TO_SKIP if sizes.own_gemm and not sizes.ranks else 0
+    if int(ignored.count_nonzero()) <= least_share * sizes.tokens:
+        return None
+    return (~ignored[:, 0]).nonzero()[:, 0].to(labels.device, non_blocking=True)

@@ -1,0 +1,112 @@
+"""What the choice of tiles depends on, and the widths that the GEMMs want."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from softmax_xent import _C
+from softmax_xent._linear import own_gemm
+from softmax_xent._linear.options import Needs, Operands, Settings
+from softmax_xent._runtime.rows import NONE
+
+# On an H100, cuBLAS takes 7 times as long on 50257 columns as on 50256, whatever their pitch. From
+# this width on, the last few columns get a GEMM of their own. A narrower weight is padded.
+WIDE = 1024
+ALIGNMENT = _C.GEMM_ALIGNMENT
+PITCH_MULTIPLE = 64
+
+# Skipping ignored rows makes the host wait for the GPU. That cannot pay below this many
+# multiply-adds, which take 30 µs over the three GEMMs.
+WORTH_A_WAIT = 1 << 32
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def is_aligned(tensor: torch.Tensor) -> bool:
+    """Whether our GEMM can read a matrix where it lies."""
+    return tensor.is_contiguous() and tensor.data_ptr() % (ALIGNMENT * tensor.itemsize) == 0
+
+
+class Sizes(NamedTuple):
+    tokens: int
+    classes: int
+    all_classes: int  # over all ranks
+    ranks: int  # 0 if the classes are not sharded
+    positions: int
+    hidden: int
+    padded_hidden: int
+    dtype: torch.dtype
+    input_dtype: torch.dtype
+    weight_dtype: torch.dtype
+    on_gpu: bool
+    own_gemm: bool
+    pads: bool  # whether odd sizes are padded with zeros, for the tensor cores
+    copies_input: bool
+    copies_weight: bool
+    has_bias: bool
+    target_copy_bytes: int  # for each logit
+    has_sample_weight: bool
+    has_stats: bool
+    is_smoothed: bool
+    weighs_probabilities: bool  # class weights beside probability targets
+    is_reduced: bool
+    may_skip: bool
+    needs: Needs
+
+    @classmethod
+    def of(cls, operands: Operands, settings: Settings, needs: Needs) -> "Sizes":
+        input, weight, target = operands.input, operands.linear_weight, operands.target
+        dtype, options, shard = settings.dtype, settings.options, settings.shard
+        *batch, hidden = input.shape
+        classes, *by_position, _ = weight.shape
+        tokens, positions = math.prod(batch), math.prod(by_position)
+        all_classes, ranks = (shard.all_classes, shard.ranks) if shard else (classes, 0)
+        soft, on_gpu = target.is_floating_point(), input.is_cuda
+        may_skip = settings.skip_ignored and not soft
+        if may_skip and on_gpu:
+            work = tokens * all_classes * positions * hidden  # the same on every rank
+            may_skip = work >= WORTH_A_WAIT and not torch.cuda.is_current_stream_capturing()
+
+        is_own = own_gemm.serves(operands, settings)
+        pads = is_own or (on_gpu and dtype.itemsize == 2)
+        padded_hidden = round_up(hidden, ALIGNMENT) if pads else hidden
+        if is_own:
+            input_fits, weight_fits = is_aligned(input), is_aligned(weight)
+        else:
+            input_fits = input.is_contiguous() and soft  # or else ignored rows are zeroed in a copy
+            weight_fits = weight.is_contiguous() or (weight.dim() == 2 and weight.T.is_contiguous())
+        return cls(
+            tokens,
+            classes,
+            all_classes,
+            ranks,
+            positions,
+            hidden,
+            padded_hidden,
+            dtype,
+            input.dtype,
+            weight.dtype,
+            on_gpu,
+            is_own,
+            pads,
+            not input_fits or input.dtype != dtype or padded_hidden > hidden,
+            not weight_fits or weight.dtype != dtype or padded_hidden > hidden,
+            operands.linear_bias is not None,
+            2 * target.itemsize if soft and not target.is_contiguous() else 0,
+            operands.sample_weight is not None,
+            options.return_stats,
+            options.smoothing != 0,
+            soft and operands.weight is not None,
+            options.reduction != NONE,
+            may_skip,
+            needs,
+        )
+
+    def pitch(self, width: int) -> int:
+        """Returns the row stride, in elements, of a tile with `width` columns."""
+        if self.own_gemm or (width % ALIGNMENT and (self.pads or width >= WIDE)):
+            return round_up(width, PITCH_MULTIPLE)
+        return 2 if width == 1 else width  # torch would round a single column before it adds a bias
