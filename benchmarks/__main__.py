@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import contenders, family, linear, report
+from benchmarks import contenders, family, linear, linear_contenders, report
 from benchmarks.cases import SUITES, FunctionCase, LinearCase
 from benchmarks.measure import measure
 from softmax_xent._self_check import hardware
@@ -19,7 +19,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     peers = [
         name
-        for name in contenders.installed() | linear.installed()
+        for name in contenders.installed() | linear_contenders.installed()
         if not name.startswith(contenders.OURS)
     ]
     device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -69,6 +69,10 @@ class LinearCase:
     dtype: torch.dtype = BF16
     ignored: float = 0.0
     quack_chunk: int = 4096
+    gradients: int = 2  # 2 for the input's and the weight's, 1 for a frozen head, 0 for none
+    objective: str = "mean"  # or "policy", or "policy+entropy"
+    option: str | None = None  # "bias", "softcap", "z_loss" or "stats"
+    limits_mib: tuple[int, ...] = ()  # each is timed as a `memory_limit` too
 
     def make_inputs(self, device: str) -> tuple[Tensor, Tensor, Tensor]:
         """An input and a weight whose logits are about 3 × normal, and labels."""
@@ -76,7 +80,11 @@ class LinearCase:
         input = torch.randn(self.tokens, self.hidden, dtype=self.dtype, device=device)
         weight = input.new_empty(self.classes, self.hidden).normal_(std=3 / self.hidden**0.5)
         labels = _labels(self.classes, [self.tokens], self.ignored, device)
-        return input.requires_grad_(), weight.requires_grad_(), labels
+        return (
+            input.requires_grad_(self.gradients > 0),
+            weight.requires_grad_(self.gradients > 1),
+            labels,
+        )
 
 
 @dataclass(frozen=True)
@@ -120,6 +128,10 @@ def _pointwise(shape: tuple[int, ...], dtype: torch.dtype) -> list[FunctionCase]
 _LLAMA3 = Case("llama3", (8192, 128256), BF16)
 _SCALED = {"logit_scale": 0.7, "z_loss": 1e-4}
 _LLAMA3_8B = LinearCase("llama3-8b", 8192, 4096, 128256, quack_chunk=8192)  # 4096 fails
+_GEMMA2_2B = LinearCase("gemma2-2b", 8192, 2304, 256000)
+_FROZEN = LinearCase("frozen-head", 16384, 1536, 151936, gradients=1)
+_POLICY = replace(_FROZEN, name="policy", gradients=2, objective="policy", limits_mib=(6144,))
+_LIMITS = 6144, 256
 _VOCABULARIES = [
     Case("llama2", (16384, 32000), BF16),
     Case("llama2-fp32", (8192, 32000), FP32),
@@ -177,11 +189,31 @@ SUITES = {
         ),
     ]),
     "linear": Suite("Linear layer and loss", "cuda", "events", [
-        _LLAMA3_8B,
+        replace(_LLAMA3_8B, limits_mib=_LIMITS),
         replace(_LLAMA3_8B, name="llama3-8b-half-ignored", ignored=0.5),
-        LinearCase("gemma2-2b", 8192, 2304, 256000),
-        LinearCase("qwen-0.5b", 16384, 896, 151936),
-        LinearCase("gpt2", 16384, 768, 50257),
+        replace(_GEMMA2_2B, limits_mib=_LIMITS),
+        LinearCase("qwen-0.5b", 16384, 896, 151936, limits_mib=_LIMITS),
+        LinearCase("gpt2", 16384, 768, 50257, limits_mib=_LIMITS),
+        LinearCase("llama3-1b-long", 65536, 2048, 128256),
+        LinearCase("qwen3-8b-short", 1024, 4096, 151936),
+    ]),
+    "post-training": Suite("Linear layer and loss in post-training", "cuda", "events", [
+        replace(_FROZEN, limits_mib=(256,)),
+        replace(_FROZEN, name="no-gradient", gradients=0),
+        _POLICY,
+        replace(_FROZEN, name="policy-frozen-head", objective="policy"),
+        replace(_POLICY, name="policy-entropy", objective="policy+entropy"),
+    ]),
+    "linear-options": Suite("Options of the linear form", "cuda", "events", [
+        replace(_GEMMA2_2B, name=f"gemma2-2b-{option or 'plain'}", option=option)
+        for option in (None, "bias", "softcap", "z_loss", "stats")
+    ]),
+    "small-linear": Suite("Small and odd linear layers, host time included", "cuda", "host", [
+        LinearCase("decode", 8, 4096, 128256),
+        LinearCase("tiny", 256, 256, 4096),
+        LinearCase("small-gpt", 8192, 1024, 50304),
+        LinearCase("classifier", 131072, 512, 1001),
+        LinearCase("odd-hidden", 8192, 1001, 32000),
     ]),
     "softmax": Suite("Softmax", "cuda", "events", _softmaxes(_LLAMA3, *_VOCABULARIES)),
     "small-softmax": Suite("Softmax, as graph replays", "cuda", "graph", _softmaxes(
@@ -204,6 +236,6 @@ SUITES = {
         *_pointwise((2048, 8192), BF16),
     ]),
     "cpu-linear": Suite("Linear layer and loss, on the CPU", "cpu", "host", [
-        LinearCase("small-gpt", 2048, 128, 50257, FP32),
+        LinearCase("small-gpt", 2048, 128, 50257, FP32, limits_mib=(256,)),
     ]),
 }  # fmt: skip

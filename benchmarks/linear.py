@@ -1,140 +1,118 @@
-"""The linear layer with its loss: the implementations, the check of our result, and the timing."""
+"""The linear layer with its loss: the check of our result, and the timing."""
 
 import statistics
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 import softmax_xent
-from benchmarks import timing
+from benchmarks import linear_contenders, timing
 from benchmarks.cases import LinearCase, Suite
-from benchmarks.contenders import OURS, Loss, Unsupported, compile_for_each_shape
+from benchmarks.contenders import OURS, Unsupported
+from benchmarks.linear_contenders import Inputs, Objective
 from benchmarks.measure import Result
 
-LIMIT_MIB = 256
-OURS_WITH_LIMIT = f"{OURS}, {LIMIT_MIB} MiB"
 # A GPU's clock sinks as it heats up, so the implementations take turns.
 TURNS = 3
+# The check takes this many tokens at a time, since all the float64 logits may not fit.
+CHECKED_ROWS = 2048
 
 
-def _unfused(input: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    return functional.cross_entropy(functional.linear(input, weight).float(), labels)
+def make_inputs(case: LinearCase, device: str) -> Inputs:
+    input, weight, labels = case.make_inputs(device)
+    bias = torch.randn_like(weight[:, 0]).requires_grad_() if case.option == "bias" else None
+    with torch.no_grad():
+        losses = softmax_xent.linear_cross_entropy(
+            input, weight, labels, reduction="none", loss_dtype=torch.float32
+        )
+    # A third of the ratios lie beyond the clip, and none so near it that a rounding decides.
+    offsets = (torch.randint_like(losses, 3) - 1) * 0.5
+    return Inputs(input, weight, bias, labels, offsets - losses, torch.randn_like(losses))
 
 
-def _torchs_chunked(case: LinearCase) -> Loss:
-    options = vars(torch.nn)["LinearCrossEntropyOptions"]()
-    return partial(vars(functional)["linear_cross_entropy"], options=options)
+def _step(objective: Objective, inputs: Inputs) -> list[Tensor]:
+    loss = objective(inputs)
+    leaves = [tensor for tensor in inputs[:3] if tensor is not None and tensor.requires_grad]
+    return [loss.detach(), *(torch.autograd.grad(loss, leaves) if leaves else [])]
 
 
-def _liger(case: LinearCase) -> Loss:
-    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+def _in_parts(case: LinearCase, inputs: Inputs, dtype: torch.dtype) -> list[Tensor]:
+    """Runs torch's objective in `dtype`, and adds up the parts in float64."""
+    input, weight, bias = (
+        t if t is None else t.detach().to(dtype).requires_grad_(t.requires_grad) for t in inputs[:3]
+    )
+    assert input is not None
+    assert weight is not None
+    totals: list[Tensor] = []
+    for first in range(0, case.tokens, CHECKED_ROWS):
+        rows = slice(first, first + CHECKED_ROWS)
 
-    return partial(liger_fused_linear_cross_entropy)
+        def share(_: Inputs, rows: slice = rows) -> Tensor:
+            part = Inputs(input[rows], weight, bias, *(tensor[rows] for tensor in inputs[3:]))
+            counted = (part.labels >= 0).sum().double() / (inputs.labels >= 0).sum()
+            return linear_contenders.in_torch(case)(part) * counted
 
-
-def _cce(case: LinearCase) -> Loss:
-    from cut_cross_entropy import linear_cross_entropy
-
-    return partial(linear_cross_entropy, filter_eps=None)
-
-
-def _quack(case: LinearCase) -> Loss:
-    from quack.linear_cross_entropy import chunked_linear_cross_entropy
-
-    return partial(chunked_linear_cross_entropy, chunk_size=case.quack_chunk, tuned=False)
-
-
-_GPU_PEERS = {
-    "Liger": ("liger_kernel", _liger),
-    "CCE": ("cut_cross_entropy", _cce),
-    "quack": ("quack", _quack),
-}
+        results = _step(share, Inputs(input, weight, bias, *inputs[3:]))
+        totals = totals or [torch.zeros_like(each, dtype=torch.float64) for each in results]
+        for total, result in zip(totals, results, strict=True):
+            total += result
+    return totals
 
 
-def installed() -> dict[str, Callable[[LinearCase], Loss]]:
-    contenders: dict[str, Callable[[LinearCase], Loss]] = {
-        OURS: lambda case: softmax_xent.linear_cross_entropy,
-        OURS_WITH_LIMIT: lambda case: partial(
-            softmax_xent.linear_cross_entropy, memory_limit=LIMIT_MIB << 20
-        ),
-        "torch": lambda case: _unfused,
-        "torch.compile": lambda case: compile_for_each_shape(_unfused),
-    }
-    if hasattr(functional, "linear_cross_entropy"):
-        contenders["F.linear_cross_entropy"] = _torchs_chunked
-    return contenders | {name: make for name, (of, make) in _GPU_PEERS.items() if find_spec(of)}
-
-
-def _step(loss_function: Loss, input: Tensor, weight: Tensor, labels: Tensor) -> list[Tensor]:
-    loss = loss_function(input, weight, labels)
-    return [loss.detach(), *torch.autograd.grad(loss, (input, weight))]
-
-
-def _in_float64(input: Tensor, weight: Tensor, labels: Tensor) -> list[Tensor]:
-    input, weight = (tensor.detach().double().requires_grad_() for tensor in (input, weight))
-    total = input.new_zeros(())
-    for part, its_labels in zip(input.split(1024), labels.split(1024), strict=True):
-        loss = functional.cross_entropy(part @ weight.T, its_labels, reduction="sum")
-        loss = loss / (labels >= 0).sum()
-        loss.backward()
-        total += loss.detach()
-    assert input.grad is not None
-    assert weight.grad is not None
-    return [total, input.grad, weight.grad]
-
-
-def verify(case: LinearCase, *inputs: Tensor) -> None:
+def verify(case: LinearCase, inputs: Inputs) -> None:
     """Norm-wise against float64, each gradient may be 1.1 times as far off as unfused torch's."""
-    exact = _in_float64(*inputs)
+    exact = _in_parts(case, inputs, torch.float64)
 
-    def errors(loss_function: Loss) -> list[float]:
-        pairs = zip(_step(loss_function, *inputs), exact, strict=True)
+    def errors(results: list[Tensor]) -> list[float]:
+        pairs = zip(results, exact, strict=True)
         return [float((actual - wanted).norm() / wanted.norm()) for actual, wanted in pairs]
 
-    _, *of_torch = errors(_unfused)
+    _, *of_torch = errors(_in_parts(case, inputs, case.dtype))
     allowed = [torch.finfo(case.dtype).eps, *(1.1 * error for error in of_torch)]
-    for name in (OURS, OURS_WITH_LIMIT):
-        ours = errors(installed()[name](case))
+    for name, make in (
+        {OURS: linear_contenders.ours} | linear_contenders.ours_with_limits(case)
+    ).items():
+        ours = errors(_step(make(case), inputs))
         if not all(error <= most + 1e-5 for error, most in zip(ours, allowed, strict=True)):
             raise AssertionError(f"{name}: the errors {ours} exceed {allowed}, so it was not timed")
 
 
-def _bare_gemms(input: Tensor, weight: Tensor, labels: Tensor) -> Callable[[], object]:
-    """On the rows that count, and on a number of classes that cuBLAS is quick at."""
-    input, weight = input.detach()[labels >= 0], weight.detach()[: len(weight) // 8 * 8]
+def _bare_gemms(case: LinearCase, inputs: Inputs) -> Callable[[], object]:
+    """On the rows that count, and on sizes that cuBLAS is quick at."""
+    classes, hidden = case.classes // 8 * 8, case.hidden // 8 * 8
+    input = inputs.input.detach()[inputs.labels >= 0, :hidden]
+    weight = inputs.weight.detach()[:classes, :hidden].contiguous()
 
     def step() -> object:
         logits = input @ weight.T
-        return logits @ weight, logits.T @ input
+        return case.gradients > 0 and logits @ weight, case.gradients > 1 and logits.T @ input
 
     return step
 
 
 def measure(suite: Suite, case: LinearCase, names: list[str]) -> Result:
-    inputs = case.make_inputs(suite.device)
-    verify(case, *inputs)
+    inputs = make_inputs(case, suite.device)
+    verify(case, inputs)
     shape = f"{case.tokens}×{case.hidden}×{case.classes} {str(case.dtype).removeprefix('torch.')}"
     result = Result(case.name, shape, 0.0, floor="GEMMs")
-    steps = {result.floor: _bare_gemms(*inputs)}
-    for name, make in installed().items():
+    steps = {result.floor: _bare_gemms(case, inputs)}
+    wanted = {name: make for name, make in linear_contenders.installed().items() if name in names}
+    limited = linear_contenders.ours_with_limits(case)
+    for name, make in ({OURS: wanted[OURS]} | limited | wanted).items():
         with result.trying(name):
-            wanted = name in names or name == OURS_WITH_LIMIT
-            if not wanted or (name in _GPU_PEERS and suite.device != "cuda"):
+            if name in linear_contenders.GPU_PEERS and suite.device != "cuda":
                 raise Unsupported
-            step = partial(_step, make(case), *inputs)
+            step = partial(_step, make(case), inputs)
             step()
             if suite.device == "cuda":
                 result.extra_bytes[name] = timing.extra_memory(step)
             steps[name] = step
 
     if suite.device == "cuda":
-        turns = [
-            [timing.by_events_under_load(step) for step in steps.values()] for _ in range(TURNS)
-        ]
+        clock = timing.by_wall_clock if suite.clock == "host" else timing.by_events_under_load
+        turns = [[clock(step) for step in steps.values()] for _ in range(TURNS)]
         times = [statistics.median(own) for own in zip(*turns, strict=True)]
     else:
         times = timing.by_host_in_turns(list(steps.values()), TURNS)

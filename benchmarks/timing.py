@@ -45,6 +45,20 @@ def by_events_under_load(step: Step, seconds: float = 0.6) -> float:
     return by_events(step)
 
 
+def by_wall_clock(step: Step, seconds: float = 0.2) -> float:
+    """The mean time of steps run back to back, which is the host's or the GPU's, if longer."""
+    for _ in range(WARM_UP_STEPS):
+        step()
+    torch.cuda.synchronize()
+    start, steps = time.perf_counter(), 0
+    while time.perf_counter() < start + seconds:
+        for _ in range(10):
+            step()
+        torch.cuda.synchronize()
+        steps += 10
+    return 1e3 * (time.perf_counter() - start) / steps
+
+
 def by_graph(step: Step, repeats: int = 50) -> float:
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())

@@ -77,11 +77,11 @@ def either_way(request):
         yield
 
 
-@pytest.fixture(params=CUTS)
+@pytest.fixture(params=[*CUTS, "uncut"])
 def cut(request, monkeypatch):
     """Each way to walk a small linear layer's logits, 16-bit gradients in forward among them."""
     monkeypatch.setattr(prescale, "fewest_classes", lambda dtype: 0)
-    with cut_into(*CUTS[request.param]):
+    with cut_into(*CUTS[request.param]) if request.param in CUTS else contextlib.nullcontext():
         yield
 
 

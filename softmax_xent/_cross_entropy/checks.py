@@ -51,12 +51,14 @@ def check_arguments(
     from_logits: bool = True,
     return_stats: bool = False,
     inplace_backward: bool = False,
+    logits: Metadata | None = None,
 ) -> tuple[Options, Tensor | None, Tensor | None]:
     """Returns the options, and then the normalizer and the sample weight as the kernels take them.
 
-    It reads no value of `input` or `target`, so those may be stand-ins of the right shape.
+    It reads no value of `input` or `target`, so those may be stand-ins of the right shape. If
+    `logits` describes the logits, `input` only gives their device.
     """
-    of_input, of_target = metadata("input", input), metadata("target", target)
+    of_input, of_target = logits or metadata("input", input), metadata("target", target)
     if type(ignore_index) is not int:
         ignore_index = as_integer("ignore_index", ignore_index)
     if type(label_smoothing) is not float:
@@ -95,7 +97,7 @@ def check_arguments(
     if normalizer is not None:
         normalizer = check_number("normalizer", normalizer, input)
     if sample_weight is not None:
-        sample_weight = _check_sample_weight(sample_weight, input, options.dim)
+        sample_weight = _check_sample_weight(sample_weight, input, of_input, options.dim)
     return options, normalizer, sample_weight
 
 
@@ -189,14 +191,16 @@ def target_of_lone_row(target: Tensor) -> Tensor:
     return target if target.is_floating_point() else target.reshape(())
 
 
-def _check_sample_weight(sample_weight: Tensor, input: Tensor, dim: int) -> Tensor:
+def _check_sample_weight(
+    sample_weight: Tensor, input: Tensor, logits: Metadata, dim: int
+) -> Tensor:
     """Returns one weight for each row, in the accumulator dtype."""
     check_tensor("sample_weight", sample_weight, input)
     if sample_weight.is_complex():
         raise TypeError(f"sample_weight must be real, not {sample_weight.dtype}")
-    rows = row_shape(input.shape, dim)
+    rows = row_shape(logits[0], dim)
     check_broadcast("sample_weight", sample_weight.shape, rows, "the shape of the unreduced loss")
-    return sample_weight.to(accumulator(input.dtype)).expand(rows).contiguous()
+    return sample_weight.to(accumulator(logits[1])).expand(rows).contiguous()
 
 
 def _check_extras(

@@ -16,13 +16,12 @@ from softmax_xent._linear.passes import Passes, Walked
 from softmax_xent._linear.saved import Saved
 from softmax_xent._linear.sizes import ALIGNMENT
 from softmax_xent._linear.sums import Sums
-from softmax_xent._linear.tiles import Tile, Tiles, part
+from softmax_xent._linear.tiles import Tile, part
 
 
 class ExponentialPasses(Passes):
     def __init__(self, operands: Operands, settings: Settings, saved: Saved) -> None:
         super().__init__(operands, settings, saved, ())
-        self._tiles = Tiles(operands, saved.tiling, saved.kept)
         if self._options.dim != 1:
             self._options = self._options._replace(dim=1)
         self._kernel = kernels.prepare((self._tiling.kept, 0), self._options).run

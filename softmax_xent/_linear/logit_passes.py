@@ -12,9 +12,9 @@ from softmax_xent._linear import prescale
 from softmax_xent._linear.options import Operands, Settings
 from softmax_xent._linear.passes import Passes, Walked
 from softmax_xent._linear.prescale import Prescale
-from softmax_xent._linear.saved import Saved, count_labels, is_ignored, reduces_in_kernel
-from softmax_xent._linear.sums import Sums, add_column_sums
-from softmax_xent._linear.tiles import Tile, Tiles, part, take_tokens
+from softmax_xent._linear.saved import Saved, count_labels, reduces_in_kernel
+from softmax_xent._linear.sums import Sums, add_column_sums, without_nans
+from softmax_xent._linear.tiles import Tile, part, take_tokens
 from softmax_xent._runtime.rows import NONE, accumulator
 
 
@@ -26,12 +26,6 @@ class LogitPasses(Passes):
         self._wide = accumulator(settings.dtype)
         self._tile_options = self._options._replace(dim=1, reduction=NONE, loss_dtype=self._wide)
 
-    def _tiles(self, makes_any: bool = True) -> Tiles:
-        ignored = None
-        if makes_any and self._labels is not None and not self._sizes.may_skip:
-            ignored = is_ignored(self._labels, self._sizes, self._settings)
-        return Tiles(self._operands, self._tiling, self._saved.kept, ignored)
-
     def _backward_needs_forward(self) -> bool:
         return not self._tiling.has_whole_rows or self._sizes.dtype == torch.float16
 
@@ -42,12 +36,12 @@ class LogitPasses(Passes):
         if not self._tiling.has_whole_rows:
             shape = *self._row_shape, _C.SLICE_RECORD_VALUES
             saved.slice_records = operands.input.new_zeros(shape, dtype=self._wide)
-        tiles, in_kernel = self._tiles(), reduces_in_kernel(self._tiling)
+        in_kernel = reduces_in_kernel(self._tiling)
         loss = None if in_kernel else operands.input.new_empty(self._row_shape, dtype=self._wide)
 
         def visit(tile: Tile, _: bool) -> None:
             nonlocal loss
-            logits, target, own_extras = self._arguments(tile, self._fill(tile, tiles), extras)
+            logits, target, own_extras = self._arguments(tile, self._fill(tile), extras)
             call = Pass.LOSS, logits, target, operands.weight
             if loss is None:
                 options = self._options._replace(dim=1)
@@ -57,7 +51,7 @@ class LogitPasses(Passes):
             if may_keep and self._tiling.keeps_first_tile and tile.is_first:
                 saved.first_tile = [tile]
 
-        tiles.for_each(visit, in_reverse=True)
+        self._tiles.for_each(visit, in_reverse=True)
         assert loss is not None
         if (shard := self._settings.shard) and saved.slice_records is not None:
             call = self._labels, operands.weight, None, self._tile_options, extras
@@ -86,13 +80,13 @@ class LogitPasses(Passes):
             self._sizes.dtype.itemsize == 2,
         )
         losses = operands.input.new_empty(self._row_shape, dtype=self._wide)
-        tiles, sums = self._tiles(), Sums(self._tiling, operands.input)
+        sums = Sums(self._tiling, operands.input)
         scale = state[0]
         chosen: Prescale | None = None
 
         def in_one_pass(tile: Tile, _: bool) -> None:
             nonlocal chosen, scale, extras
-            matrix = self._fill(tile, tiles)
+            matrix = self._fill(tile)
             # This comes after the first GEMM is queued, so that the GPU is not idle.
             if is_narrow and chosen is None:
                 chosen = self._prescale(sums, scale, extras, prescale.Rows(self._labels))
@@ -105,7 +99,7 @@ class LogitPasses(Passes):
         # Any row of an unreduced loss may get a large upstream gradient, so each has a prescale of
         # its own, which depends on its loss.
         def in_two_passes(tile: Tile, _: bool) -> None:
-            matrix = self._fill(tile, tiles)
+            matrix = self._fill(tile)
             logits, target, own_extras = self._arguments(tile, matrix, extras)
             call, options = (logits, target, operands.weight), self._tile_options
             own = losses[tile.rows] = kernels.forward(Pass.LOSS, *call, None, options, own_extras)[
@@ -121,7 +115,7 @@ class LogitPasses(Passes):
 
         if is_narrow and not self._sizes.is_reduced:
             sums.input_scale = state.new_empty(self._row_shape)
-        tiles.for_each(in_one_pass if sums.input_scale is None else in_two_passes)
+        self._tiles.for_each(in_one_pass if sums.input_scale is None else in_two_passes)
         if chosen is not None and chosen.ratios is not None:
             losses.mul_(chosen.ratios)  # exact, as these are powers of two
         # Stored last: if a tile runs out of memory, a later backward must not find half a sum.
@@ -142,7 +136,6 @@ class LogitPasses(Passes):
         by_class = sizes.classes, sizes.positions
         grad_target = operands.target.new_empty(sizes.tokens, *by_class) if needs.target else None
         grad_weight = scale.new_zeros(by_class, dtype=self._wide) if needs.weight else None
-        tiles = self._tiles(makes_any=not (saved.first_tile and self._tiling.is_one_tile))
 
         def derive(tile: Tile, matrix: Tensor, derivative: int, output: Tensor | None) -> None:
             own_scale, all_extras = (
@@ -154,7 +147,7 @@ class LogitPasses(Passes):
             kernels.backward(Pass.GRADIENT, *call, logits if output is None else output, derivative)
 
         def visit(tile: Tile, is_filled: bool) -> None:
-            matrix = tiles.matrix(tile) if is_filled else self._fill(tile, tiles)
+            matrix = self._tiles.matrix(tile) if is_filled else self._fill(tile)
             classes = tile.layer.classes
             if grad_target is not None:
                 derive(tile, matrix, Derivative.TARGET, grad_target[tile.rows, classes])
@@ -167,7 +160,7 @@ class LogitPasses(Passes):
                 self._add(tile, matrix, sums, chosen)
 
         if needs.through_logits or needs.target or needs.weight:
-            tiles.for_each(visit, saved.first_tile)
+            self._tiles.for_each(visit, saved.first_tile)
         if grad_target is not None:
             grad_target = grad_target.view(operands.target.shape)
         if grad_weight is None or operands.weight is None:
@@ -176,9 +169,9 @@ class LogitPasses(Passes):
         of_classes = shard.gather_classes(of_classes) if shard else of_classes
         return sums, grad_target, of_classes.to(operands.weight.dtype)
 
-    def _fill(self, tile: Tile, tiles: Tiles) -> Tensor:
+    def _fill(self, tile: Tile) -> Tensor:
         """Computes the tile's logits, and returns its matrix."""
-        layer, matrix = tile.layer, tiles.matrix(tile)
+        layer, matrix = tile.layer, self._tiles.matrix(tile)
         if layer.bias is not None:
             return torch.addmm(layer.bias, tile.input, layer.weight.T, out=matrix)
         for run in self._tiling.column_runs(layer.width):
@@ -218,7 +211,8 @@ class LogitPasses(Passes):
     def _add(self, tile: Tile, grad: Tensor, sums: Sums, chosen: Prescale | None) -> None:
         if self._needs.linear_weight:
             input = chosen.weighted_input(tile.input, tile.rows) if chosen else tile.input
-            sums.add_to_weight(tile, grad, input)
+            has_ignored = self._labels is not None and not self._sizes.may_skip
+            sums.add_to_weight(tile, grad, without_nans(input) if has_ignored else input)
         if self._needs.linear_bias:
             sums.add_to_bias(tile, grad, chosen.weighted_ones(tile.rows) if chosen else None)
         if self._needs.input:

@@ -9,7 +9,7 @@ from torch import Tensor
 from softmax_xent._cross_entropy.labels import checked_labels
 from softmax_xent._cross_entropy.op import cross_entropy_op
 from softmax_xent._cross_entropy.options import SCHEMA, Options
-from softmax_xent._linear import reference
+from softmax_xent._linear import reference, small
 from softmax_xent._linear.exponential_passes import ExponentialPasses
 from softmax_xent._linear.logit_passes import LogitPasses
 from softmax_xent._linear.options import Needs, Operands, Settings, logits_like
@@ -25,9 +25,8 @@ def _traced_settings(dtype: torch.dtype, memory_limit: int | None, *options: Any
 
 
 def _passes(
-    settings: Settings, tensors: Tensors, needs: Sequence[bool], saved: Saved | None
+    settings: Settings, operands: Operands, needs: Sequence[bool], saved: Saved | None
 ) -> tuple[Passes, Saved]:
-    operands = Operands(*tensors)
     storage.check(**operands._asdict())
     saved = saved or prepare(operands, settings, Needs(*needs))
     kind = ExponentialPasses if saved.tiling.sizes.own_gemm else LogitPasses
@@ -50,7 +49,11 @@ class LinearCrossEntropy(Op[Settings]):
     def forward(
         self, options: Settings, tensors: Tensors, needs: Sequence[bool], may_keep: bool
     ) -> Forward:
-        passes, saved = _passes(options, tensors, needs, None)
+        operands = Operands(*tensors)
+        if small.serves(operands, options):
+            loss, held = small.forward(operands, options)
+            return [loss], None, [held] if may_keep else []
+        passes, saved = _passes(options, operands, needs, None)
         return passes.forward(may_keep), None, saved
 
     def backward(
@@ -58,11 +61,16 @@ class LinearCrossEntropy(Op[Settings]):
         options: Settings,
         tensors: Tensors,
         state: Any,
-        saved: Saved | None,
+        saved: Saved | list[small.Held] | None,
         needs: Sequence[bool],
         upstreams: Tensors,
     ) -> Gradients:
-        return _passes(options, tensors, needs, saved)[0].backward(*upstreams[:3])
+        operands = Operands(*tensors)
+        if isinstance(saved, list) or (saved is None and small.serves(operands, options)):
+            # Backward overwrites the logits, so a second one must make them again.
+            held = saved.pop() if saved else small.forward(operands, options)[1]
+            return small.backward(operands, options, needs, held, upstreams[0])
+        return _passes(options, operands, needs, saved)[0].backward(*upstreams[:3])
 
     def fake(self, options: Settings, tensors: Tensors) -> Sequence[Tensor]:
         logits = logits_like(tensors[0], tensors[1], options.dtype)

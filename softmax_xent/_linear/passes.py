@@ -7,7 +7,7 @@ from softmax_xent._cross_entropy.kernels import NO_EXTRAS, Extras
 from softmax_xent._linear.options import Operands, Settings
 from softmax_xent._linear.saved import Saved
 from softmax_xent._linear.sums import Sums
-from softmax_xent._linear.tiles import Tile
+from softmax_xent._linear.tiles import Tile, Tiles
 from softmax_xent._runtime import storage
 from softmax_xent._stats import BLANK_STATS
 
@@ -25,6 +25,7 @@ class Passes:
         self._operands, self._settings, self._options = operands, settings, settings.options
         self._saved, self._tiling, self._sizes = saved, saved.tiling, saved.tiling.sizes
         self._needs, self._row_shape = self._sizes.needs, (self._tiling.kept, *positions)
+        self._tiles = Tiles(operands, saved.tiling, saved.kept)
         self._labels, self._extras = None, NO_EXTRAS
         if not operands.target.is_floating_point():
             self._labels = self._of_kept(operands.target.long())

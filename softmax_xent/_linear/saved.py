@@ -65,17 +65,13 @@ def count_labels(operands: Operands, settings: Settings) -> Tensor:
     )
 
 
-def is_ignored(labels: Tensor, sizes: Sizes, settings: Settings) -> Tensor:
-    """Returns a column that marks the tokens with no label at any position."""
-    ignored = labels.long().reshape(sizes.tokens, sizes.positions) == settings.options.ignore_index
-    return ignored if sizes.positions == 1 else ignored.all(1, keepdim=True)
-
-
 def _find_kept(labels: Tensor, sizes: Sizes, settings: Settings) -> Tensor | None:
     """Waits for the labels. One copy to the host is quicker than the launches of `nonzero`."""
-    ignored = is_ignored(labels.cpu(), sizes, settings)
+    ignored = labels.cpu().long().flatten() == settings.options.ignore_index
+    if sizes.positions != 1:
+        ignored = ignored.view(sizes.tokens, sizes.positions).all(1)
     # Ranks must keep the same rows, even if their GPUs differ.
     least_share = _LEAST_SHARE_TO_SKIP if sizes.own_gemm and not sizes.ranks else 0
     if int(ignored.count_nonzero()) <= least_share * sizes.tokens:
         return None
-    return (~ignored[:, 0]).nonzero()[:, 0].to(labels.device, non_blocking=True)
+    return (~ignored).nonzero()[:, 0].to(labels.device, non_blocking=True)

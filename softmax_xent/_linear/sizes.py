@@ -76,7 +76,7 @@ class Sizes(NamedTuple):
         if is_own:
             input_fits, weight_fits = is_aligned(input), is_aligned(weight)
         else:
-            input_fits = input.is_contiguous() and soft  # or else ignored rows are zeroed in a copy
+            input_fits = input.is_contiguous() and soft  # with labels, `without_nans` makes a copy
             weight_fits = weight.is_contiguous() or (weight.dim() == 2 and weight.T.is_contiguous())
         return cls(
             tokens,

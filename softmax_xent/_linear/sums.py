@@ -31,6 +31,12 @@ def add_column_sums(out: Tensor, matrix: Tensor, weights: Tensor | None = None) 
         _multiply(out[None], weights[None], matrix, adds=True)
 
 
+def without_nans(input: Tensor) -> Tensor:
+    """Returns the input for the weight's gradient, which a NaN in an ignored row must not reach.
+    A NaN in any other row still does, through the logits' gradient."""
+    return input.nan_to_num()
+
+
 def _round_into(result: Tensor, sums: Tensor, scale: Tensor | None) -> Tensor:
     """Writes sums·scale to `result`, which may be `sums`. It may overwrite `sums` in any case."""
     if scale is None:

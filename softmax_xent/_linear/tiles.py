@@ -66,11 +66,9 @@ class Tiles:
     """Each tile overwrites the one before. Forward and backward cut the same tiles, since GEMMs
     of other shapes may round a logit the other way."""
 
-    def __init__(
-        self, operands: Operands, tiling: Tiling, kept: Tensor | None, ignored: Tensor | None = None
-    ) -> None:
-        """`kept` lists the tokens to take, or else `ignored` marks those to take as zeros."""
-        self._operands, self._tiling, self._kept, self._ignored = operands, tiling, kept, ignored
+    def __init__(self, operands: Operands, tiling: Tiling, kept: Tensor | None) -> None:
+        """`kept` lists the tokens to take, unless all are."""
+        self._operands, self._tiling, self._kept = operands, tiling, kept
         self._sizes = tiling.sizes
 
     def for_each(
@@ -124,8 +122,6 @@ class Tiles:
         whole, sizes = self._operands.input, self._sizes
         tokens = rows if self._kept is None else part(self._kept, rows)
         input = take_tokens(whole, whole.dim() - 1, tokens)
-        if self._ignored is not None:  # a NaN there would reach the weight's gradient
-            input = torch.where(part(self._ignored, rows), 0, input)
         is_dense = input.dtype is sizes.dtype and input.is_contiguous()
         if is_dense and sizes.padded_hidden == sizes.hidden and self._is_readable(input):
             return input

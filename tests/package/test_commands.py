@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import softmax_xent
-from benchmarks import cases, family, linear, measure, report, sweep
+from benchmarks import cases, family, linear, linear_contenders, measure, report, sweep
 from softmax_xent import _C, _self_check
 from softmax_xent._runtime import kernels
 
@@ -70,16 +70,26 @@ def test_benchmark_refuses_to_time_a_wrong_result():
 def test_linear_benchmark_times_only_a_right_result(monkeypatch):
     suite, case = (
         cases.SUITES["cpu-linear"],
-        cases.LinearCase("tiny", 20, 8, 50, torch.float32, 0.5),
+        cases.LinearCase("tiny", 20, 8, 50, torch.float32, 0.5, limits_mib=(256,)),
     )
     names = ["softmax_xent", "torch", "F.linear_cross_entropy"]
     result = linear.measure(suite, case, names)
-    assert result.ms.keys() == {linear.OURS_WITH_LIMIT, *names} & linear.installed().keys()
+    assert result.ms.keys() == {
+        "softmax_xent, 256 MiB",
+        *names & linear_contenders.installed().keys(),
+    }
     assert "| GEMMs |" in report.table([result])
     right = softmax_xent.linear_cross_entropy
     monkeypatch.setattr(softmax_xent, "linear_cross_entropy", partial(right, logit_scale=1.001))
     with pytest.raises(AssertionError, match="not timed"):
         linear.measure(suite, case, names)
+
+
+@pytest.mark.parametrize("suite", ["post-training", "linear-options"])
+def test_linear_benchmark_checks_every_objective_and_option(suite):
+    for case in cases.SUITES[suite].cases:
+        case = replace(case, tokens=20, hidden=8, classes=50, dtype=torch.float32)
+        linear.verify(case, linear.make_inputs(case, "cpu"))
 
 
 @pytest.mark.parametrize("index", [1, 3, 5, -2, -1])

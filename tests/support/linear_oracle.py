@@ -8,10 +8,10 @@ import torch
 from torch.nn import functional
 
 from softmax_xent import linear_cross_entropy
-from softmax_xent._linear import own_gemm, tiling
+from softmax_xent._linear import own_gemm, small, tiling
 from softmax_xent._linear import sizes as sizes_module
 
-# The most rows and classes in a tile.
+# The most rows and classes in a tile. Without a cut, a small call has no tiles at all.
 CUTS = {"whole": (None, None), "rows": (5, None), "classes": (None, 7), "both": (5, 7)}
 
 
@@ -24,13 +24,19 @@ def cut_into(rows, classes):
     with (
         mock.patch.object(tiling, "choose", choose),
         mock.patch.object(sizes_module, "WORTH_A_WAIT", 0),
+        mock.patch.object(small, "serves", return_value=False),
     ):
         yield
 
 
+@contextlib.contextmanager
 def on_own_gemm(wanted=True):
     """Forces bfloat16 calls on or off our own GEMM. The CPU then runs its steps in plain loops."""
-    return mock.patch.object(own_gemm, "runs_on", lambda device: wanted)
+    with (
+        mock.patch.object(own_gemm, "runs_on", return_value=wanted),
+        mock.patch.object(small, "serves", return_value=False),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import itertools
 
 import torch
-from linear_oracle import cut_into
+from linear_oracle import cut_into, layer
 from oracle import FLOATS, labels_for, peaked, probabilities_for
 from plans import PLANS, SOFTMAX_PLANS
 
@@ -100,8 +100,35 @@ def run_slices(dtype, positions, soft, extras):
     torch.autograd.grad(loss, weight)[0].cpu()
 
 
+def run_own_gemm(rows, hidden, classes, sides, options):
+    """Row 2 has a hopeless label, so the GEMM repeats some rows."""
+    _C.force_plan(max_clusters=2)
+    *leaves, labels = layer((rows,), hidden, classes, torch.bfloat16)
+    leaves[0].detach()[2] *= 100
+    labels[0] = classes - 1
+    input, weight, bias = leaves = [on_gpu(leaf.detach()).requires_grad_() for leaf in leaves]
+    options = options | {"linear_bias": bias, "skip_ignored": False}
+    with cut_into(*sides):
+        loss = linear_cross_entropy(input, weight, on_gpu(labels), **options)
+    loss = loss[0] + loss[1].entropy.sum() if options.get("return_stats") else loss
+    for grad in torch.autograd.grad(loss, leaves):
+        assert grad.cpu().isfinite().all()
+
+
+def run_every_epilogue():
+    weighted = {"label_smoothing": 0.1, "weight": on_gpu(torch.rand(401))}
+    stats = {"return_stats": True}
+    for options in {}, {"softcap": 30.0}, {"label_smoothing": 0.1}, weighted, stats:
+        print("gemm", *options, flush=True)
+        run_own_gemm(261, 328, 401, (None, None), options)
+    run_own_gemm(19, 5, 401, (10, None), {})
+    run_own_gemm(19, 8, 401, (None, 200), stats)
+
+
 def main():
     torch.manual_seed(0)
+    if _C.runs_gemm(torch.cuda.current_device()):
+        run_every_epilogue()
     # The lengths of the four have no common factor, so over all plans they meet in many ways.
     choices = FLOATS, [*KINDS, "labels"], [0, 1, 3], EXTRAS
     variants = zip(*map(itertools.cycle, choices), strict=False)

@@ -1,0 +1,181 @@
+"""The implementations of a linear layer with its loss, and the objectives that they compute."""
+
+import sys
+import types
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import softmax_xent
+from benchmarks.cases import LinearCase
+from benchmarks.contenders import OURS, Unsupported, compile_for_each_shape
+
+_SOFTCAP, _Z_LOSS, _CLIP, _ENTROPY_BONUS = 30.0, 1e-4, 0.2, 0.01
+_TRL_CHUNK = 32768  # as its trainers have it
+
+
+class Inputs(NamedTuple):
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    labels: Tensor
+    # For a policy objective.
+    old_log_probs: Tensor
+    advantages: Tensor
+
+
+Objective = Callable[[Inputs], Tensor]
+
+
+def _policy_loss(case: LinearCase, inputs: Inputs, log_probs: Tensor, entropy: Any) -> Tensor:
+    """PPO's clipped objective, whose upstream gradient differs from token to token."""
+    ratios, advantages = (log_probs - inputs.old_log_probs).exp(), inputs.advantages
+    gains = torch.minimum(ratios * advantages, ratios.clamp(1 - _CLIP, 1 + _CLIP) * advantages)
+    if case.objective == "policy+entropy":
+        gains = gains + _ENTROPY_BONUS * entropy
+    return -gains.mean()
+
+
+def _keywords(case: LinearCase) -> dict[str, Any]:
+    return {
+        "reduction": "mean" if case.objective == "mean" else "none",
+        "softcap": _SOFTCAP if case.option == "softcap" else None,
+        "z_loss": _Z_LOSS if case.option == "z_loss" else 0.0,
+        "return_stats": case.option == "stats" or case.objective == "policy+entropy",
+        "loss_dtype": torch.promote_types(case.dtype, torch.float32),
+    }
+
+
+def _from_our_result(case: LinearCase, inputs: Inputs, result: Any) -> Tensor:
+    loss, stats = result if isinstance(result, tuple) else (result, None)
+    if case.objective == "mean":
+        return loss  # type: ignore[no-any-return]
+    return _policy_loss(case, inputs, -loss, stats and stats.entropy)
+
+
+def ours(case: LinearCase, memory_limit: int | None = None) -> Objective:
+    keywords: dict[str, Any] = _keywords(case) | {"memory_limit": memory_limit}
+
+    def objective(inputs: Inputs) -> Tensor:
+        input, weight, bias, labels, *_ = inputs
+        result = softmax_xent.linear_cross_entropy(
+            input, weight, labels, linear_bias=bias, **keywords
+        )
+        return _from_our_result(case, inputs, result)
+
+    return objective
+
+
+def _our_loss_on_logits(case: LinearCase) -> Objective:
+    keywords = _keywords(case)
+
+    def objective(inputs: Inputs) -> Tensor:
+        result = softmax_xent.cross_entropy(functional.linear(*inputs[:3]), inputs[3], **keywords)
+        return _from_our_result(case, inputs, result)
+
+    return objective
+
+
+def in_torch(case: LinearCase) -> Objective:
+    def objective(inputs: Inputs) -> Tensor:
+        logits = functional.linear(*inputs[:3])
+        logits = logits if logits.dtype == torch.float64 else logits.float()
+        if case.option == "softcap":
+            logits = _SOFTCAP * torch.tanh(logits / _SOFTCAP)
+        if case.objective == "mean":
+            loss = functional.cross_entropy(logits, inputs.labels)
+            if case.option == "z_loss":
+                loss = loss + _Z_LOSS * logits.logsumexp(1).square().mean()
+            return loss
+        every, entropy = logits.log_softmax(1), None
+        if case.objective == "policy+entropy":
+            entropy = -(every.exp() * every).sum(1)
+        return _policy_loss(case, inputs, every.gather(1, inputs.labels[:, None])[:, 0], entropy)
+
+    return objective
+
+
+def _compiled(case: LinearCase) -> Objective:
+    return compile_for_each_shape(in_torch(case))
+
+
+def _plain(case: LinearCase, function: Callable[..., Tensor], **keywords: Any) -> Objective:
+    """For the peers that are timed only on a mean loss with no options."""
+    if case.objective != "mean" or case.option:
+        raise Unsupported
+    return lambda inputs: function(inputs.input, inputs.weight, inputs.labels, **keywords)
+
+
+def _torchs_chunked(case: LinearCase) -> Objective:
+    options = vars(torch.nn)["LinearCrossEntropyOptions"]()
+    return _plain(case, vars(functional)["linear_cross_entropy"], options=options)
+
+
+def _liger(case: LinearCase) -> Objective:
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+    return _plain(case, liger_fused_linear_cross_entropy)
+
+
+def _cce(case: LinearCase) -> Objective:
+    from cut_cross_entropy import linear_cross_entropy
+
+    return _plain(case, linear_cross_entropy, filter_eps=None)
+
+
+def _quack(case: LinearCase) -> Objective:
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+    return _plain(case, chunked_linear_cross_entropy, chunk_size=case.quack_chunk, tuned=False)
+
+
+def _trl(case: LinearCase) -> Objective:
+    if case.option or case.ignored:
+        raise Unsupported
+    if not find_spec("datasets"):
+        # TRL's kernels take one helper for sharded weights from a module that needs this package.
+        helpers = types.ModuleType("trl.trainer.utils")
+        vars(helpers)["maybe_gather_lm_head_ctx"] = lambda *_: nullcontext()
+        sys.modules.setdefault(helpers.__name__, helpers)
+    from trl.kernels import ChunkedLogProbFunction
+
+    outputs = ("entropy",) if case.objective == "policy+entropy" else ()
+
+    def objective(inputs: Inputs) -> Tensor:
+        call = *inputs[:4], 1.0, _TRL_CHUNK, None, 1.0, outputs
+        log_probs, entropy, *_ = ChunkedLogProbFunction.apply(*call)
+        if case.objective == "mean":
+            return -log_probs.mean()  # type: ignore[no-any-return]
+        return _policy_loss(case, inputs, log_probs, entropy)
+
+    return objective
+
+
+GPU_PEERS = {
+    "Liger": ("liger_kernel", _liger),
+    "CCE": ("cut_cross_entropy", _cce),
+    "quack": ("quack", _quack),
+    "TRL": ("trl", _trl),
+}
+
+
+def installed() -> dict[str, Callable[[LinearCase], Objective]]:
+    contenders: dict[str, Callable[[LinearCase], Objective]] = {
+        OURS: ours,
+        "unfused": _our_loss_on_logits,
+        "torch": in_torch,
+        "torch.compile": _compiled,
+    }
+    if hasattr(functional, "linear_cross_entropy"):
+        contenders["F.linear_cross_entropy"] = _torchs_chunked
+    return contenders | {name: make for name, (of, make) in GPU_PEERS.items() if find_spec(of)}
+
+
+def ours_with_limits(case: LinearCase) -> dict[str, Callable[[LinearCase], Objective]]:
+    return {f"{OURS}, {mib} MiB": partial(ours, memory_limit=mib << 20) for mib in case.limits_mib}

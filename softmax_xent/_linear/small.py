@@ -1,0 +1,94 @@
+"""A small layer as `F.linear` and the loss kernel, with no tiles. Such a call takes only the host's
+time, and a walk over tiles would double that."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from softmax_xent._C import Pass
+from softmax_xent._cross_entropy import kernels
+from softmax_xent._cross_entropy.kernels import NO_EXTRAS
+from softmax_xent._linear.options import Operands, Settings
+from softmax_xent._linear.sizes import ALIGNMENT
+from softmax_xent._linear.sums import without_nans
+from softmax_xent._runtime import storage
+
+# Up to this many multiply-adds, neither ignored rows nor odd sizes cost noticeable time.
+_MOST_WORK = 1 << 24
+# A GPU passes over this many logits in a few microseconds.
+_MOST_GPU_LOGITS = 1 << 21
+
+
+class Held(NamedTuple):
+    """What forward leaves for backward. The matrices are in the GEMMs' dtype."""
+
+    input: Tensor
+    linear_weight: Tensor
+    logits: Tensor
+    state: Tensor
+
+
+def serves(operands: Operands, settings: Settings) -> bool:
+    input, weight = operands.input, operands.linear_weight
+    if weight.dim() != 2 or input.dim() < 2 or weight.numel() == 0:
+        return False
+    classes, hidden = weight.shape
+    work = input.numel() * classes
+    is_small = work <= _MOST_WORK or (
+        input.is_cuda
+        and work <= _MOST_GPU_LOGITS * hidden
+        and classes % ALIGNMENT == hidden % ALIGNMENT == 0
+    )
+    return (
+        is_small
+        and classes > 1  # torch would round a single column before it adds a bias
+        and settings.dtype is not torch.float16  # which needs the prescale
+        and settings.memory_limit is None
+        and settings.shard is None
+        and operands.sample_weight is None
+        and not settings.options.return_stats
+        and not operands.target.is_floating_point()
+    )
+
+
+def forward(operands: Operands, settings: Settings) -> tuple[Tensor, Held]:
+    input, weight, bias, target, class_weight, _, normalizer = operands
+    storage.check(input=input, linear_weight=weight, linear_bias=bias)
+    dtype, shape = settings.dtype, (*input.shape[:-1], weight.shape[0])
+    input, weight = _in(dtype, input.flatten(0, -2)), _in(dtype, weight)
+    logits = input.new_empty(shape)
+    # With `out`, autocast leaves a GEMM as it is.
+    if bias is None:
+        torch.mm(input, weight.T, out=logits.flatten(0, -2))
+    else:
+        torch.addmm(_in(dtype, bias), input, weight.T, out=logits.flatten(0, -2))
+    call = logits, target, class_weight, normalizer, settings.options
+    loss, state = kernels.forward(Pass.LOSS, *call)
+    return loss, Held(input, weight, logits, state)
+
+
+def backward(
+    operands: Operands, settings: Settings, needs: Sequence[bool], held: Held, upstream: Tensor
+) -> list[Tensor | None]:
+    storage.check(input=held.input, linear_weight=held.linear_weight)
+    input, weight, logits, state = held
+    call = logits, operands.target, operands.weight, upstream, state, settings.options
+    grad = kernels.backward(Pass.GRADIENT, *call, NO_EXTRAS, logits).flatten(0, -2)
+    grads: list[Tensor | None] = [None] * len(needs)
+    if needs[0]:
+        of_input = input.new_empty(operands.input.shape)
+        torch.mm(grad, weight, out=of_input.flatten(0, -2))
+        grads[0] = _in(operands.input.dtype, of_input)
+    if needs[1]:
+        of_weight = input.new_empty(weight.shape)
+        torch.mm(grad.T, without_nans(input), out=of_weight)
+        grads[1] = _in(operands.linear_weight.dtype, of_weight)
+    if needs[2] and operands.linear_bias is not None:
+        grads[2] = _in(operands.linear_bias.dtype, grad.sum(0, dtype=grad.dtype))
+    return grads
+
+
+def _in(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
