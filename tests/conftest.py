@@ -12,7 +12,7 @@ from ranks import Ranks
 
 import softmax_xent
 from softmax_xent import _C
-from softmax_xent._linear import prescale
+from softmax_xent._linear import prescale, skipping
 from softmax_xent._runtime import guess
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -130,5 +130,6 @@ def _clean_slate(monkeypatch):
     _C.force_instruction_set()
     guess._holders.clear()
     guesses_made.clear()
+    skipping._histories.clear()
     with contextlib.suppress(IndexError):
         softmax_xent.check_labels()

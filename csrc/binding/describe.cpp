@@ -267,11 +267,38 @@ gemm::GemmProblem describe_gemm(const Settings& settings, const Call& call) {
   }
   require(call.tile.has_value(), "tile");
   require(problem.source != gemm::Source::kExact || call.entropy_upstream, "source");
+  require(loss.extras.keeps_stats || !call.entropy_upstream, "entropy_upstream");
   require(!problem.rewrites_tile() || !loss.extras.capped, "source");  // a slope hides the logit
   problem.row_scales = floats(given(call.row_scales, "row_scales"), "row_scales", loss.rows);
   problem.scaled_input = matrix(call.scaled_input, "scaled_input", loss.rows, problem.hidden, true);
   problem.scaled_ones = matrix(call.scaled_ones, "scaled_ones", loss.rows, gemm::kAlignment, true);
   return problem;
+}
+
+cuda::Rounding describe_rounding(const Tensor& sums, const Tensor& scales,
+                                 const std::optional<Tensor>& places, const Tensor& result) {
+  require(sums.dim() == 2 && !sums.is_cpu(), "sums");
+  const Describer describer(sums, 1);
+  cuda::Rounding job;
+  job.rows = sums.size(0);
+  job.columns = sums.size(1);
+  job.pitch = sums.strides()[0];
+  job.scales_each_row = scales.numel() != 1;
+  const AnyArray of_sums = describer.array(sums, "sums", false);
+  require(of_sums.dtype == DType::kFloat32 && (job.columns < 2 || sums.strides()[1] == 1), "sums");
+  job.sums = of_sums.as<float>();
+  const AnyArray of_scales =
+      describer.flat(scales, "scales", job.scales_each_row ? job.rows : 1, false);
+  require(of_scales.dtype == DType::kFloat32, "scales");
+  job.scales = of_scales.as<float>();
+  if (places) {
+    const AnyArray of_places = describer.flat(*places, "places", job.rows, false);
+    require(of_places.dtype == DType::kInt64, "places");
+    job.places = of_places.as<int64_t>();
+  }
+  job.result = describer.flat(result, "result", job.rows * job.columns, true);
+  require(job.result.dtype <= DType::kFloat32, "result");
+  return job;
 }
 
 }  // namespace xent::binding

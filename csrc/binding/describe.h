@@ -4,6 +4,7 @@
 #include "binding/call.h"
 #include "core/gemm/problem.h"
 #include "core/problem.h"
+#include "cuda/kernels/round_sums.h"
 
 namespace xent::binding {
 
@@ -12,5 +13,9 @@ Problem describe(const Settings& settings, const Call& call);
 
 // The same for a call that has a `linear_weight`.
 gemm::GemmProblem describe_gemm(const Settings& settings, const Call& call);
+
+// The values of `places` must be rows of `result`.
+cuda::Rounding describe_rounding(const Tensor& sums, const Tensor& scales,
+                                 const std::optional<Tensor>& places, const Tensor& result);
 
 }  // namespace xent::binding

@@ -44,11 +44,6 @@ py::object owned(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-Tensor tensor_of(py::handle object) {
-  const py::capsule capsule = owned(PyObject_CallOneArg(handle_getter, object.ptr()));
-  return Tensor(static_cast<AtenTensorHandle>(capsule.get_pointer()));
-}
-
 bool holds_its_values(const Tensor& tensor, py::handle object) {
   static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");  // the ABI has none
   if (tensor.numel() == 0) return true;
@@ -78,6 +73,11 @@ void read_number(std::string_view name, py::handle value, Call& call) {
 }  // namespace
 
 void set_handle_getter(py::handle handle_of) { handle_getter = handle_of.inc_ref().ptr(); }
+
+Tensor tensor_of(py::handle object) {
+  const py::capsule capsule = owned(PyObject_CallOneArg(handle_getter, object.ptr()));
+  return Tensor(static_cast<AtenTensorHandle>(capsule.get_pointer()));
+}
 
 bool read_keywords(PyObject* names, PyObject* const* values, Call& call) {
   if (handle_getter == nullptr) throw std::logic_error("_C.connect must come before _C.run");

@@ -16,6 +16,8 @@ namespace xent::binding {
 // `handle_of(tensor)` returns a capsule with a new AtenTensorHandle. It must outlive every call.
 void set_handle_getter(pybind11::handle handle_of);
 
+Tensor tensor_of(pybind11::handle object);
+
 // Takes the tuple of names, and their values, as Python's vectorcall protocol passes them.
 // Returns false if a tensor's values are not in its memory: a lazily negated view, one of
 // autograd's zero tensors, or a tensor whose storage has been freed.

@@ -79,6 +79,12 @@ PyObject* run_from_python(PyObject* /*module*/, PyObject* const* arguments, Py_s
   return PyErr_Occurred() != nullptr ? nullptr : py::none().release().ptr();
 }
 
+void round_sums_from_python(py::handle sums, py::handle scales, py::handle places,
+                            py::handle result) {
+  round_sums(tensor_of(sums), tensor_of(scales),
+             places.is_none() ? std::nullopt : std::optional(tensor_of(places)), tensor_of(result));
+}
+
 PyMethodDef vectorcall_functions[] = {
     {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run_from_python)),
      METH_FASTCALL | METH_KEYWORDS, nullptr},
@@ -194,6 +200,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("connect", &connect, py::arg("handle_of"), py::arg("run_on_copies"));
   if (PyModule_AddFunctions(module.ptr(), vectorcall_functions) != 0) throw py::error_already_set();
   module.def("state_doubles", &state_doubles, py::arg("rows"));
+  module.def("round_sums", &round_sums_from_python, py::arg("sums"), py::arg("scales"),
+             py::arg("places"), py::arg("result"));
   module.def("runs_gemm", &runs_gemm, py::arg("device"));
   module.def("gemm_scratch_floats", &gemm::scratch_floats, py::arg("rows"), py::arg("classes"),
              py::arg("smoothed"), py::arg("keeps_stats"));

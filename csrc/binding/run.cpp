@@ -44,8 +44,14 @@ void run_on_gpu(const Problem& problem, int32_t device) {
   const torch::stable::accelerator::DeviceGuard guard(device);
   last_plan.set(cuda::run(problem, device, current_stream(device), plan_overrides.get()));
 }
+
+void run_on_gpu(const cuda::Rounding& rounding, int32_t device) {
+  const torch::stable::accelerator::DeviceGuard guard(device);
+  cuda::round_sums(rounding, current_stream(device));
+}
 #else
-void run_on_gpu(const Problem& /*problem*/, int32_t /*device*/) {
+template <class AnyProblem>
+void run_on_gpu(const AnyProblem& /*problem*/, int32_t /*device*/) {
   throw std::runtime_error("softmax_xent was built without its CUDA kernels");
 }
 #endif
@@ -80,6 +86,11 @@ void run(const Settings& settings, const Call& call) {
   } else {
     run_on_device(describe(settings, call), call);
   }
+}
+
+void round_sums(const Tensor& sums, const Tensor& scales, const std::optional<Tensor>& places,
+                const Tensor& result) {
+  run_on_gpu(describe_rounding(sums, scales, places, result), sums.get_device_index());
 }
 
 }  // namespace xent::binding

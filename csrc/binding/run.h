@@ -9,4 +9,8 @@ namespace xent::binding {
 // loses its type. This needs no GIL.
 void run(const Settings& settings, const Call& call);
 
+// For tensors on a GPU (see cuda/kernels/round_sums.h).
+void round_sums(const Tensor& sums, const Tensor& scales, const std::optional<Tensor>& places,
+                const Tensor& result);
+
 }  // namespace xent::binding

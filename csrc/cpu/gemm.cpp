@@ -72,7 +72,7 @@ void multiply_tile(const GemmProblem& problem, int64_t row, int32_t class_tile) 
 
 void multiply(const GemmProblem& problem, int64_t row) {
   for (int32_t tile = 0; tile < problem.class_tiles(); ++tile) {
-    switch (problem.source == Source::kExact ? Profile::kFull : epilogue_profile(problem)) {
+    switch (epilogue_profile(problem)) {
       case Profile::kScaled: multiply_tile<Profile::kScaled>(problem, row, tile); break;
       case Profile::kCapped: multiply_tile<Profile::kCapped>(problem, row, tile); break;
       case Profile::kStats: multiply_tile<Profile::kStats>(problem, row, tile); break;

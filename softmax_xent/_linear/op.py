@@ -9,12 +9,13 @@ from torch import Tensor
 from softmax_xent._cross_entropy.labels import checked_labels
 from softmax_xent._cross_entropy.op import cross_entropy_op
 from softmax_xent._cross_entropy.options import SCHEMA, Options
-from softmax_xent._linear import reference, small
+from softmax_xent._linear import reference, skipping, small
 from softmax_xent._linear.exponential_passes import ExponentialPasses
 from softmax_xent._linear.logit_passes import LogitPasses
 from softmax_xent._linear.options import Needs, Operands, Settings, logits_like
 from softmax_xent._linear.passes import Passes
 from softmax_xent._linear.saved import Saved, prepare
+from softmax_xent._linear.sizes import Sizes
 from softmax_xent._runtime import storage
 from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
 
@@ -24,13 +25,27 @@ def _traced_settings(dtype: torch.dtype, memory_limit: int | None, *options: Any
     return Settings(dtype, memory_limit, False, Options(*options))
 
 
-def _passes(
-    settings: Settings, operands: Operands, needs: Sequence[bool], saved: Saved | None
-) -> tuple[Passes, Saved]:
-    storage.check(**operands._asdict())
-    saved = saved or prepare(operands, settings, Needs(*needs))
+def _passes(operands: Operands, settings: Settings, saved: Saved) -> Passes:
     kind = ExponentialPasses if saved.tiling.sizes.own_gemm else LogitPasses
-    return kind(operands, settings, saved), saved
+    return kind(operands, settings, saved)
+
+
+def _forward_in_tiles(
+    operands: Operands, settings: Settings, needs: Needs, may_keep: bool
+) -> Forward:
+    storage.check(**operands._asdict())
+    sizes = Sizes.of(operands, settings, needs)
+
+    def run(skips: bool) -> Forward:
+        saved = prepare(operands, settings, sizes, skips)
+        return _passes(operands, settings, saved).forward(may_keep), None, saved
+
+    if skipping.may_guess(sizes):
+        guess, results = skipping.NoSkipGuess(operands.target), run(skips=False)
+        if guess.was_right(sizes, settings.options.ignore_index):
+            return results
+        del results  # its buffers are freed before the next are allocated
+    return run(sizes.may_skip)
 
 
 class LinearCrossEntropy(Op[Settings]):
@@ -53,8 +68,7 @@ class LinearCrossEntropy(Op[Settings]):
         if small.serves(operands, options):
             loss, held = small.forward(operands, options)
             return [loss], None, [held] if may_keep else []
-        passes, saved = _passes(options, operands, needs, None)
-        return passes.forward(may_keep), None, saved
+        return _forward_in_tiles(operands, options, Needs(*needs), may_keep)
 
     def backward(
         self,
@@ -70,7 +84,11 @@ class LinearCrossEntropy(Op[Settings]):
             # Backward overwrites the logits, so a second one must make them again.
             held = saved.pop() if saved else small.forward(operands, options)[1]
             return small.backward(operands, options, needs, held, upstreams[0])
-        return _passes(options, operands, needs, saved)[0].backward(*upstreams[:3])
+        storage.check(**operands._asdict())
+        if saved is None:
+            sizes = Sizes.of(operands, options, Needs(*needs))
+            saved = prepare(operands, options, sizes, sizes.may_skip)
+        return _passes(operands, options, saved).backward(*upstreams[:3])
 
     def fake(self, options: Settings, tensors: Tensors) -> Sequence[Tensor]:
         logits = logits_like(tensors[0], tensors[1], options.dtype)

@@ -6,14 +6,11 @@ import torch
 from torch import Tensor
 
 from softmax_xent._cross_entropy import kernels
-from softmax_xent._linear import tiling
-from softmax_xent._linear.options import Needs, Operands, Settings, whole_logits_like
+from softmax_xent._linear import skipping, tiling
+from softmax_xent._linear.options import Operands, Settings, whole_logits_like
 from softmax_xent._linear.sizes import Sizes
 from softmax_xent._linear.sums import Sums
 from softmax_xent._linear.tiles import Tile
-
-# Our GEMM takes ignored rows as they lie. Gathering the others pays only from this share on.
-_LEAST_SHARE_TO_SKIP = 0.02
 
 
 @dataclass
@@ -33,19 +30,20 @@ class Saved:
     sums: Sums | None = None
 
 
-def prepare(operands: Operands, settings: Settings, needs: Needs) -> Saved:
-    sizes, limit = Sizes.of(operands, settings, needs), settings.memory_limit
+def prepare(operands: Operands, settings: Settings, sizes: Sizes, skips: bool) -> Saved:
+    """Chooses the tiles. With `skips`, it first waits for the labels."""
+    limit = settings.memory_limit
     if limit is not None:
         tiling.check_limit(sizes, limit)
         tiling.warn_if_slow(sizes, limit)
     saved = Saved(tiling.choose(sizes, sizes.tokens, limit), None, None)
-    # The labels are counted before any wait for them, while the GPU still has other work.
-    if not reduces_in_kernel(saved.tiling):
+    # Among the kept tokens, a kernel would report a bad label at the wrong position.
+    if skips or not reduces_in_kernel(saved.tiling):
         saved.state = count_labels(operands, settings)
-    if sizes.may_skip and (kept := _find_kept(operands.target, sizes, settings)) is not None:
-        saved.tiling, saved.kept = tiling.choose(sizes, len(kept), limit), kept
-        if saved.state is None:
-            saved.state = count_labels(operands, settings)
+    if skips:
+        saved.kept = skipping.find_kept(operands.target, sizes, settings.options.ignore_index)
+    if saved.kept is not None:
+        saved.tiling = tiling.choose(sizes, saved.kept.shape[0], limit)
     return saved
 
 
@@ -63,15 +61,3 @@ def count_labels(operands: Operands, settings: Settings) -> Tensor:
     return kernels.count_labels(
         logits, operands.target, operands.weight, operands.normalizer, settings.options
     )
-
-
-def _find_kept(labels: Tensor, sizes: Sizes, settings: Settings) -> Tensor | None:
-    """Waits for the labels. One copy to the host is quicker than the launches of `nonzero`."""
-    ignored = labels.cpu().long().flatten() == settings.options.ignore_index
-    if sizes.positions != 1:
-        ignored = ignored.view(sizes.tokens, sizes.positions).all(1)
-    # Ranks must keep the same rows, even if their GPUs differ.
-    least_share = _LEAST_SHARE_TO_SKIP if sizes.own_gemm and not sizes.ranks else 0
-    if int(ignored.count_nonzero()) <= least_share * sizes.tokens:
-        return None
-    return (~ignored).nonzero()[:, 0].to(labels.device, non_blocking=True)

@@ -17,8 +17,8 @@ ALIGNMENT = _C.GEMM_ALIGNMENT
 PITCH_MULTIPLE = 64
 
 # Skipping ignored rows makes the host wait for the GPU. That cannot pay below this many
-# multiply-adds, which take 30 µs over the three GEMMs.
-WORTH_A_WAIT = 1 << 32
+# multiply-adds, whose three GEMMs take about as long as the host needs for a call.
+WORTH_A_WAIT = 1 << 35
 
 
 def round_up(value: int, multiple: int) -> int:

@@ -2,10 +2,12 @@
 time, and a walk over tiles would double that."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from softmax_xent._C import Pass
 from softmax_xent._cross_entropy import kernels
@@ -20,9 +22,11 @@ _MOST_WORK = 1 << 24
 # A GPU passes over this many logits in a few microseconds.
 _MOST_GPU_LOGITS = 1 << 21
 
+_AS_IT_IS = nullcontext()
+
 
 class Held(NamedTuple):
-    """What forward leaves for backward. The matrices are in the GEMMs' dtype."""
+    """What forward leaves for backward. The operands are in the GEMMs' dtype."""
 
     input: Tensor
     linear_weight: Tensor
@@ -56,14 +60,13 @@ def serves(operands: Operands, settings: Settings) -> bool:
 def forward(operands: Operands, settings: Settings) -> tuple[Tensor, Held]:
     input, weight, bias, target, class_weight, _, normalizer = operands
     storage.check(input=input, linear_weight=weight, linear_bias=bias)
-    dtype, shape = settings.dtype, (*input.shape[:-1], weight.shape[0])
-    input, weight = _in(dtype, input.flatten(0, -2)), _in(dtype, weight)
-    logits = input.new_empty(shape)
-    # With `out`, autocast leaves a GEMM as it is.
-    if bias is None:
-        torch.mm(input, weight.T, out=logits.flatten(0, -2))
-    else:
-        torch.addmm(_in(dtype, bias), input, weight.T, out=logits.flatten(0, -2))
+    dtype = settings.dtype
+    input, weight = _in(dtype, input), _in(dtype, weight)
+    with _without_autocast(input):
+        # Unless the input is a matrix, `linear` may round before it adds the bias.
+        logits = linear(_as_matrix(input), weight, None if bias is None else _in(dtype, bias))
+    if input.dim() > 2:
+        logits = logits.view(*input.shape[:-1], weight.shape[0])
     call = logits, target, class_weight, normalizer, settings.options
     loss, state = kernels.forward(Pass.LOSS, *call)
     return loss, Held(input, weight, logits, state)
@@ -75,19 +78,27 @@ def backward(
     storage.check(input=held.input, linear_weight=held.linear_weight)
     input, weight, logits, state = held
     call = logits, operands.target, operands.weight, upstream, state, settings.options
-    grad = kernels.backward(Pass.GRADIENT, *call, NO_EXTRAS, logits).flatten(0, -2)
+    grad = _as_matrix(kernels.backward(Pass.GRADIENT, *call, NO_EXTRAS, logits))
     grads: list[Tensor | None] = [None] * len(needs)
-    if needs[0]:
-        of_input = input.new_empty(operands.input.shape)
-        torch.mm(grad, weight, out=of_input.flatten(0, -2))
-        grads[0] = _in(operands.input.dtype, of_input)
-    if needs[1]:
-        of_weight = input.new_empty(weight.shape)
-        torch.mm(grad.T, without_nans(input), out=of_weight)
-        grads[1] = _in(operands.linear_weight.dtype, of_weight)
-    if needs[2] and operands.linear_bias is not None:
-        grads[2] = _in(operands.linear_bias.dtype, grad.sum(0, dtype=grad.dtype))
+    with _without_autocast(input):
+        if needs[0]:
+            grads[0] = _in(operands.input.dtype, logits.matmul(weight))
+        if needs[1]:
+            of_weight = grad.T.mm(without_nans(_as_matrix(input)))
+            grads[1] = _in(operands.linear_weight.dtype, of_weight)
+        if needs[2] and operands.linear_bias is not None:
+            grads[2] = _in(operands.linear_bias.dtype, grad.sum(0))
     return grads
+
+
+def _without_autocast(input: Tensor) -> AbstractContextManager[object]:
+    """The dtype was chosen at the call, and autocast may have been turned on since."""
+    kind = "cuda" if input.is_cuda else "cpu"
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else _AS_IT_IS
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 2 else tensor.flatten(0, -2)
 
 
 def _in(dtype: torch.dtype, tensor: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from softmax_xent import _C
 from softmax_xent._linear.sizes import ALIGNMENT
 from softmax_xent._linear.tiles import Tile, part
 from softmax_xent._linear.tiling import Tiling
@@ -39,13 +40,19 @@ def without_nans(input: Tensor) -> Tensor:
 
 def _round_into(result: Tensor, sums: Tensor, scale: Tensor | None) -> Tensor:
     """Writes sums·scale to `result`, which may be `sums`. It may overwrite `sums` in any case."""
-    if scale is None:
-        return result if result is sums else result.copy_(sums)
-    if scale.dtype is not sums.dtype:
-        scale = scale.to(sums.dtype)
-    if sums.is_cuda or result is sums:
-        return torch.mul(sums, scale, out=result)
-    return result.copy_(sums.mul_(scale))  # on the CPU, `mul` would allocate a temporary
+    if scale is not None:
+        if _round_by_kernel(result, sums, scale, None):
+            return result
+        sums.mul_(scale.to(sums.dtype))
+    return result if result is sums else result.copy_(sums)
+
+
+def _round_by_kernel(result: Tensor, sums: Tensor, scale: Tensor, places: Tensor | None) -> bool:
+    """Like `_round_into`, to the rows `places` of the result. Returns whether a kernel serves."""
+    if not sums.is_cuda or sums.dtype is not torch.float32 or sums.dim() != 2:
+        return False
+    _C.round_sums(sums, scale.float(), places, result)
+    return True
 
 
 class Sums:
@@ -67,6 +74,8 @@ class Sums:
         self._bias: Tensor | None = None
 
     def multiply_by(self, upstream: Tensor) -> None:
+        # A kernel reads the scales, and a negated view or a zero tensor holds no values.
+        upstream = upstream.to(self._device, self._wide, copy=True)
         scales = self.input_scale, self.weight_scale, self.bias_scale
         self.input_scale, self.weight_scale, self.bias_scale = (
             upstream if scale is None else upstream * scale for scale in scales
@@ -120,6 +129,8 @@ class Sums:
             result = sums if fits else self._new(sums.shape[0], hidden, input.dtype)
             return _shaped_like(_round_into(result, sums, scale), input)
         result = input.new_zeros(self._sizes.tokens, hidden)
+        if scale is not None and _round_by_kernel(result, sums, scale, kept):
+            return _shaped_like(result, input)
         for rows in self._tiling.row_ranges:
             rounded = self._new(rows.stop - rows.start, hidden, input.dtype)
             own_scale = scale if scale is None or scale.dim() == 0 else scale[rows]

@@ -22,7 +22,8 @@ from softmax_xent._runtime.rows import accumulator
 _GPU_TILE_ROWS = 4096
 _CPU_TILE_ROWS = 1024
 # With few classes a tile takes more rows, or launches would take longer than the GEMMs.
-_SMALLEST_TILE_BYTES = 128 << 20
+_SMALLEST_GPU_TILE_BYTES = 256 << 20
+_SMALLEST_CPU_TILE_BYTES = 128 << 20
 
 # A tile's side of this length makes the traffic of its float32 sums cost as much as one GEMM.
 _BREAK_EVEN_SIDE = 512
@@ -106,6 +107,14 @@ class Tiling:
         return is_padded or sizes.weight_dtype != self.weight_sums_dtype
 
     @cached_property
+    def reused_bytes(self) -> int:
+        """The size of the weight's gradient, if that is allocated after the tile is freed."""
+        sizes = self.sizes
+        if not sizes.needs.linear_weight or self.is_sliced or not self.sums_weight_apart:
+            return 0
+        return sizes.classes * sizes.positions * sizes.hidden * sizes.weight_dtype.itemsize
+
+    @cached_property
     def widest_pitch(self) -> int:
         """Only the last tile is narrower than the first, but it may be the one that is padded."""
         sizes = self.sizes
@@ -165,11 +174,13 @@ class Tiling:
         total += (width + sizes.all_classes * sizes.positions) * per_class * wide + self.rows * 64
 
         if sizes.own_gemm:
-            total += logits * own * needs.through_logits + inputs * own * needs.linear_weight
+            total += max(logits * own * needs.through_logits - self.reused_bytes, 0)
+            total += inputs * own * needs.linear_weight
             options = sizes.is_smoothed, sizes.has_stats
             total += wide * _C.gemm_scratch_floats(self.rows, self.classes, *options)
         else:
-            total += logits * (own + sizes.target_copy_bytes + wide * needs.weight)
+            total += max(logits * own - self.reused_bytes, 0)
+            total += logits * (sizes.target_copy_bytes + wide * needs.weight)
         if sizes.copies_input or self.kept < sizes.tokens:
             total += 2 * inputs * max(own, sizes.input_dtype.itemsize)
         # See `Tiles._layer`. Only a weight of an odd width is padded, and that may be the last.
@@ -239,21 +250,20 @@ def choose(sizes: Sizes, kept: int, limit: int | None) -> Tiling:
     if limit is not None:
         if whole.workspace() <= limit:
             return whole
-        return min(_largest_within(limit, whole), key=Tiling.cost)
+        return min(_largest_within(limit, whole), key=Tiling.estimated_time)
 
     row_bytes = max(classes * sizes.positions * sizes.dtype.itemsize, 1)
     rows = _GPU_TILE_ROWS if sizes.on_gpu else _CPU_TILE_ROWS
-    rows = max(rows, _round_down(_SMALLEST_TILE_BYTES // row_bytes, _ROW_MULTIPLES))
+    least_bytes = _SMALLEST_GPU_TILE_BYTES if sizes.on_gpu else _SMALLEST_CPU_TILE_BYTES
+    rows = max(rows, _round_down(least_bytes // row_bytes, _ROW_MULTIPLES))
     usual = Tiling(sizes, kept, min(rows, tokens), classes)
     # One tile needs no float32 weight gradient, so it can have more rows in the same memory.
-    budget = usual.workspace()
-    if whole.workspace() <= budget:
+    if whole.workspace() + whole.reused_bytes <= usual.workspace() + usual.reused_bytes:
         return whole
     if not usual.keeps_first_tile:
         return usual
-    # Nor do slices with all the rows. But they fill the weight's gradient while they are in use.
-    budget -= sizes.needs.linear_weight * classes * sizes.hidden * sizes.weight_dtype.itemsize
-    slices = _widest_within(budget, whole, tokens)
+    # Nor do slices with all the rows, so backward may find more of the logits kept.
+    slices = _widest_within(usual.workspace(), whole, tokens)
     return min([usual, *slices], key=Tiling.cost)
 
 

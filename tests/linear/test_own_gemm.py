@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from softmax_xent import _C, LinearCrossEntropyLoss, check_labels, linear_cross_entropy
+from softmax_xent._linear import skipping
 
 pytestmark = pytest.mark.usefixtures("own_gemm")
 
@@ -43,7 +45,8 @@ def gradients(*arguments, **options):
 def assert_elements_are_right(input, weight, labels, linear_bias=None, frozen=False, **options):
     """Judges each row's loss and each element of the gradients, which a norm would hide.
 
-    An element may be off by three roundings of each term that it adds up.
+    Each term that an element adds up is rounded four times at most: as an exponential, through
+    the label's entry in the row's scale, in the scaled input, and in the result.
     """
     bias = torch.zeros_like(weight[:, 0]) if linear_bias is None else linear_bias
     leaves = [input, *(tensor.detach().requires_grad_(not frozen) for tensor in (weight, bias))]
@@ -60,8 +63,9 @@ def assert_elements_are_right(input, weight, labels, linear_bias=None, frozen=Fa
     sizes = terms.abs() + options.get("label_smoothing", 0) / len(weight)
     expected = terms @ weight, terms.T @ input, terms.sum(0)
     bounds = sizes @ weight.abs(), sizes.T @ input.abs(), sizes.sum(0)
-    for grad, wanted, bound in zip(grads, expected, bounds, strict=not frozen):
-        assert ((grad - wanted).abs() <= 3 * 2**-8 * bound + 1e-15).all()
+    roundings = 3, 4, 3  # only the weight's gradient has a scaled input
+    for grad, wanted, bound, count in zip(grads, expected, bounds, roundings, strict=not frozen):
+        assert ((grad - wanted).abs() <= count * 2**-8 * bound + 1e-15).all()
 
 
 def test_which_calls_take_it(own_gemm):
@@ -306,6 +310,24 @@ def test_the_bits_do_not_depend_on_what_forward_kept(name, reduction):
         assert torch.equal(total(*leaves), loss)
 
 
+@pytest.mark.usefixtures("tiles")
+def test_the_guess_that_no_row_is_skipped_changes_no_bit():
+    input, weight, _, many_ignored = layer((ROWS,), 40, CLASSES, BF16)
+    one_ignored = many_ignored.clamp(min=0).index_fill(0, torch.tensor(5), -100)
+    expected = {labels: gradients(input, weight, labels) for labels in (one_ignored, many_ignored)}
+    was_right, outcomes = skipping.NoSkipGuess.was_right, []
+
+    def note(*arguments):
+        outcomes.append(was_right(*arguments))
+        return outcomes[-1]
+
+    with mock.patch.object(skipping.NoSkipGuess, "was_right", note):
+        for labels in ([one_ignored] * 4 + [many_ignored]) * 2:
+            ours = gradients(input, weight, labels)
+            torch.testing.assert_close(ours, expected[labels], rtol=0, atol=0)
+    assert outcomes == [True, True, False], "after a wrong guess, a short run is not enough"
+
+
 def needs_gpu(device):
     if device != "cuda":
         pytest.skip("tests the kernel itself")
@@ -347,12 +369,14 @@ def test_a_graph_replays_on_hopeless_labels(own_gemm, sides):
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
-@pytest.mark.parametrize("sizes", [(256, 256, 4096), (2048, 512, 8192)], ids=str)
+@pytest.mark.parametrize("sizes", [(256, 256, 4096), (2048, 2048, 8192)], ids=str)
 def test_a_step_with_one_tile_launches_at_most_a_dozen_kernels(own_gemm, sizes, dtype):
     needs_gpu(own_gemm)
     input, weight, _, labels = layer(sizes[:1], *sizes[1:], dtype)
     labels, upstream = labels.clamp(min=0), torch.ones((), dtype=dtype)
     torch.use_deterministic_algorithms(False)  # it fills every new tensor
+    for _ in range(2):  # the first calls wait for their labels
+        linear_cross_entropy(input, weight, labels)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         torch.autograd.grad(linear_cross_entropy(input, weight, labels), (input, weight), upstream)
         torch.cuda.synchronize()

@@ -19,7 +19,7 @@ constexpr int kFragmentsPerRow = 4;
 constexpr int kFragmentSize = kTileClasses / kFragmentsPerRow;
 constexpr int kBatchSize = 8;
 
-// Returns the profile of the epilogue that stores exponentials.
+// The gradient itself is stored only beside the stats, so for that it is kStats or kFull.
 XENT_INLINE Profile epilogue_profile(const GemmProblem& problem) {
   const Profile profile = profile_of(problem.loss);
   return profile == Profile::kSmoothedWeighted ? Profile::kFull : profile;
@@ -124,10 +124,14 @@ class Fragment {
       const auto class_of = [&](int i) XENT_INLINE_LAMBDA {
         return loss_.extras.first_class + classes_[first + i];
       };
-      formula_.add(record, batch, [](auto& /*terms*/) XENT_INLINE_LAMBDA {}, class_of);
-      float values[kBatchSize];
-      formula_.scaled_terms(record.max, to_shift, batch, values);
-      store(first, values);
+      const auto store_terms = [&](const auto& terms, const auto& slopes) XENT_INLINE_LAMBDA {
+        float values[kBatchSize];
+        XENT_UNROLL
+        for (int i = 0; i < kBatchSize; ++i) values[i] = terms[i] * to_shift * slopes[i];
+        store(first, values);
+      };
+      const auto hide_nothing = [](auto& /*terms*/) XENT_INLINE_LAMBDA {};
+      formula_.add(record, batch, hide_nothing, class_of, store_terms);
     });
     return record;
   }

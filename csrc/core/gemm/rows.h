@@ -125,9 +125,11 @@ class RowGradient {
     }
     if (label_.index >= 0) entries[label_.index] = label_entry;
     if (problem_.has_entropy_upstream()) return 1;
-    // The label's entry is the largest, so the scale takes up its rounding error.
+    // The label's entry usually has a larger norm than all the others. The scale then takes up its
+    // rounding error, which so falls on them.
+    const bool dominates = 2 * Math<float>::abs(of_label) >= bound_on_other_classes();
     const float size = Math<float>::abs(widen(label_entry));
-    if (size >= FLT_MIN && size < FLT_MAX) return of_label / widen(label_entry);
+    if (dominates && size >= FLT_MIN && size < FLT_MAX) return of_label / widen(label_entry);
     return divisor == FLT_MIN ? 0 : divisor;
   }
 
@@ -170,6 +172,18 @@ class RowGradient {
     return formula_.label_output(summary_, label_element(label_, whole_.label_logit));
   }
 
+  // What turns a term into its gradient, without smoothing or the entropy.
+  XENT_INLINE float term_factor() const {
+    return summary_.mass * summary_.scale_over_sum + summary_.logsumexp_factor;
+  }
+
+  // Bounds the norm of the other classes' gradient. No term is above 1, and no cap's slope above ¼.
+  XENT_INLINE float bound_on_other_classes() const {
+    const float sum = whole_.record.rest + whole_.record.peaks;
+    const float slope = problem_.loss.extras.capped ? 0.25F : 1;
+    return Math<float>::abs(term_factor()) * slope * (sum < 1 ? sum : std::sqrt(sum));
+  }
+
   // What turns a stored exponential into a term, which is relative to the row's max.
   XENT_INLINE float to_term() const {
     return Math<float>::exp(problem_.shifts[row_] - summary_.max, formula_.rate());
@@ -178,8 +192,7 @@ class RowGradient {
   // What the gradient is divided by, to give the entries before they are rounded. It is never 0.
   XENT_INLINE float divisor() const {
     if (problem_.has_entropy_upstream()) return 1;
-    const float term_factor = summary_.mass * summary_.scale_over_sum + summary_.logsumexp_factor;
-    const float factor = term_factor * to_term();
+    const float factor = term_factor() * to_term();
     const float size = Math<float>::abs(factor);
     if (problem_.is_smoothed()) {
       // Without its exponent, the factor still lets a large exponential stay as it was rounded.

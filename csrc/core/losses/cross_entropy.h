@@ -66,6 +66,15 @@ class CrossEntropyFormula {
   template <int kCount, class HideLabel, class ClassOf>
   XENT_INLINE void add(RowRecord& record, const Element<V> (&batch)[kCount],
                        const HideLabel& hide_label, const ClassOf& class_of) const {
+    add(record, batch, hide_label, class_of, [](auto&... /*unused*/) XENT_INLINE_LAMBDA {});
+  }
+
+  // Also calls `see_terms(terms, slopes)`, with each element's own part of the transform's slope.
+  // Without smoothing or the entropy, a row's outputs are one multiple of their products.
+  template <int kCount, class HideLabel, class ClassOf, class SeeTerms>
+  XENT_INLINE void add(RowRecord& record, const Element<V> (&batch)[kCount],
+                       const HideLabel& hide_label, const ClassOf& class_of,
+                       const SeeTerms& see_terms) const {
     if (!from_logits()) {
       XENT_UNROLL
       for (const Element<V>& element : batch) {
@@ -89,6 +98,7 @@ class CrossEntropyFormula {
       record.dot += dot;
     }
     if constexpr (Loss::kMayHaveLabels) hide_label(terms);
+    see_terms(terms, shifts.slopes);
     V rest = -V{};
     XENT_UNROLL
     for (const V& term : terms) {
@@ -190,18 +200,6 @@ class CrossEntropyFormula {
                                                             : keep_ * batch[i].target + spread_;
         values[i] = add_term(V{}, slope * row.scale, surprisal);
       }
-    }
-  }
-
-  // Computes `factor` times each term under `max`, times its own part of the transform's slope.
-  // Without smoothing or the entropy, a row's outputs are one multiple of these.
-  template <int kCount>
-  XENT_INLINE void scaled_terms(V max, V factor, const Element<V> (&batch)[kCount],
-                                V (&values)[kCount]) const {
-    const auto shifts = shifted(batch, max);
-    XENT_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      values[i] = term_of(shifts.values[i]) * factor * shifts.slopes[i];
     }
   }
 

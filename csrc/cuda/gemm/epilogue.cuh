@@ -22,18 +22,29 @@ class Epilogue {
 
   // `first_row` is that of the block's tile.
   __device__ __forceinline__ void run(Accumulators& sums, int first_row, int class_tile) const {
-    XENT_UNROLL
-    for (int half = 0; half < Accumulators::kHalves; ++half) {
+    // `held` is the half of the accumulators that holds the logits by now.
+    const auto take_half = [&](int half, int held) {
       const int warp_row = first_row + half * kWgmmaRows + warp_ * kStoreRows;
       if (lane() == 0) wait_for_tma_reads();
       XENT_UNROLL
-      for (int i = 0; i < Accumulators::kRowsPerHalf; ++i) {
+      for (int i = 0; i < 2; ++i) {
         compute_row(
             warp_row + 8 * i + lane() / gemm::kFragmentsPerRow, class_tile,
-            [&](int position) { return sums.at(half, i, position); },
+            [&](int position) { return sums.at(2 * held + i, position); },
             [&](int first, const Pack<BFloat16>& pack) { stage(8 * i, first, pack); });
       }
       if (stores()) store_boxes(warp_row, class_tile);
+    };
+    if constexpr (Fragment::Loss::kHasRunTimeOptions) {
+      // Two copies of this code would not fit the instruction cache.
+      XENT_NO_UNROLL
+      for (int half = 0; half < Accumulators::kHalves; ++half) {
+        take_half(half, 0);
+        sums.drop_first_half();
+      }
+    } else {
+      XENT_UNROLL
+      for (int half = 0; half < Accumulators::kHalves; ++half) take_half(half, half);
     }
   }
 
@@ -69,7 +80,8 @@ class Epilogue {
 
     // Each branch starts with __syncwarp, so that the boxes are free and stmatrix has every lane.
     if constexpr (kStoresGradient) {
-      const gemm::RowGradient gradient(problem(), formula, valid_row, label);
+      const gemm::FullFormula full_formula(problem().loss);
+      const gemm::RowGradient gradient(problem(), full_formula, valid_row, label);
       __syncwarp();
       fragment.differentiate(gradient.summary(), round);
     } else {

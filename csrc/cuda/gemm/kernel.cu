@@ -86,7 +86,10 @@ const void* instance() {
 }  // namespace
 
 const void* gemm_kernel(const GemmPlan& plan) {
-  if (plan.stores_gradient) return instance<Profile::kFull, true>();
+  if (plan.stores_gradient) {
+    return plan.profile == Profile::kStats ? instance<Profile::kStats, true>()
+                                           : instance<Profile::kFull, true>();
+  }
   switch (plan.profile) {
     case Profile::kScaled: return instance<Profile::kScaled>();
     case Profile::kCapped: return instance<Profile::kCapped>();

@@ -13,12 +13,18 @@ namespace xent::cuda {
 // of two rows that lie 8 apart.
 struct Accumulators {
   static constexpr int kHalves = kGemmRows / kWgmmaRows;
-  static constexpr int kRowsPerHalf = 2;
+  static constexpr int kRows = 2 * kHalves;
 
-  float halves[kHalves][kRowsPerHalf * gemm::kFragmentSize];
+  float halves[kHalves][2 * gemm::kFragmentSize];
 
-  __device__ __forceinline__ float& at(int half, int row, int position) {
-    return halves[half][position / 2 * 4 + row * 2 + position % 2];
+  __device__ __forceinline__ float& at(int row, int position) {
+    return halves[row / 2][position / 2 * 4 + row % 2 * 2 + position % 2];
+  }
+
+  // For a loop that is not unrolled, and so cannot index registers.
+  __device__ __forceinline__ void drop_first_half() {
+    XENT_UNROLL
+    for (int i = 0; i < 2 * gemm::kFragmentSize; ++i) halves[0][i] = halves[1][i];
   }
 
   __device__ __forceinline__ void pin() {
@@ -34,7 +40,7 @@ struct Accumulators {
     for (int i = 0; i < gemm::kFragmentSize; ++i) {
       const float bias = i < count ? widen(problem.bias[classes[i]]) : 0;
       XENT_UNROLL
-      for (int row = 0; row < kHalves * kRowsPerHalf; ++row) at(row / 2, row % 2, i) = bias;
+      for (int row = 0; row < kRows; ++row) at(row, i) = bias;
     }
     pin();
   }

@@ -17,7 +17,6 @@ constexpr int64_t kLargestGroup = 8;
 constexpr int64_t kMostTiles = int64_t{1} << 30;
 
 const char* name_of_epilogue(const GemmPlan& plan) {
-  if (plan.stores_gradient) return "gradient";
   switch (plan.profile) {
     case Profile::kScaled: return "plain";
     case Profile::kCapped: return "capped";
@@ -38,7 +37,7 @@ GemmPlan make_gemm_plan(const gemm::GemmProblem& problem, int multiprocessors,
 
   GemmPlan plan;
   plan.stores_gradient = problem.source == gemm::Source::kExact;
-  plan.profile = plan.stores_gradient ? Profile::kFull : gemm::epilogue_profile(problem);
+  plan.profile = gemm::epilogue_profile(problem);
   plan.clusters = static_cast<int>(std::min<int64_t>(tiles, most));
   plan.group =
       static_cast<int>(std::clamp<int64_t>(kGroupBytes / row_tile_bytes, 1, kLargestGroup));
@@ -49,7 +48,7 @@ std::string to_string(const GemmPlan& plan) {
   return "gemm tile=" + std::to_string(kGemmRows) + "x" + std::to_string(kGemmClasses) +
          " stages=" + std::to_string(kGemmStages) + " cluster=" + std::to_string(kGemmCluster) +
          " clusters=" + std::to_string(plan.clusters) + " group=" + std::to_string(plan.group) +
-         " epilogue=" + name_of_epilogue(plan);
+         " epilogue=" + name_of_epilogue(plan) + (plan.stores_gradient ? " gradient" : "");
 }
 
 }  // namespace xent::cuda
