@@ -33,6 +33,7 @@ function(add_xent_test name source)
 endfunction()
 add_xent_test(cpu_test cpu_test.cpp)
 add_xent_test(plan_test plan_test.cpp)
+add_xent_test(gemm_test gemm_test.cpp)
 
 if(XENT_CUDA)
   include(CheckLanguage)

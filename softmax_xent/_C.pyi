@@ -3,6 +3,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 CUDA_BUILD: str | None
+HAS_GEMM: bool
 MAX_CLASSES: int
 MAX_STRIDED_RANK: int
 SLICE_RECORD_VALUES: int

@@ -14,6 +14,7 @@ import softmax_xent
 from softmax_xent import _C
 from softmax_xent._cross_entropy import reference
 from softmax_xent._cross_entropy.options import Options
+from softmax_xent._linear import own_gemm
 from softmax_xent._runtime.rows import MEAN
 
 # Long rows, short rows and an inner class axis, which each take another kernel.
@@ -48,6 +49,21 @@ def _agrees(logits: Tensor, target: Tensor) -> bool:
     return bool(loss_is_right and ((grad - exact_grad).abs() <= allowed).all())
 
 
+def _linear_form_agrees(device: str) -> bool:
+    """In bfloat16, and large enough to take our own GEMM where there is one."""
+    shapes = (300, 72), (8200, 72)
+    leaves = [torch.randn(shape, device=device).div(2).bfloat16() for shape in shapes]
+    wide = [leaf.double().requires_grad_() for leaf in leaves]
+    logits = torch.nn.functional.linear(*wide)
+    labels = _labels_for(logits)
+    exact = torch.nn.functional.cross_entropy(logits, labels)
+    input, weight = (leaf.requires_grad_() for leaf in leaves)
+    loss = softmax_xent.linear_cross_entropy(input, weight, labels)
+    ours = loss.detach(), *torch.autograd.grad(loss, leaves)
+    pairs = zip(ours, (exact.detach(), *torch.autograd.grad(exact, wide)), strict=True)
+    return all((own - right).norm() <= 2**-7 * right.norm() for own, right in pairs)
+
+
 def _find_mismatches(device: str) -> list[str]:
     mismatches = []
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
@@ -57,6 +73,8 @@ def _find_mismatches(device: str) -> list[str]:
             for kind, target in targets.items():
                 if not _agrees(logits, target):
                     mismatches.append(f"{shape} {dtype} with {kind}")
+    if not _linear_form_agrees(device):
+        mismatches.append("the linear form")
     return mismatches
 
 
@@ -84,6 +102,10 @@ def _check_device(device: str) -> bool:
         print(f"  FAILED: differs from the reference on {'; '.join(mismatches)}")
         return False
     print("  loss and gradient agree with the reference")
+    if own_gemm.runs_on(torch.device(device)):
+        print(f"  the linear form takes our own GEMM in bfloat16: {_C.last_gemm_plan()}")
+    else:
+        print("  the linear form takes torch's GEMM")
     rows, dtype = (128, torch.float32) if device == "cpu" else (4096, torch.bfloat16)
     logits = (3 * torch.randn(rows, 32000, dtype=dtype, device=device)).requires_grad_()
     ours = _milliseconds(softmax_xent.cross_entropy, logits)
@@ -97,6 +119,7 @@ def main() -> int:
     versions = f"torch {torch.__version__}, Python {platform.python_version()}"
     print(f"softmax_xent {softmax_xent.__version__}, {versions}")
     print(f"GPU kernels: {_C.CUDA_BUILD or 'not built'}")
+    print(f"GEMM for sm_90a: {'built' if _C.HAS_GEMM else 'not built'}")
     print(f"CPU instruction sets: {', '.join(_C.instruction_sets())}")
     torch.manual_seed(0)
     devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]

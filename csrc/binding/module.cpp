@@ -174,8 +174,10 @@ std::optional<std::string> cuda_build() { return std::nullopt; }
 #endif
 
 #ifdef XENT_WITH_GEMM
+constexpr bool kHasGemm = true;
 using cuda::runs_gemm;
 #else
+constexpr bool kHasGemm = false;
 bool runs_gemm(int /*device*/) { return false; }
 #endif
 
@@ -183,6 +185,7 @@ bool runs_gemm(int /*device*/) { return false; }
 
 PYBIND11_MODULE(_C, module) {
   module.attr("CUDA_BUILD") = cuda_build();
+  module.attr("HAS_GEMM") = kHasGemm;
   module.attr("MAX_CLASSES") = kMaxClasses;
   module.attr("MAX_STRIDED_RANK") = RowLayout::kMaxRank + 1;
   module.attr("SLICE_RECORD_VALUES") = kSliceRecordValues;

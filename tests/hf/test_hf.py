@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from linear_oracle import noting_own_gemm
 from meter import Meter
 from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional
@@ -51,6 +52,16 @@ def test_loss_and_all_gradients(where, name, skip_logits, made_logits):
     assert (output.logits is None) == skip_logits
     assert len(made_logits) == 2 - skip_logits
     assert_trains_alike(ours, theirs, batch(where) | {"num_items_in_batch": torch.tensor(40)})
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "bert"])
+def test_a_patched_model_takes_our_own_gemm(own_gemm, name):
+    ours, theirs = pair(name, own_gemm)
+    with noting_own_gemm() as answers:
+        with torch.autocast(own_gemm, torch.bfloat16):
+            assert_trains_alike(ours, theirs, batch(own_gemm), 0.05)
+        assert_trains_alike(ours.bfloat16(), theirs.bfloat16(), batch(own_gemm), 0.05)
+    assert answers == [True, True]
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "bert"])

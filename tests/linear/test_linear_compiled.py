@@ -6,13 +6,14 @@ from unittest import mock
 import pytest
 import torch
 from compiling import USES_OF_STATS, assert_same_when_compiled, compiled, compiled_once
-from linear_oracle import fused, layer
+from linear_oracle import fused, layer, on_own_gemm
 from oracle import (
     CONSTANTS,
 )
 from torch._dynamo.utils import counters
 
 from softmax_xent import (
+    _C,
     LinearCrossEntropyLoss,
     linear_cross_entropy,
 )
@@ -33,6 +34,23 @@ def test_every_option(on, use):
 
     leaves = [t.requires_grad_() for t in (*leaves, on(torch.rand(6)))]
     assert_same_when_compiled(step, leaves, "aot_eager")
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_our_own_gemm_gives_eager_bits(on, reduction):
+    *leaves, labels = (on(t.detach()) for t in layer((12,), 8, 15, torch.bfloat16))
+    leaves = [leaf.requires_grad_() for leaf in leaves]
+    if labels.is_cuda and not _C.runs_gemm(0):
+        pytest.skip("needs an sm_90 GPU, and a build for it")
+
+    def step(input, weight, bias):
+        options = {"linear_bias": bias, "reduction": reduction, "skip_ignored": False}
+        return linear_cross_entropy(input, weight, labels, **options)
+
+    with on_own_gemm():
+        losses = step(*leaves), compiled(step, "aot_eager")(*leaves)
+        grads = [torch.autograd.grad(loss.sum(), leaves) for loss in losses]
+    torch.testing.assert_close(*zip(losses, grads, strict=True), rtol=0, atol=0)
 
 
 def test_one_graph_serves_every_shape_with_eager_bits(on):
@@ -80,14 +98,18 @@ def test_a_second_backward_and_a_second_derivative_after_export(on):
 
 
 @pytest.mark.cuda
-def test_reduce_overhead():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_reduce_overhead(dtype):
     torch.compiler.reset()
     counters.clear()
     function = compiled(linear_cross_entropy, "inductor", mode="reduce-overhead")
     for _ in range(4):
         with torch.device("cuda"):
-            *leaves, _, labels = layer((12,), 8, 15)
-        losses = function(*leaves, labels), linear_cross_entropy(*leaves, labels)
+            *leaves, _, labels = layer((12,), 8, 15, dtype)
+        losses = (
+            function(*leaves, labels),
+            linear_cross_entropy(*leaves, labels, skip_ignored=False),
+        )
         grads = [torch.autograd.grad(loss, leaves) for loss in losses]
         torch.testing.assert_close(*zip(losses, grads, strict=True))
     assert not counters["inductor"]["cudagraph_skips"]

@@ -7,8 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import softmax_xent
+from softmax_xent import _C
+from softmax_xent._linear import own_gemm
 
 SET_UP_BESIDE_AN_OLD_CUDA = """
 import runpy, torch
@@ -32,6 +35,16 @@ def test_toolkit_need_not_match_torch():
     )
     assert result.returncode == 0, result.stderr
     assert "csrc/cuda/host/run.cu" in result.stdout
+
+
+def test_a_hopper_gpu_warns_of_a_build_without_the_gemm(monkeypatch):
+    monkeypatch.setattr(_C, "runs_gemm", lambda index: False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9 - device.index, 0))
+    with pytest.warns(
+        UserWarning, match="built without its GEMM.*TORCH_CUDA_ARCH_LIST=9.0"
+    ) as seen:
+        answers = [own_gemm.runs_on.__wrapped__(torch.device("cuda", index)) for index in (0, 1)]
+    assert (answers, len(seen)) == ([False, False], 1)
 
 
 def test_an_unbuilt_clone_says_what_is_missing(tmp_path):

@@ -41,6 +41,9 @@ def test_self_check_passes():
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("agree with the reference") == 1 + torch.cuda.device_count()
     assert _C.instruction_sets()[-1] in result.stdout
+    assert "the linear form takes torch's GEMM" in result.stdout
+    own = sum(map(_C.runs_gemm, range(torch.cuda.device_count())))
+    assert result.stdout.count("takes our own GEMM in bfloat16: gemm tile=") == own
 
 
 @pytest.mark.usefixtures("wrong_gradient")

@@ -37,6 +37,8 @@ class Fresh:
         report = run(self.python, "-m", "softmax_xent", cwd=self.folder, env=os.environ | hidden)
         assert "agree with the reference" in report
         assert ("GPU kernels: CUDA" if with_cuda else "GPU kernels: not built") in report
+        if os.environ.get("TORCH_CUDA_ARCH_LIST") == "9.0":
+            assert f"GEMM for sm_90a: {'built' if with_cuda else 'not built'}" in report
 
 
 def builds_cuda():

@@ -16,6 +16,8 @@ from linear_oracle import (
     fused,
     in_float64,
     layer,
+    noting_own_gemm,
+    on_own_gemm,
     results_and_gradients,
     unfused,
 )
@@ -40,7 +42,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn import functional
 
 import softmax_xent
-from softmax_xent import distributed
+from softmax_xent import _C, distributed
 
 COLLECTIVES = ["all_gather", "all_reduce"]
 
@@ -162,9 +164,14 @@ def hard_rows(device):
 
 
 def linear_form(device, layout):
-    for sides, dtype in itertools.product(CUTS.values(), FLOATS):
+    kinds = [(dtype, False) for dtype in FLOATS]
+    if device == "cpu" or _C.runs_gemm(0):
+        kinds.append((torch.bfloat16, True))
+    for sides, (dtype, own_gemm) in itertools.product(CUTS.values(), kinds):
         with torch.device(device):
             input, weight, bias, labels = layer((4, 16), 24, 45, dtype)
+            if own_gemm and sides[0]:  # far from any guess at a row's max, and from other ranks'
+                bias.detach()[:23] -= 120
             class_weight, soft = torch.rand(45) + 0.5, 3 * torch.rand(4, 16, 45)
             extras = {
                 "sample_weight": torch.rand(16).requires_grad_(),
@@ -179,6 +186,8 @@ def linear_form(device, layout):
                 labels,
                 {"weight": class_weight, "label_smoothing": 0.1, "reduction": "none", **extras},
             ),
+            (labels, {"weight": class_weight, "reduction": "none", **extras}),
+            (labels, {"label_smoothing": 0.1, "return_stats": True}),
             (soft, {"weight": class_weight.clone().requires_grad_()}),
         ]:
             whole = (input, weight, target), {"linear_bias": bias, **options}
@@ -195,7 +204,7 @@ def linear_form(device, layout):
             }
             options["loss_dtype"] = torch.promote_types(dtype, torch.float32)
             own = input, own_weight, target[..., classes] if target is soft else target
-            with cut_into(*sides):
+            with cut_into(*sides), on_own_gemm(own_gemm), noting_own_gemm() as was_own:
                 ours = list(results_and_gradients(fused, own, options, upstreams))
             assert_same_on_all_ranks(ours[len(upstreams)])
             for place in len(upstreams) + 1, len(upstreams) + 2:
@@ -206,6 +215,8 @@ def linear_form(device, layout):
             for our, their, wanted in zip(ours, theirs, expected, strict=True):
                 allowed = 1e-12 if our.dtype == torch.float64 else 1e-5
                 allowed += 1.1 * error(their, wanted) * (dtype.itemsize == 2)
+                if any(was_own):
+                    allowed = max(allowed, 3e-3) if our.dtype == dtype else 1e-5
                 assert error(our, wanted) <= allowed, (sides, dtype, our.shape, allowed)
 
 
