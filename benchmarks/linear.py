@@ -15,7 +15,7 @@ from benchmarks.linear_contenders import Inputs, Objective
 from benchmarks.measure import Result
 
 # A GPU's clock sinks as it heats up, so the implementations take turns.
-TURNS = 3
+TURNS = 2
 # The check takes this many tokens at a time, since all the float64 logits may not fit.
 CHECKED_ROWS = 2048
 

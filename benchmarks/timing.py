@@ -34,15 +34,22 @@ def by_events(step: Step, repeats: int = 20) -> float:
     return float(statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])))
 
 
-def by_events_under_load(step: Step, seconds: float = 0.6) -> float:
+def by_events_under_load(step: Step, seconds: float = 0.5) -> float:
     """GEMMs reach a GPU's power limit. Its clock then follows the last half second's work, so a
-    step would seem quicker after a frugal one."""
-    deadline = time.perf_counter() + seconds
+    step would seem quicker after a frugal one, or after a pause."""
+    deadline, steps = time.perf_counter() + seconds, 0
     while time.perf_counter() < deadline:
         step()
         step()
         torch.cuda.synchronize()
-    return by_events(step)
+        steps += 2
+    repeats = max(3, int(steps * SECONDS_OF_EVENTS / seconds))
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for event in events:
+        step()
+        event.record()
+    torch.cuda.synchronize()
+    return float(statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])))
 
 
 def by_wall_clock(step: Step, seconds: float = 0.2) -> float:

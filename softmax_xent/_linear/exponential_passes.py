@@ -52,7 +52,7 @@ class ExponentialPasses(Passes):
             if sums is not None:
                 self._add(tile, sums, Source.KEPT, None, extras)
             elif stores:
-                saved.first_tile = [tile]
+                saved.first_tile = [tile.kept()]
 
         self._tiles.for_each(visit, in_reverse=sums is None, has_memory=keeps or sums is not None)
         # The logits are never rounded, so the records are joined as those of float32 logits.

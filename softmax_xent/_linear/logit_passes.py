@@ -49,7 +49,7 @@ class LogitPasses(Passes):
             else:
                 loss[tile.rows] = kernels.forward(*call, None, self._tile_options, own_extras)[0]
             if may_keep and self._tiling.keeps_first_tile and tile.is_first:
-                saved.first_tile = [tile]
+                saved.first_tile = [tile.kept()]
 
         self._tiles.for_each(visit, in_reverse=True)
         assert loss is not None

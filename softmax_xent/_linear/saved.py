@@ -10,7 +10,7 @@ from softmax_xent._linear import skipping, tiling
 from softmax_xent._linear.options import Operands, Settings, whole_logits_like
 from softmax_xent._linear.sizes import Sizes
 from softmax_xent._linear.sums import Sums
-from softmax_xent._linear.tiles import Tile
+from softmax_xent._linear.tiles import KeptTile
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Saved:
     losses: Tensor | None = None
     entropy: Tensor | None = None
     # Backward consumes these two. Without them it repeats forward's steps, to the same bits.
-    first_tile: list[Tile] = field(default_factory=list)
+    first_tile: list[KeptTile] = field(default_factory=list)
     sums: Sums | None = None
 
 

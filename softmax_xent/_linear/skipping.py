@@ -70,7 +70,7 @@ class NoSkipGuess:
     """Starts to copy the labels to the host."""
 
     def __init__(self, labels: Tensor) -> None:
-        self._labels, self._copied = labels.to("cpu", non_blocking=True), None
+        self._labels, self._copied = labels.contiguous().to("cpu", non_blocking=True), None
         if labels.is_cuda:
             self._copied = torch.cuda.current_stream(labels.device).record_event()
 

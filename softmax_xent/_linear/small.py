@@ -26,12 +26,11 @@ _AS_IT_IS = nullcontext()
 
 
 class Held(NamedTuple):
-    """What forward leaves for backward. The operands are in the GEMMs' dtype."""
+    """What forward leaves for backward. Like a `KeptTile`, it must hold no operand."""
 
-    input: Tensor
-    linear_weight: Tensor
     logits: Tensor
     state: Tensor
+    weight_copy: Tensor | None  # in the GEMMs' dtype
 
 
 def serves(operands: Operands, settings: Settings) -> bool:
@@ -69,22 +68,24 @@ def forward(operands: Operands, settings: Settings) -> tuple[Tensor, Held]:
         logits = logits.view(*input.shape[:-1], weight.shape[0])
     call = logits, target, class_weight, normalizer, settings.options
     loss, state = kernels.forward(Pass.LOSS, *call)
-    return loss, Held(input, weight, logits, state)
+    return loss, Held(logits, state, None if weight is operands.linear_weight else weight)
 
 
 def backward(
     operands: Operands, settings: Settings, needs: Sequence[bool], held: Held, upstream: Tensor
 ) -> list[Tensor | None]:
-    storage.check(input=held.input, linear_weight=held.linear_weight)
-    input, weight, logits, state = held
+    (logits, state, weight_copy), input = held, operands.input
+    weight = operands.linear_weight if weight_copy is None else weight_copy
+    storage.check(input=input, linear_weight=weight)
     call = logits, operands.target, operands.weight, upstream, state, settings.options
     grad = _as_matrix(kernels.backward(Pass.GRADIENT, *call, NO_EXTRAS, logits))
     grads: list[Tensor | None] = [None] * len(needs)
     with _without_autocast(input):
         if needs[0]:
-            grads[0] = _in(operands.input.dtype, logits.matmul(weight))
+            of_input = _in(input.dtype, grad.mm(weight))
+            grads[0] = of_input if input.dim() == 2 else of_input.view(input.shape)
         if needs[1]:
-            of_weight = grad.T.mm(without_nans(_as_matrix(input)))
+            of_weight = grad.T.mm(without_nans(_as_matrix(_in(grad.dtype, input))))
             grads[1] = _in(operands.linear_weight.dtype, of_weight)
         if needs[2] and operands.linear_bias is not None:
             grads[2] = _in(operands.linear_bias.dtype, grad.sum(0))

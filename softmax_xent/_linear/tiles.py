@@ -19,11 +19,20 @@ class Layer(NamedTuple):
     columns: slice  # one for each position of each class
     weight: Tensor  # with a row for each column
     bias: Tensor | None
+    is_copy: bool  # whether the weight is our own
 
     @property
     def width(self) -> int:
         width: int = self.columns.stop - self.columns.start
         return width
+
+
+class KeptTile(NamedTuple):
+    """What forward keeps of a tile. It must hold no operand: a compiler may reuse an operand's
+    memory after forward, and compute it again for backward."""
+
+    memory: Tensor | None
+    weight_copy: Tensor | None
 
 
 class Tile(NamedTuple):
@@ -35,6 +44,9 @@ class Tile(NamedTuple):
     @property
     def is_first(self) -> bool:
         return self.rows.start == 0 and self.layer.classes.start == 0  # type: ignore[no-any-return]
+
+    def kept(self) -> KeptTile:
+        return KeptTile(self.memory, self.layer.weight if self.layer.is_copy else None)
 
 
 def part(tensor: Tensor, span: slice, dim: int = 0) -> Tensor:
@@ -74,25 +86,23 @@ class Tiles:
     def for_each(
         self,
         visit: Callable[[Tile, bool], object],
-        first: list[Tile] | None = None,
+        first: list[KeptTile] | None = None,
         in_reverse: bool = False,
         has_memory: bool = True,
     ) -> None:
         """Calls `visit(tile, is_filled)`. If `first` holds the first tile, that one is filled
         already. It is taken out of the list, so that it can be freed."""
-        tiling, step = self._tiling, -1 if in_reverse else 1
-        layer, memory = (first[0].layer, first[0].memory) if first else (None, None)
+        tiling, step, is_filled = self._tiling, -1 if in_reverse else 1, bool(first)
+        memory, weight_copy = first.pop() if first else (None, None)
         if has_memory and memory is None:
             shape = tiling.rows, tiling.widest_pitch
             memory = self._operands.input.new_empty(shape, dtype=self._sizes.dtype)
         for classes in tiling.class_ranges[::step]:
-            layer = layer or self._layer(classes)
+            layer, weight_copy = self._layer(classes, weight_copy), None
             for rows in tiling.row_ranges[::step]:
-                if first:
-                    visit(first.pop(), True)
-                else:
-                    visit(Tile(rows, self._input(rows), layer, memory), False)
-            layer = None  # freed before the next is allocated
+                visit(Tile(rows, self._input(rows), layer, memory), is_filled)
+                is_filled = False
+            del layer  # freed before the next is allocated
 
     def matrix(self, tile: Tile) -> Tensor:
         """Returns the tile's memory, with a row for each token and its pitch as the width."""
@@ -102,7 +112,7 @@ class Tiles:
             return tile.memory
         return tile.memory.view(-1)[: shape[0] * shape[1]].view(shape)
 
-    def _layer(self, classes: slice) -> Layer:
+    def _layer(self, classes: slice, weight_copy: Tensor | None) -> Layer:
         sizes, bias = self._sizes, self._operands.linear_bias
         weight = part(self._operands.linear_weight, classes)
         columns = slice(classes.start * sizes.positions, classes.stop * sizes.positions)
@@ -114,9 +124,10 @@ class Tiles:
             bias = part(bias, classes).flatten().to(sizes.dtype).contiguous()
             if padded > width and not sizes.own_gemm:
                 bias = functional.pad(bias, (0, padded - width))
-        if padded > width or sizes.copies_weight or not self._is_readable(weight):
-            weight = self._padded(weight, padded)
-        return Layer(classes, columns, weight.flatten(0, -2), bias)
+        if padded == width and not sizes.copies_weight and self._is_readable(weight):
+            return Layer(classes, columns, weight.flatten(0, -2), bias, is_copy=False)
+        weight = self._padded(weight, padded) if weight_copy is None else weight_copy
+        return Layer(classes, columns, weight, bias, is_copy=True)
 
     def _input(self, rows: slice) -> Tensor:
         whole, sizes = self._operands.input, self._sizes

@@ -203,7 +203,9 @@ TRAINING = {
 @needs_peft
 @pytest.mark.parametrize("way", TRAINING)
 @mock.patch.dict(os.environ)  # where Trainer leaves its choices
-def test_through_the_trainer(where, way, tmp_path):
+def test_through_the_trainer(where, way, tmp_path, monkeypatch):
+    # On a GPU, Trainer turns TF32 on for the whole process when it compiles.
+    monkeypatch.setattr(torch.backends, "fp32_precision", torch.backends.fp32_precision)
     batches = [batch() for _ in range(4)]
     data = [
         {name: rows[row] for name, rows in inputs.items()} for inputs in batches for row in range(3)

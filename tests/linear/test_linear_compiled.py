@@ -1,6 +1,8 @@
 """linear_cross_entropy under torch.compile and torch.export."""
 
+import inspect
 import io
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -17,6 +19,8 @@ from softmax_xent import (
     LinearCrossEntropyLoss,
     linear_cross_entropy,
 )
+from softmax_xent._linear.checks import check_arguments
+from softmax_xent._linear.op import linear_op
 from softmax_xent._linear.tiles import Tiles
 
 pytestmark = pytest.mark.usefixtures("cut")
@@ -79,6 +83,34 @@ def test_it_walks_the_tiles_no_more_often_than_eager(on):
             torch.autograd.grad(run(*leaves), leaves)
         walks.append(spy.call_count)
     assert walks[0] == walks[1] > 0
+
+
+@pytest.mark.parametrize("own_gemm_wanted", [None, False, True])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_backward_reads_only_the_operands_that_it_is_given(on, reduction, own_gemm_wanted):
+    """A compiler may reuse an operand's memory after forward, and compute it again."""
+    *leaves, labels = (on(t.detach()) for t in layer((12,), 8, 16, torch.bfloat16))
+    leaves = [leaf.requires_grad_() for leaf in leaves]
+    if own_gemm_wanted and labels.is_cuda and not _C.runs_gemm(0):
+        pytest.skip("needs an sm_90 GPU, and a build for it")
+    arguments = inspect.signature(linear_cross_entropy).bind(*leaves[:2], labels)
+    arguments.apply_defaults()
+    arguments.arguments |= {"linear_bias": leaves[2], "reduction": reduction, "skip_ignored": False}
+    del arguments.arguments["options"]
+    operands, settings = check_arguments(**arguments.arguments)
+    needs = [True] * 3 + [False] * 4
+
+    with nullcontext() if own_gemm_wanted is None else on_own_gemm(own_gemm_wanted):
+        (loss,) = linear_op(settings, *operands)
+        expected = torch.autograd.grad(loss.sum(), leaves)
+        with torch.no_grad():
+            copies = [t if t is None else t.clone() for t in operands]
+            _, state, saved = linear_op.forward(settings, copies, needs, True)
+            for copy in copies[:4]:
+                copy.fill_(3)
+            call = operands, state, saved, needs, [torch.ones_like(loss)]
+            grads = linear_op.backward(settings, *call)[:3]
+    torch.testing.assert_close(grads, [*expected], rtol=0, atol=0)
 
 
 def test_a_second_backward_and_a_second_derivative_after_export(on):

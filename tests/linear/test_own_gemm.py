@@ -118,7 +118,8 @@ def test_every_option(name, reduction):
 @pytest.mark.parametrize("spread", [0.01, 1, 4])
 @pytest.mark.parametrize("stat", ["logsumexp", "entropy"])
 def test_a_gradient_through_one_stat_alone(stat, spread):
-    input, weight, _, labels = layer((ROWS,), 40, CLASSES, BF16)
+    """On flat logits all rows of a gradient are alike, so it takes many columns to average out."""
+    input, weight, _, labels = layer((ROWS,), 400, CLASSES, BF16)
     weight = (weight.detach() * spread).requires_grad_()
     place = 1 + (stat == "entropy")
 
@@ -234,6 +235,18 @@ def test_a_hopeless_label(options):
     input, weight, labels = hopeless_layer(ROWS, {0: 100, 3: 200, 40: 1e4, 41: 30, 71: 40})
     assert_elements_are_right(input, weight, labels, **options)
     assert_elements_are_right(input, weight, labels, frozen=True, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"softcap": 1e39}, {"softcap": 1e-3}, {"logit_scale": 1e-20}, {"logit_scale": 1e4}],
+    ids=str,
+)
+def test_extreme_scales_and_caps(options):
+    input = torch.randint(-2, 3, (ROWS, 8)).to(BF16).requires_grad_()  # so the logits are exact
+    weight = torch.randint(-1, 2, (CLASSES, 8)).to(BF16).requires_grad_()
+    labels = torch.randint(CLASSES, (ROWS,))
+    check_linear(input, weight, labels, reduction="none", **options)
 
 
 @pytest.mark.usefixtures("tiles")

@@ -1,6 +1,8 @@
 """Calls every kernel shape at odd sizes and offsets, for `make sanitize` to watch."""
 
+import contextlib
 import itertools
+from unittest import mock
 
 import torch
 from linear_oracle import cut_into, layer
@@ -9,6 +11,8 @@ from plans import PLANS, SOFTMAX_PLANS
 
 import softmax_xent
 from softmax_xent import _C, check_labels, cross_entropy, linear_cross_entropy, loss_and_grad
+from softmax_xent._linear import sums
+from softmax_xent._linear.tiles import Tiles
 
 SHAPES = [(1, 1), (67, 19), (5, 1027), (3, 2056), (2, 9001), (2, 19, 37), (2, 40, 64), (5, 70, 3)]
 KINDS = ["labels", "smoothed", "smoothed_weighted", "soft", "soft_float32", "probabilities"]
@@ -115,6 +119,17 @@ def run_own_gemm(rows, hidden, classes, sides, options):
         assert grad.cpu().isfinite().all()
 
 
+@contextlib.contextmanager
+def only_our_kernels():
+    """Leaves cuBLAS out, and clears each tile, since initcheck does not see what TMA stores."""
+    matrix = Tiles.matrix
+    with (
+        mock.patch.object(sums, "_multiply", lambda out, *_: out.zero_()),
+        mock.patch.object(Tiles, "matrix", lambda *arguments: matrix(*arguments).zero_()),
+    ):
+        yield
+
+
 def run_every_epilogue():
     weighted = {"label_smoothing": 0.1, "weight": on_gpu(torch.rand(401))}
     stats = {"return_stats": True}
@@ -123,12 +138,14 @@ def run_every_epilogue():
         run_own_gemm(261, 328, 401, (None, None), options)
     run_own_gemm(19, 5, 401, (10, None), {})
     run_own_gemm(19, 8, 401, (None, 200), stats)
+    run_own_gemm(19, 8, 401, (None, None), stats | {"softcap": 30.0})
 
 
 def main():
     torch.manual_seed(0)
     if _C.runs_gemm(torch.cuda.current_device()):
-        run_every_epilogue()
+        with only_our_kernels():
+            run_every_epilogue()
     # The lengths of the four have no common factor, so over all plans they meet in many ways.
     choices = FLOATS, [*KINDS, "labels"], [0, 1, 3], EXTRAS
     variants = zip(*map(itertools.cycle, choices), strict=False)
