@@ -47,6 +47,7 @@ template <class RowRecord>
 XENT_INLINE void store_partial_record(const GemmProblem& problem, int64_t row, int32_t class_tile,
                                       RowRecord record) {
   if (RowRecord::kCountsPeaks && !problem.loss.extras.keeps_stats) record.rest += record.peaks;
+  // NOLINTNEXTLINE(misc-const-correctness): it misses the write in a template's lambda.
   float* values = problem.partial_record(row, class_tile);
   for_each_partial_value(problem, record,
                          [&](float value) XENT_INLINE_LAMBDA { *values++ = value; });
@@ -107,7 +108,7 @@ class Fragment {
   XENT_INLINE float label_logit() const { return label_logit_; }
 
   XENT_INLINE float largest_logit() const {
-    float largest = lowest<float>();
+    auto largest = lowest<float>();
     XENT_UNROLL
     for (const float logit : logits_) largest = Math<float>::max(logit, largest);
     return largest;
