@@ -62,7 +62,8 @@ def _in_parts(case: LinearCase, inputs: Inputs, dtype: torch.dtype) -> list[Tens
 
 
 def verify(case: LinearCase, inputs: Inputs) -> None:
-    """Norm-wise against float64, each gradient may be 1.1 times as far off as unfused torch's."""
+    """Norm-wise against float64, each gradient may be 1.1 times as far off as unfused torch's.
+    In bfloat16 it may also be off by the three roundings of our own GEMM, which are 3e-3."""
     exact = _in_parts(case, inputs, torch.float64)
 
     def errors(results: list[Tensor]) -> list[float]:
@@ -70,7 +71,8 @@ def verify(case: LinearCase, inputs: Inputs) -> None:
         return [float((actual - wanted).norm() / wanted.norm()) for actual, wanted in pairs]
 
     _, *of_torch = errors(_in_parts(case, inputs, case.dtype))
-    allowed = [torch.finfo(case.dtype).eps, *(1.1 * error for error in of_torch)]
+    least = 3e-3 if case.dtype == torch.bfloat16 else 0
+    allowed = [torch.finfo(case.dtype).eps, *(max(1.1 * error, least) for error in of_torch)]
     for name, make in (
         {OURS: linear_contenders.ours} | linear_contenders.ours_with_limits(case)
     ).items():

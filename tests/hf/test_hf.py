@@ -200,12 +200,20 @@ TRAINING = {
 }
 
 
+@pytest.fixture
+def tf32_off_afterwards():
+    """On a GPU, Trainer and accelerate each turn it on for the whole process when they compile."""
+    precision = torch.backends.fp32_precision
+    yield
+    torch.backends.fp32_precision = precision
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
 @needs_peft
 @pytest.mark.parametrize("way", TRAINING)
 @mock.patch.dict(os.environ)  # where Trainer leaves its choices
-def test_through_the_trainer(where, way, tmp_path, monkeypatch):
-    # On a GPU, Trainer turns TF32 on for the whole process when it compiles.
-    monkeypatch.setattr(torch.backends, "fp32_precision", torch.backends.fp32_precision)
+@pytest.mark.usefixtures("tf32_off_afterwards")
+def test_through_the_trainer(where, way, tmp_path):
     batches = [batch() for _ in range(4)]
     data = [
         {name: rows[row] for name, rows in inputs.items()} for inputs in batches for row in range(3)

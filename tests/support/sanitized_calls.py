@@ -11,7 +11,6 @@ from plans import PLANS, SOFTMAX_PLANS
 
 import softmax_xent
 from softmax_xent import _C, check_labels, cross_entropy, linear_cross_entropy, loss_and_grad
-from softmax_xent._linear import sums
 from softmax_xent._linear.tiles import Tiles
 
 SHAPES = [(1, 1), (67, 19), (5, 1027), (3, 2056), (2, 9001), (2, 19, 37), (2, 40, 64), (5, 70, 3)]
@@ -121,10 +120,15 @@ def run_own_gemm(rows, hidden, classes, sides, options):
 
 @contextlib.contextmanager
 def only_our_kernels():
-    """Leaves cuBLAS out, and clears each tile, since initcheck does not see what TMA stores."""
+    """Leaves out cuBLAS, whose Hopper kernels crash racecheck. It also clears each tile, since
+    initcheck does not see what TMA stores."""
     matrix = Tiles.matrix
+
+    def zeros(*_, out, **__):
+        return out.zero_()
+
     with (
-        mock.patch.object(sums, "_multiply", lambda out, *_: out.zero_()),
+        mock.patch.multiple(torch, mm=zeros, addmm=zeros),
         mock.patch.object(Tiles, "matrix", lambda *arguments: matrix(*arguments).zero_()),
     ):
         yield
@@ -144,8 +148,7 @@ def run_every_epilogue():
 def main():
     torch.manual_seed(0)
     if _C.runs_gemm(torch.cuda.current_device()):
-        with only_our_kernels():
-            run_every_epilogue()
+        run_every_epilogue()
     # The lengths of the four have no common factor, so over all plans they meet in many ways.
     choices = FLOATS, [*KINDS, "labels"], [0, 1, 3], EXTRAS
     variants = zip(*map(itertools.cycle, choices), strict=False)
@@ -194,4 +197,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with only_our_kernels():
+        main()
