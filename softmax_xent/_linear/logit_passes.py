@@ -74,11 +74,8 @@ class LogitPasses(Passes):
     def _sum_in_forward(self, extras: Extras) -> Tensor:
         """Leaves the sums for an upstream gradient of 1 in `_saved`, and returns the losses."""
         assert self._saved.state is not None
-        operands, state, is_narrow = (
-            self._operands,
-            self._saved.state,
-            self._sizes.dtype.itemsize == 2,
-        )
+        operands, state = self._operands, self._saved.state
+        is_16_bit = self._sizes.dtype.itemsize == 2
         losses = operands.input.new_empty(self._row_shape, dtype=self._wide)
         sums = Sums(self._tiling, operands.input)
         scale = state[0]
@@ -88,7 +85,7 @@ class LogitPasses(Passes):
             nonlocal chosen, scale, extras
             matrix = self._fill(tile)
             # This comes after the first GEMM is queued, so that the GPU is not idle.
-            if is_narrow and chosen is None:
+            if is_16_bit and chosen is None:
                 chosen = self._prescale(sums, scale, extras, prescale.Rows(self._labels))
                 scale, extras = scale * chosen.shared, self._with_ratios(extras, chosen)
             logits, target, own_extras = self._arguments(tile, matrix, extras)
@@ -102,9 +99,8 @@ class LogitPasses(Passes):
             matrix = self._fill(tile)
             logits, target, own_extras = self._arguments(tile, matrix, extras)
             call, options = (logits, target, operands.weight), self._tile_options
-            own = losses[tile.rows] = kernels.forward(Pass.LOSS, *call, None, options, own_extras)[
-                0
-            ]
+            own, _state = kernels.forward(Pass.LOSS, *call, None, options, own_extras)
+            losses[tile.rows] = own
             tile_call = operands._replace(target=target), self._settings._replace(options=options)
             rows = prescale.Rows(None if self._labels is None else target, own)
             factors = prescale.of_each_row(scale, own_extras, rows, *tile_call)
@@ -113,7 +109,7 @@ class LogitPasses(Passes):
             sums.input_scale[tile.rows] = 1 / factors
             sums.add_to_input(tile, matrix)
 
-        if is_narrow and not self._sizes.is_reduced:
+        if is_16_bit and not self._sizes.is_reduced:
             sums.input_scale = state.new_empty(self._row_shape)
         self._tiles.for_each(in_one_pass if sums.input_scale is None else in_two_passes)
         if chosen is not None and chosen.ratios is not None:

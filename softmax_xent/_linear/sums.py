@@ -91,11 +91,12 @@ class Sums:
 
     def add_to_weight(self, tile: Tile, grad: Tensor, input: Tensor) -> None:
         tiling, columns = self._tiling, tile.layer.columns
-        if not tiling.sums_weight_apart:
-            sums = part(self._weight_result(), columns)
-        elif (sums := self._weight_sums) is None:  # type: ignore[assignment]
+        if tiling.sums_weight_apart and self._weight_sums is None:
             shape = tiling.widest_pitch, self._sizes.padded_hidden
-            sums = self._weight_sums = self._new(*shape, tiling.weight_sums_dtype)
+            self._weight_sums = self._new(*shape, tiling.weight_sums_dtype)
+        sums = (
+            part(self._weight_result(), columns) if self._weight_sums is None else self._weight_sums
+        )
         self._add_transposed(sums, tile, grad, input)
         if tiling.is_sliced and tile.rows.stop == tiling.kept:
             self._round_weight(columns)
