@@ -25,7 +25,7 @@ SHAPE: dict[str, Any] = {
     "tie_word_embeddings": True,
     "use_cache": False,
 }
-TURNS = 3
+TURNS = 5
 
 
 def own_loss(model: Any, tokens: Tensor) -> Any:
@@ -84,7 +84,7 @@ def main() -> None:
     for name, (prepare, loss_function) in list(ways().items()) * TURNS:
         prepare(model)
         torch.cuda.reset_peak_memory_stats()
-        times[name].append(timing.by_events(partial(step, loss_function)))
+        times[name].append(timing.by_events_under_load(partial(step, loss_function)))
         figures = statistics.median(times[name]), torch.cuda.max_memory_allocated() / 2**20
         rows[name] = [name, f"{step(loss_function):.4f}", f"{figures[0]:.1f}", f"{figures[1]:.0f}"]
     print(f"{tokens.numel()} tokens: {hardware('cuda')}, torch {torch.__version__}\n")

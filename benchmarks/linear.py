@@ -16,6 +16,7 @@ from benchmarks.measure import Result
 
 # A GPU's clock sinks as it heats up, so the implementations take turns.
 TURNS = 2
+HOST_TURNS = 7  # a host's speed drifts more
 # The check takes this many tokens at a time, since all the float64 logits may not fit.
 CHECKED_ROWS = 2048
 
@@ -113,8 +114,10 @@ def measure(suite: Suite, case: LinearCase, names: list[str]) -> Result:
             steps[name] = step
 
     if suite.device == "cuda":
-        clock = timing.by_wall_clock if suite.clock == "host" else timing.by_events_under_load
-        turns = [[clock(step) for step in steps.values()] for _ in range(TURNS)]
+        by_host = suite.clock == "host"
+        clock = timing.by_wall_clock if by_host else timing.by_events_under_load
+        count = HOST_TURNS if by_host else TURNS
+        turns = [[clock(step) for step in steps.values()] for _ in range(count)]
         times = [statistics.median(own) for own in zip(*turns, strict=True)]
     else:
         times = timing.by_host_in_turns(list(steps.values()), TURNS)

@@ -52,7 +52,7 @@ def by_events_under_load(step: Step, seconds: float = 0.5) -> float:
     return float(statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])))
 
 
-def by_wall_clock(step: Step, seconds: float = 0.2) -> float:
+def by_wall_clock(step: Step, seconds: float = 0.1) -> float:
     """The mean time of steps run back to back, which is the host's or the GPU's, if longer."""
     for _ in range(WARM_UP_STEPS):
         step()

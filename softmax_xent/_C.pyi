@@ -43,6 +43,11 @@ class Source:
     RECOMPUTED: int
     EXACT: int
 
+class Sharing:
+    ALL: int
+    NEAR: int
+    NONE: int
+
 class Settings:
     def __init__(
         self,
@@ -62,7 +67,7 @@ class Settings:
     ) -> None: ...
 
 # The keywords are the fields of `Call` in csrc/binding/call.h.
-def run(settings: Settings, which_pass: int, /, **fields: Tensor | int | None) -> None: ...
+def run(settings: Settings, which_pass: int, /, **fields: Tensor | float | None) -> None: ...
 def connect(handle_of: Callable[[Tensor], object], run_on_copies: Callable[..., None]) -> None: ...
 def state_doubles(rows: int) -> int: ...
 def runs_gemm(device: int) -> bool: ...

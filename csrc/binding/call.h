@@ -7,6 +7,7 @@
 
 #include "binding/stable_torch.h"
 #include "core/gemm/problem.h"
+#include "core/prescale.h"
 #include "core/problem.h"
 
 namespace xent::binding {
@@ -52,6 +53,13 @@ struct Call {
   int64_t classes = 0;
   std::optional<Tensor> linear_weight, linear_bias, tile, shifts, scratch;
   std::optional<Tensor> row_scales, scaled_input, scaled_ones;
+
+  // With `factors`, the call is a PrescaleProblem. `output` and `row_scales` are then its
+  // `upstreams` and `inverses`.
+  Sharing sharing = Sharing::kAll;
+  double ceiling = 1;
+  double label_share = 0;
+  std::optional<Tensor> factors, masses, other_bounds, input_sizes, input_factors;
 };
 
 }  // namespace xent::binding

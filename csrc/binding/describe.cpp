@@ -47,11 +47,8 @@ void describe_state(const Tensor& tensor, const Describer& describer, Problem& p
 
 void describe_rows(const Call& call, const Describer& describer, Problem& problem) {
   const auto data = [&](const std::optional<Tensor>& tensor, const char* name, bool written,
-                        DType dtype, int64_t per_row = 1) -> void* {
-    if (!tensor) return nullptr;
-    const AnyArray array = describer.flat(*tensor, name, problem.rows * per_row, written);
-    require(array.dtype == dtype, name);
-    return array.data;
+                        DType dtype, int64_t per_row = 1) {
+    return describer.data(tensor, name, dtype, problem.rows * per_row, written);
   };
   const DType wide = accumulator_of(problem.logits.dtype);
   const bool has_stats = call.argmax.has_value();
@@ -227,19 +224,12 @@ gemm::GemmProblem describe_gemm(const Settings& settings, const Call& call) {
   require(input.dim() == 2 && problem.hidden > 0 && call.linear_weight->size(1) == problem.hidden,
           "linear_weight");
 
-  const auto data = [&](const std::optional<Tensor>& tensor, const char* name, DType dtype,
-                        int64_t length, bool written) -> void* {
-    if (!tensor) return nullptr;
-    const AnyArray array = describer.flat(*tensor, name, length, written);
-    require(array.dtype == dtype, name);
-    return array.data;
-  };
   const auto floats = [&](const std::optional<Tensor>& tensor, const char* name, int64_t length) {
-    return static_cast<float*>(data(tensor, name, DType::kFloat32, length, true));
+    return describer.typed<float>(tensor, name, length);
   };
   const auto matrix = [&](const std::optional<Tensor>& tensor, const char* name, int64_t rows,
                           int64_t columns, bool written) {
-    void* first = data(tensor, name, DType::kBFloat16, rows * columns, written);
+    void* first = describer.data(tensor, name, DType::kBFloat16, rows * columns, written);
     const auto elements = reinterpret_cast<uintptr_t>(first) / sizeof(BFloat16);
     require(elements % gemm::kAlignment == 0 && columns % gemm::kAlignment == 0, name);
     return static_cast<BFloat16*>(first);
@@ -247,8 +237,7 @@ gemm::GemmProblem describe_gemm(const Settings& settings, const Call& call) {
   problem.input = matrix(input, "input", loss.rows, problem.hidden, false);
   problem.linear_weight =
       matrix(call.linear_weight, "linear_weight", loss.classes, problem.hidden, false);
-  problem.bias = static_cast<BFloat16*>(
-      data(call.linear_bias, "linear_bias", DType::kBFloat16, loss.classes, false));
+  problem.bias = describer.typed<const BFloat16>(call.linear_bias, "linear_bias", loss.classes);
   if (call.tile) {
     const int64_t pitch = call.tile->dim() == 2 ? call.tile->size(1) : -1;
     require(pitch >= loss.classes && pitch <= round_up(loss.classes, gemm::kTileClasses), "tile");
@@ -287,15 +276,8 @@ cuda::Rounding describe_rounding(const Tensor& sums, const Tensor& scales,
   const AnyArray of_sums = describer.array(sums, "sums", false);
   require(of_sums.dtype == DType::kFloat32 && (job.columns < 2 || sums.strides()[1] == 1), "sums");
   job.sums = of_sums.as<float>();
-  const AnyArray of_scales =
-      describer.flat(scales, "scales", job.scales_each_row ? job.rows : 1, false);
-  require(of_scales.dtype == DType::kFloat32, "scales");
-  job.scales = of_scales.as<float>();
-  if (places) {
-    const AnyArray of_places = describer.flat(*places, "places", job.rows, false);
-    require(of_places.dtype == DType::kInt64, "places");
-    job.places = of_places.as<int64_t>();
-  }
+  job.scales = describer.typed<const float>(scales, "scales", job.scales_each_row ? job.rows : 1);
+  job.places = describer.typed<const int64_t>(places, "places", job.rows);
   job.result = describer.flat(result, "result", job.rows * job.columns, true);
   require(job.result.dtype <= DType::kFloat32, "result");
   return job;

@@ -3,6 +3,7 @@
 
 #include "binding/call.h"
 #include "core/gemm/problem.h"
+#include "core/prescale.h"
 #include "core/problem.h"
 #include "cuda/kernels/round_sums.h"
 
@@ -13,6 +14,9 @@ Problem describe(const Settings& settings, const Call& call);
 
 // The same for a call that has a `linear_weight`.
 gemm::GemmProblem describe_gemm(const Settings& settings, const Call& call);
+
+// The same for a call that has `factors`.
+PrescaleProblem describe_prescale(const Settings& settings, const Call& call);
 
 // The values of `places` must be rows of `result`.
 cuda::Rounding describe_rounding(const Tensor& sums, const Tensor& scales,

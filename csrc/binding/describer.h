@@ -140,6 +140,22 @@ class Describer {
     return array(tensor, name, written);
   }
 
+  // Returns the memory of a contiguous tensor of `dtype`, or null if there is no tensor.
+  void* data(const std::optional<Tensor>& tensor, const char* name, DType dtype, int64_t length,
+             bool written) const {
+    if (!tensor) return nullptr;
+    const AnyArray array = flat(*tensor, name, length, written);
+    require(array.dtype == dtype, name);
+    return array.data;
+  }
+
+  // The same for elements of type T, which a kernel writes unless T is const.
+  template <class T>
+  T* typed(const std::optional<Tensor>& tensor, const char* name, int64_t length) const {
+    constexpr DType kDType = kDTypeOf<std::remove_const_t<T>>;
+    return static_cast<T*>(data(tensor, name, kDType, length, !std::is_const_v<T>));
+  }
+
   RowLayout layout() {
     int64_t position = 1;
     for (auto axis = axes_.rbegin(); has_class_axis() && axis != axes_.rend(); ++axis) {

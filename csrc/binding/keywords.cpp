@@ -37,6 +37,11 @@ const std::unordered_map<std::string_view, std::optional<Tensor> Call::*> kTenso
     {"row_scales", &Call::row_scales},
     {"scaled_input", &Call::scaled_input},
     {"scaled_ones", &Call::scaled_ones},
+    {"factors", &Call::factors},
+    {"masses", &Call::masses},
+    {"other_bounds", &Call::other_bounds},
+    {"input_sizes", &Call::input_sizes},
+    {"input_factors", &Call::input_factors},
 };
 
 py::object owned(PyObject* result) {
@@ -65,6 +70,12 @@ void read_number(std::string_view name, py::handle value, Call& call) {
     call.classes = value.cast<int64_t>();
   } else if (name == "source") {
     call.source = checked_enum("source", value.cast<int64_t>(), gemm::Source::kExact);
+  } else if (name == "sharing") {
+    call.sharing = checked_enum("sharing", value.cast<int64_t>(), Sharing::kNone);
+  } else if (name == "ceiling") {
+    call.ceiling = value.cast<double>();
+  } else if (name == "label_share") {
+    call.label_share = value.cast<double>();
   } else {
     throw py::type_error("run() has no keyword " + std::string(name));
   }

@@ -126,6 +126,9 @@ void export_enums(py::module_& module) {
                             {{"KEPT", gemm::Source::kKept},
                              {"RECOMPUTED", gemm::Source::kRecomputed},
                              {"EXACT", gemm::Source::kExact}});
+  export_enum<Sharing>(
+      module, "Sharing",
+      {{"ALL", Sharing::kAll}, {"NEAR", Sharing::kNear}, {"NONE", Sharing::kNone}});
 }
 
 std::vector<std::string> instruction_sets() {

@@ -8,10 +8,13 @@
 #include "binding/bad_label.h"
 #include "binding/controls.h"
 #include "binding/describe.h"
+#include "binding/describer.h"
 #include "cpu/gemm.h"
+#include "cpu/one_thread.h"
 #include "cpu/run.h"
 #include "cuda/gemm/run.h"
 #include "cuda/host/run.h"
+#include "cuda/kernels/prescale.h"
 
 namespace xent::binding {
 namespace {
@@ -41,13 +44,15 @@ void* current_stream(int32_t device) {
 }
 
 void run_on_gpu(const Problem& problem, int32_t device) {
-  const torch::stable::accelerator::DeviceGuard guard(device);
   last_plan.set(cuda::run(problem, device, current_stream(device), plan_overrides.get()));
 }
 
 void run_on_gpu(const cuda::Rounding& rounding, int32_t device) {
-  const torch::stable::accelerator::DeviceGuard guard(device);
   cuda::round_sums(rounding, current_stream(device));
+}
+
+void run_on_gpu(const PrescaleProblem& problem, int32_t device) {
+  cuda::choose_prescale(problem, current_stream(device));
 }
 #else
 template <class AnyProblem>
@@ -57,10 +62,10 @@ void run_on_gpu(const AnyProblem& /*problem*/, int32_t /*device*/) {
 #endif
 
 void run_on_cpu(const gemm::GemmProblem& problem) { cpu::run_gemm(problem); }
+void run_on_cpu(const PrescaleProblem& problem) { Prescale(problem).choose(cpu::OneThread{}); }
 
 #ifdef XENT_WITH_GEMM
 void run_on_gpu(const gemm::GemmProblem& problem, int32_t device) {
-  const torch::stable::accelerator::DeviceGuard guard(device);
   last_gemm_plan.set(cuda::run_gemm(problem, device, current_stream(device), plan_overrides.get()));
 }
 #else
@@ -70,27 +75,30 @@ void run_on_gpu(const gemm::GemmProblem& /*problem*/, int32_t /*device*/) {
 #endif
 
 template <class AnyProblem>
-void run_on_device(const AnyProblem& problem, const Call& call) {
-  if (call.input->is_cpu()) {
-    run_on_cpu(problem);
-  } else {
-    run_on_gpu(problem, call.input->get_device_index());
-  }
+void run_on_gpu_of(const Tensor& tensor, const AnyProblem& problem) {
+  const torch::stable::accelerator::DeviceGuard guard(tensor.get_device_index());
+  run_on_gpu(problem, tensor.get_device_index());
+}
+
+template <class AnyProblem>
+void run_on_device_of(const Tensor& tensor, const AnyProblem& problem) {
+  tensor.is_cpu() ? run_on_cpu(problem) : run_on_gpu_of(tensor, problem);
 }
 
 }  // namespace
 
 void run(const Settings& settings, const Call& call) {
-  if (call.linear_weight) {
-    run_on_device(describe_gemm(settings, call), call);
-  } else {
-    run_on_device(describe(settings, call), call);
+  if (call.factors) {
+    return run_on_device_of(given(call.output, "output"), describe_prescale(settings, call));
   }
+  const Tensor& input = given(call.input, "input");
+  if (call.linear_weight) return run_on_device_of(input, describe_gemm(settings, call));
+  run_on_device_of(input, describe(settings, call));
 }
 
 void round_sums(const Tensor& sums, const Tensor& scales, const std::optional<Tensor>& places,
                 const Tensor& result) {
-  run_on_gpu(describe_rounding(sums, scales, places, result), sums.get_device_index());
+  run_on_gpu_of(sums, describe_rounding(sums, scales, places, result));
 }
 
 }  // namespace xent::binding

@@ -46,6 +46,10 @@ template <>
 inline constexpr DType kDTypeOf<Half> = DType::kFloat16;
 template <>
 inline constexpr DType kDTypeOf<BFloat16> = DType::kBFloat16;
+template <>
+inline constexpr DType kDTypeOf<int64_t> = DType::kInt64;
+template <>
+inline constexpr DType kDTypeOf<uint8_t> = DType::kUInt8;
 
 XENT_INLINE constexpr bool is_floating(DType dtype) { return dtype <= DType::kFloat64; }
 

@@ -61,7 +61,8 @@ XENT_INLINE Profile profile_of(const Problem& problem) {
     return Profile::kGeneral;
   }
   const bool plain = extras.rate == 1 && extras.z_loss == 0 &&
-                     extras.rows.sample_weight == nullptr && !problem.is_slice();
+                     extras.rows.sample_weight == nullptr && extras.rows.bare_loss == nullptr &&
+                     !problem.is_slice();
   if (spreads_mass(problem)) {
     if (extras.capped || extras.keeps_stats) return Profile::kFull;
     if (!problem.has_labels()) return Profile::kDense;

@@ -4,20 +4,12 @@
 #include <vector>
 
 #include "core/gemm/rows.h"
+#include "cpu/one_thread.h"
 
 namespace xent::cpu {
 namespace {
 
 using namespace gemm;
-
-struct OneThread {
-  static int size() { return 1; }
-  static int rank() { return 0; }
-  static float max(float value) { return value; }
-
-  template <class... Values>
-  static void sum(Values&... /*values*/) {}
-};
 
 float product(const GemmProblem& problem, int64_t row, int64_t index) {
   const BFloat16* input = problem.input + row * problem.hidden;

@@ -45,6 +45,9 @@ class LogitPasses(Passes):
             call = Pass.LOSS, logits, target, operands.weight
             if loss is None:
                 options = self._options._replace(dim=1)
+                if self._sizes.dtype == torch.float16:
+                    saved.losses = logits.new_empty(self._row_shape, dtype=self._wide)
+                    own_extras = own_extras._replace(bare_loss=saved.losses)
                 loss, saved.state = kernels.forward(*call, operands.normalizer, options, own_extras)
             else:
                 loss[tile.rows] = kernels.forward(*call, None, self._tile_options, own_extras)[0]
@@ -80,14 +83,16 @@ class LogitPasses(Passes):
         sums = Sums(self._tiling, operands.input)
         scale = state[0]
         chosen: Prescale | None = None
+        one = state.new_ones((), device="cpu")
 
         def in_one_pass(tile: Tile, _: bool) -> None:
             nonlocal chosen, scale, extras
             matrix = self._fill(tile)
             # This comes after the first GEMM is queued, so that the GPU is not idle.
             if is_16_bit and chosen is None:
-                chosen = self._prescale(sums, scale, extras, prescale.Rows(self._labels))
-                scale, extras = scale * chosen.shared, self._with_ratios(extras, chosen)
+                rows = prescale.Rows(self._row_shape, one, state, extras, self._labels)
+                chosen = self._prescale(sums, rows)
+                scale, extras = scale * chosen.factors[-1, 0], self._with_ratios(extras, chosen)
             logits, target, own_extras = self._arguments(tile, matrix, extras)
             call = logits, target, operands.weight, None, self._tile_options, own_extras
             losses[tile.rows] = kernels.forward(Pass.LOSS_AND_GRADIENT, *call, logits, scale)[0]
@@ -95,25 +100,26 @@ class LogitPasses(Passes):
 
         # Any row of an unreduced loss may get a large upstream gradient, so each has a prescale of
         # its own, which depends on its loss.
-        def in_two_passes(tile: Tile, _: bool) -> None:
+        def in_two_passes(tile: Tile, _is_filled: bool) -> None:
             matrix = self._fill(tile)
             logits, target, own_extras = self._arguments(tile, matrix, extras)
             call, options = (logits, target, operands.weight), self._tile_options
             own, _state = kernels.forward(Pass.LOSS, *call, None, options, own_extras)
             losses[tile.rows] = own
             tile_call = operands._replace(target=target), self._settings._replace(options=options)
-            rows = prescale.Rows(None if self._labels is None else target, own)
-            factors = prescale.of_each_row(scale, own_extras, rows, *tile_call)
+            labels = None if self._labels is None else target
+            rows = prescale.Rows(own.shape, one, state, own_extras, labels, own)
+            factors, _, inverses, *_ = prescale.of_each_row(rows, *tile_call)
             kernels.backward(Pass.GRADIENT, *call, factors, state, options, own_extras, logits)
             assert sums.input_scale is not None
-            sums.input_scale[tile.rows] = 1 / factors
+            sums.input_scale[tile.rows] = inverses[:-1]
             sums.add_to_input(tile, matrix)
 
         if is_16_bit and not self._sizes.is_reduced:
-            sums.input_scale = state.new_empty(self._row_shape)
+            sums.input_scale = torch.empty_like(losses)
         self._tiles.for_each(in_one_pass if sums.input_scale is None else in_two_passes)
-        if chosen is not None and chosen.ratios is not None:
-            losses.mul_(chosen.ratios)  # exact, as these are powers of two
+        if chosen is not None and not chosen.is_shared:
+            losses.mul_(chosen.ratios())
         # Stored last: if a tile runs out of memory, a later backward must not find half a sum.
         self._saved.sums = sums
         return losses
@@ -123,23 +129,23 @@ class LogitPasses(Passes):
         if saved.state is None:
             saved.state = count_labels(operands, self._settings)
         state, sums, chosen = saved.state, Sums(self._tiling, operands.input), None
-        scale = self._scale(upstream)
-        prescaled_scale, prescaled = scale, extras
         if sizes.dtype == torch.float16:
-            rows = prescale.Rows(self._labels, saved.losses, saved.entropy)
-            chosen = self._prescale(sums, scale, extras, rows)
-            prescaled_scale, prescaled = chosen.applied_to(scale, extras)
+            given = state.new_zeros(()) if upstream is None else upstream
+            known = self._labels, saved.losses, saved.entropy
+            rows = prescale.Rows(self._row_shape, given, state, extras, *known)
+            chosen = self._prescale(sums, rows)
+            prescaled = chosen.upstreams, chosen.applied_to(extras)
+        else:
+            prescaled = self._scale(upstream), extras
         by_class = sizes.classes, sizes.positions
         grad_target = operands.target.new_empty(sizes.tokens, *by_class) if needs.target else None
-        grad_weight = scale.new_zeros(by_class, dtype=self._wide) if needs.weight else None
+        grad_weight = state.new_zeros(by_class, dtype=self._wide) if needs.weight else None
 
         def derive(tile: Tile, matrix: Tensor, derivative: int, output: Tensor | None) -> None:
-            own_scale, all_extras = (
-                (prescaled_scale, prescaled) if output is None else (scale, extras)
-            )
+            scale, all_extras = prescaled if output is None else (self._scale(upstream), extras)
             logits, target, own_extras = self._arguments(tile, matrix, all_extras)
-            upstream = part(own_scale.expand(self._row_shape), tile.rows)
-            call = logits, target, operands.weight, upstream, state, self._tile_options, own_extras
+            scale = part(scale.expand(self._row_shape), tile.rows)
+            call = logits, target, operands.weight, scale, state, self._tile_options, own_extras
             kernels.backward(Pass.GRADIENT, *call, logits if output is None else output, derivative)
 
         def visit(tile: Tile, is_filled: bool) -> None:
@@ -188,19 +194,19 @@ class LogitPasses(Passes):
             target = take_tokens(target, dim, rows).reshape(logits.shape)
         return logits, target, self._extras_of(tile, extras, self._saved.slice_records)
 
-    def _prescale(self, sums: Sums, scale: Tensor, extras: Extras, rows: prescale.Rows) -> Prescale:
+    def _prescale(self, sums: Sums, rows: prescale.Rows) -> Prescale:
         """Chooses the prescale, and has `sums` divide it out."""
-        chosen = prescale.choose(scale.double(), extras, rows, self._operands, self._settings)
-        if chosen.ratios is not None and self._needs.linear_weight:
-            chosen = chosen._replace(input_factor=prescale.input_factor(self._operands.input))
-        sums.input_scale, sums.weight_scale, sums.bias_scale = chosen.inverses()
+        input = self._operands.input if self._needs.linear_weight else None
+        chosen = prescale.choose(rows, self._operands, self._settings, input)
+        sums.input_scale, sums.weight_scale = chosen.input_scale(), chosen.weight_scale()
+        sums.bias_scale = chosen.bias_scale() if self._needs.linear_bias else None
         return chosen
 
     def _with_ratios(self, extras: Extras, chosen: Prescale) -> Extras:
         """A forward pass takes one scale, so the tokens' own factors join their sample weights."""
-        if chosen.ratios is None:
+        if chosen.is_shared:
             return extras
-        weights = (1 if extras.sample_weight is None else extras.sample_weight) / chosen.ratios
+        weights = (1 if extras.sample_weight is None else extras.sample_weight) / chosen.ratios()
         weights = weights.to(self._wide).expand(self._row_shape)
         return extras._replace(sample_weight=weights.contiguous())
 

@@ -9,31 +9,35 @@ A gradient that is computed in forward cannot have torch's roundings, since its 
 unknown. Its largest entries are the labels', which are nearly equal while their probabilities are
 small, so their rounding errors would add up. There the factor also makes that common entry a power
 of two, which rounds exactly.
+
+A kernel chooses the factors (see csrc/core/prescale.h). This file gives it the bounds that options
+add, so a call without options needs no other launch.
 """
 
 import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32, float64
 
+from softmax_xent._C import Pass, Sharing
+from softmax_xent._cross_entropy import kernels
 from softmax_xent._cross_entropy.kernels import Extras
 from softmax_xent._linear.options import Operands, Settings
+from softmax_xent._runtime.rows import MEAN
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 _FLOAT16_CEILING = 2.0**15
-# Tokens whose bound is within this many powers of two of the largest share its factor. For the
-# weight's gradient, a token's own factor is divided out of its hidden state. So this number splits
-# float16's range between the two operands of that GEMM.
-_SHARED_BINADES = 10
-# These keep the kernels' float32 products of a factor and an upstream gradient finite.
-_LARGEST_FACTOR = 2.0**100
-_LEAST_SHARE_OF_MASS = 2.0**-60
+_LEAST_ENTROPY = 2.0**-60  # keeps the product of a factor and an upstream gradient finite
 
 
 class Rows(NamedTuple):
     """What is known of each row, in the shape (kept tokens, positions)."""
 
+    shape: tuple[int, ...]
+    upstream: Tensor  # of the loss; 0-d if that is reduced
+    state: Tensor  # holds the mean's factor
+    extras: Extras
     labels: Tensor | None
     losses: Tensor | None = None  # these two are known only after forward
     entropy: Tensor | None = None
@@ -43,34 +47,39 @@ class Prescale(NamedTuple):
     """A sum over tokens needs one factor on all. So the tokens' own factors are divided out of its
     other operand, which is first scaled up to make room for that."""
 
-    shared: Tensor  # 0-d
-    # shared / each token's factor, in the shape (kept tokens, 1). None if all are 1.
-    ratios: Tensor | None
-    input_factor: Tensor | None = None  # what the input is scaled up by, if there are ratios
+    upstreams: Tensor  # of the rows' losses, with the factors in them
+    # These two are columns, with a value for each token and then the shared one.
+    factors: Tensor
+    inverses: Tensor  # the last also undoes what the input is scaled up by
+    input_factors: Tensor
+    is_shared: bool  # whether all tokens have the same factor
 
-    def applied_to(self, scale: Tensor, extras: Extras) -> tuple[Tensor, Extras]:
-        """Multiplies the upstream gradients of the rows' losses and of their stats."""
-        factors = self.shared if self.ratios is None else self.shared / self.ratios
+    def applied_to(self, extras: Extras) -> Extras:
+        """Multiplies the upstream gradients of the stats."""
         of_stats = extras.logsumexp_upstream, extras.entropy_upstream
-        scaled = [each if each is None else (each * factors).float() for each in of_stats]
-        return scale.double() * factors, extras.with_upstreams(scaled)
+        scaled = [each if each is None else (each * self.factors[:-1]).float() for each in of_stats]
+        return extras.with_upstreams(scaled)
+
+    def ratios(self, rows: slice = slice(0, -1)) -> Tensor:
+        """Returns the shared factor over each token's own, which is a power of two."""
+        return self.factors[-1] / self.factors[rows]
 
     def weighted_input(self, input: Tensor, rows: slice) -> Tensor:
-        if self.ratios is None or self.input_factor is None:
+        if self.is_shared:
             return input
-        factors = (self.ratios[rows] * self.input_factor).float()
-        return torch.mul(input, factors, out=torch.empty_like(input))
+        return torch.mul(input, self.input_factors[rows], out=torch.empty_like(input))
 
     def weighted_ones(self, rows: slice) -> Tensor | None:
-        return None if self.ratios is None else (self.ratios[rows, 0] * _FLOAT16_CEILING).half()
+        return None if self.is_shared else (self.ratios(rows)[:, 0] * _FLOAT16_CEILING).half()
 
-    def inverses(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns what undoes the prescale in the sums for the input, the weight and the bias."""
-        inverse = 1 / self.shared
-        if self.ratios is None:
-            return inverse, inverse, inverse
-        of_weight = inverse if self.input_factor is None else inverse / self.input_factor
-        return inverse * self.ratios, of_weight, inverse / _FLOAT16_CEILING
+    def input_scale(self) -> Tensor:
+        return self.weight_scale() if self.is_shared else self.inverses[:-1]
+
+    def weight_scale(self) -> Tensor:
+        return self.inverses[-1, 0]
+
+    def bias_scale(self) -> Tensor:
+        return (1 if self.is_shared else 1 / _FLOAT16_CEILING) / self.factors[-1, 0]
 
 
 def fewest_classes(dtype: torch.dtype) -> float:
@@ -79,98 +88,88 @@ def fewest_classes(dtype: torch.dtype) -> float:
     return 16 / torch.finfo(dtype).eps
 
 
-def _finite_sizes(values: Tensor) -> Tensor:
-    """Takes inf and NaN as 0, since they lie in an ignored row or spoil the result anyway."""
-    return values.abs().nan_to_num_(0, 0, 0)
-
-
-def _largest(values: Tensor) -> Tensor:
-    if values.numel() == 0:
-        return values.new_zeros((), dtype=torch.float64)
-    return _finite_sizes(values).max().double()
-
-
-def choose(
-    scale: Tensor, extras: Extras, rows: Rows, operands: Operands, settings: Settings
-) -> Prescale:
-    """Chooses the prescale for rows whose losses have the float64 upstream gradient `scale`."""
+def choose(rows: Rows, operands: Operands, settings: Settings, input: Tensor | None) -> Prescale:
+    """`input` is the hidden states, if the weight needs a gradient."""
     options, in_forward = settings.options, rows.losses is None
-    bounds, masses = _bounds(scale, extras, rows, operands, settings)
-    largest = _largest(bounds)
-    unit: Tensor | float = 1.0
-    if in_forward:
-        unit = _largest(masses) * (options.logit_scale * (1 - options.smoothing or 1))
-    shared = (unit * _ceiling(settings) / largest).log2().floor().exp2() / unit
-    shared = shared.nan_to_num(1, 1).clamp(max=_LARGEST_FACTOR)
-    if settings.dtype != torch.float16 or bounds.dim() == 0 or bounds.numel() == 0:
-        return Prescale(shared, None)
-    gaps = (largest / _finite_sizes(bounds).amax(1, keepdim=True)).log2_().floor_()
-    ratios = (_SHARED_BINADES - gaps.nan_to_num_(0, 0, 0)).clamp_(max=0).exp2_()
-    return Prescale(shared, ratios.clamp_(min=shared / _LARGEST_FACTOR))
+    masses, losses, other_bounds = _bounds(rows, operands, settings)
+    is_shared = settings.dtype != torch.float16 or (in_forward and masses is None)
+    return _run(
+        rows,
+        settings,
+        Sharing.ALL if is_shared else Sharing.NEAR,
+        masses=masses,
+        loss=losses,
+        other_bounds=other_bounds,
+        label_share=options.logit_scale * (1 - options.smoothing or 1) * in_forward,
+        input_sizes=None if is_shared or input is None else _sizes_of(input),
+    )
 
 
-def of_each_row(
-    scale: Tensor, extras: Extras, rows: Rows, operands: Operands, settings: Settings
-) -> Tensor:
-    """Returns a factor for each row whose loss is known, where no sum over tokens follows. It
+def of_each_row(rows: Rows, operands: Operands, settings: Settings) -> Prescale:
+    """Gives each row whose loss is known a factor of its own, where no sum over tokens follows. It
     takes the label's entry to a power of two, which rounds exactly."""
-    bounds, _ = _bounds(scale, extras, rows, operands, settings)
-    factors = _ceiling(settings) / _finite_sizes(bounds)
-    return factors.nan_to_num_(1, 1).clamp_(max=_LARGEST_FACTOR)
+    masses, losses, other_bounds = _bounds(rows, operands, settings)
+    return _run(rows, settings, Sharing.NONE, masses=masses, loss=losses, other_bounds=other_bounds)
 
 
-def _ceiling(settings: Settings) -> float:
-    """The most that a row's prescaled gradient of z may be."""
-    ceiling = _FLOAT16_CEILING if settings.dtype == torch.float16 else 1
-    return ceiling / settings.options.logit_scale
+def _run(rows: Rows, settings: Settings, sharing: int, **fields: Tensor | float | None) -> Prescale:
+    options, tokens, like = settings.options, rows.shape[0], rows.state
+    chosen = Prescale(
+        like.new_empty(rows.shape, dtype=float64),
+        like.new_empty(tokens + 1, 1, dtype=float64),
+        like.new_empty(tokens + 1, 1, dtype=float32),
+        like.new_empty(tokens, 1, dtype=float32),
+        sharing == Sharing.ALL,
+    )
+    kernels.prepare((0, 0), options._replace(dim=1)).run(
+        Pass.GRADIENT,
+        sharing=sharing,
+        ceiling=(_FLOAT16_CEILING if settings.dtype == torch.float16 else 1) / options.logit_scale,
+        upstream=rows.upstream.contiguous(),
+        state=rows.state if options.reduction == MEAN else None,
+        target=rows.labels,
+        output=chosen.upstreams,
+        factors=chosen.factors,
+        row_scales=chosen.inverses,
+        input_factors=chosen.input_factors,
+        **fields,
+    )
+    return chosen
 
 
-def input_factor(input: Tensor) -> Tensor:
-    """The power of two that takes the input to the top of float16's range."""
-    sizes = torch.linalg.vector_norm(input, math.inf, -1) if input.numel() else input
-    return (_FLOAT16_CEILING / _largest(sizes)).log2().floor().exp2().clamp(1, _FLOAT16_CEILING)
+def _sizes_of(input: Tensor) -> Tensor | None:
+    """Returns the largest magnitude in each token's hidden state."""
+    return torch.linalg.vector_norm(input, math.inf, -1).contiguous() if input.numel() else None
 
 
 def _bounds(
-    scale: Tensor, extras: Extras, rows: Rows, operands: Operands, settings: Settings
-) -> tuple[Tensor, Tensor]:
-    """Returns a bound on each row's gradient of z, and the bound Σ|q| on its part |p·Σq − q|.
+    rows: Rows, operands: Operands, settings: Settings
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Returns a PrescaleProblem's `masses`, `losses` and `other_bounds`."""
+    options, extras, losses = settings.options, rows.extras, rows.losses
+    masses, is_positive = _mass(rows.labels, operands, settings)
+    if losses is not None and is_positive is not None:
+        losses = losses.where(is_positive, math.inf)
+    weights = 1 if extras.sample_weight is None else extras.sample_weight.abs().double()
+    if isinstance(weights, Tensor):
+        masses = weights if masses is None else masses * weights
 
-    Each is 0-d if it is the same for all rows.
-    """
-    options, shard = settings.options, settings.shard
-    log_classes = math.log1p(shard.all_classes if shard else len(operands.linear_weight))
-    upstream = scale.abs()
-    if extras.sample_weight is not None:
-        upstream = upstream * extras.sample_weight.abs()
-    mass, is_positive = _mass(rows.labels, operands, settings)
-    bounds = masses = upstream if mass is None else upstream * mass
-    of_z_loss = None
+    others = []
     if options.z_loss:
-        logsumexp = (options.softcap or options.logit_scale * _FLOAT16_MAX) + log_classes
-        of_z_loss = upstream * (2 * options.z_loss * logsumexp)
-
-    # Where q ≥ 0, |p·Σq − q| is at most Σq·(1 − exp(−loss / Σq)), which a label's entry reaches,
-    # and z_loss·logsumexp² is at most the loss. Both are small in a confident row, whose upstream
-    # gradient may be as much greater.
-    if rows.losses is not None:
-        losses = scale.abs() * rows.losses.abs().double()
-        losses = losses if is_positive is None else losses.where(is_positive, math.inf)
-        shares = (losses / masses).neg_().expm1_().neg_().nan_to_num_(1)
-        bounds = masses * shares.clamp_(min=_LEAST_SHARE_OF_MASS)
-        if of_z_loss is not None:
-            of_z_loss = torch.fmin(of_z_loss, 2 * (options.z_loss * upstream * losses).sqrt())
-    if of_z_loss is not None:
-        bounds = bounds + of_z_loss
+        classes = settings.shard.all_classes if settings.shard else len(operands.linear_weight)
+        logsumexp = (options.softcap or options.logit_scale * _FLOAT16_MAX) + math.log1p(classes)
+        scale = kernels.row_scale(rows.upstream.to(rows.state), rows.state, options).abs()
+        slope = scale.new_full((), 2 * options.z_loss * logsumexp) * weights
+        if losses is not None:  # z_loss·logsumexp² is at most the loss
+            slope = torch.fmin(slope, 2 * (options.z_loss * weights * losses.abs().double()).sqrt())
+        others.append(scale * slope)
     if extras.logsumexp_upstream is not None:
-        bounds = bounds + extras.logsumexp_upstream.abs()
+        others.append(extras.logsumexp_upstream.abs().double())
     if extras.entropy_upstream is not None and rows.entropy is not None:
         # |p·(log p + H)| is at most H.
-        entropy = rows.entropy.double().clamp(min=_LEAST_SHARE_OF_MASS)
-        bounds = bounds + extras.entropy_upstream.abs() * entropy
-    if rows.labels is not None and bounds.dim():
-        bounds = bounds.where(rows.labels != options.ignore_index, 0)
-    return bounds, masses
+        others.append(extras.entropy_upstream.abs() * rows.entropy.double().clamp(_LEAST_ENTROPY))
+    other_bounds = sum(others[1:], others[0]).expand(rows.shape).contiguous() if others else None
+    return kernels.contiguous(masses), losses, other_bounds
 
 
 def _mass(
@@ -197,4 +196,4 @@ def _mass(
     mass = total * keep + spread
     if weight is None:
         return mass, negative == 0
-    return mass * _largest(weight), (negative == 0) & is_positive
+    return mass * weight.abs().nan_to_num(0, 0, 0).max(), (negative == 0) & is_positive

@@ -37,23 +37,25 @@ def prepare(operands: Operands, settings: Settings, sizes: Sizes, skips: bool) -
         tiling.check_limit(sizes, limit)
         tiling.warn_if_slow(sizes, limit)
     saved = Saved(tiling.choose(sizes, sizes.tokens, limit), None, None)
-    # Among the kept tokens, a kernel would report a bad label at the wrong position.
-    if skips or not reduces_in_kernel(saved.tiling):
-        saved.state = count_labels(operands, settings)
     if skips:
         saved.kept = skipping.find_kept(operands.target, sizes, settings.options.ignore_index)
     if saved.kept is not None:
         saved.tiling = tiling.choose(sizes, saved.kept.shape[0], limit)
+    # Among the kept tokens, a kernel would report a bad label at the wrong position.
+    if saved.kept is not None or not reduces_in_kernel(saved.tiling):
+        saved.state = count_labels(operands, settings)
     return saved
 
 
 def reduces_in_kernel(chosen: tiling.Tiling) -> bool:
     """Whether one launch sees every label before any gradient is computed. It then finds the
     mean's factor, and reports a bad label with its true position."""
-    if chosen.sizes.own_gemm:
+    sizes = chosen.sizes
+    if sizes.own_gemm:
         return not chosen.sums_in_forward
-    # The prescale of float16 needs each row's loss.
-    return chosen.is_one_tile and chosen.has_whole_rows and chosen.sizes.dtype != torch.float16
+    # The prescale of float16 needs each row's loss and stats. That launch leaves only bare losses.
+    lacks_rows = sizes.dtype == torch.float16 and (sizes.has_sample_weight or sizes.has_stats)
+    return chosen.is_one_tile and chosen.has_whole_rows and not lacks_rows
 
 
 def count_labels(operands: Operands, settings: Settings) -> Tensor:

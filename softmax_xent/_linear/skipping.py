@@ -53,10 +53,10 @@ def _skips(counted: int, sizes: Sizes) -> bool:
 
 def find_kept(labels: Tensor, sizes: Sizes, ignore_index: int) -> Tensor | None:
     """Waits for the labels, and returns the tokens to multiply, or None for all."""
-    kept = _counted(labels, sizes, ignore_index).nonzero()
+    kept = _counted(labels.cpu(), sizes, ignore_index).nonzero()
     skips = _skips(kept.shape[0], sizes)
     _history_of(sizes).note(skips)
-    return kept.view(-1) if skips else None
+    return kept.view(-1).to(labels.device) if skips else None
 
 
 def may_guess(sizes: Sizes) -> bool:

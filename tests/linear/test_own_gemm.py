@@ -381,15 +381,13 @@ def test_a_graph_replays_on_hopeless_labels(own_gemm, sides):
             assert_elements_are_right(input, weight, labels, skip_ignored=False)
 
 
-@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("sizes", [(256, 256, 4096), (2048, 2048, 8192)], ids=str)
 def test_a_step_with_one_tile_launches_at_most_a_dozen_kernels(own_gemm, sizes, dtype):
     needs_gpu(own_gemm)
     input, weight, _, labels = layer(sizes[:1], *sizes[1:], dtype)
     labels, upstream = labels.clamp(min=0), torch.ones((), dtype=dtype)
     torch.use_deterministic_algorithms(False)  # it fills every new tensor
-    for _ in range(2):  # the first calls wait for their labels
-        linear_cross_entropy(input, weight, labels)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         torch.autograd.grad(linear_cross_entropy(input, weight, labels), (input, weight), upstream)
         torch.cuda.synchronize()

@@ -56,7 +56,7 @@ class GemmLauncher {
  private:
   void on_rows(void (*kernel)(gemm::GemmProblem), int rows_per_block) {
     const int blocks = ceil_div(job_.problem.rows(), rows_per_block);
-    launch(reinterpret_cast<const void*>(kernel), blocks, kRowKernelThreads, 0, &job_.problem);
+    launch_with(job_.problem, kernel, blocks, kRowKernelThreads, stream_);
   }
 
   void multiply() {
@@ -71,11 +71,9 @@ class GemmLauncher {
                                       kGemmClasses / kGemmCluster);
       if (problem.tile) job_.tile = tensor_map(problem.tile, rows, problem.pitch, kStoreRows);
     }
-    launch(kernel, job_.plan.clusters * kGemmCluster, kGemmThreads, sizeof(GemmShared), &job_);
-  }
-
-  void launch(const void* kernel, int blocks, int threads, size_t shared_bytes, void* argument) {
-    check(cudaLaunchKernel(kernel, blocks, threads, &argument, shared_bytes, stream_),
+    void* argument = &job_;
+    check(cudaLaunchKernel(kernel, job_.plan.clusters * kGemmCluster, kGemmThreads, &argument,
+                           sizeof(GemmShared), stream_),
           "launch a kernel");
   }
 

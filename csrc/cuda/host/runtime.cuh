@@ -37,6 +37,16 @@ inline void allow_shared_memory(const void* kernel, int device, int bytes) {
   allowed.insert({kernel, device});
 }
 
+// Launches a kernel whose one argument is `problem`, on the cudaStream_t `stream`.
+template <class AnyProblem>
+void launch_with(AnyProblem problem, void (*kernel)(AnyProblem), unsigned blocks, int threads,
+                 void* stream) {
+  void* argument = &problem;
+  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), blocks, threads, &argument, 0,
+                         static_cast<cudaStream_t>(stream)),
+        "launch a kernel");
+}
+
 // A device's first call may come under graph capture, which otherwise forbids setting things up.
 class AllowedUnderCapture {
  public:

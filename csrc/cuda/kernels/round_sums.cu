@@ -48,13 +48,13 @@ __global__ void __launch_bounds__(kThreads) round_rows(const Rounding job) {
 }
 
 template <class T>
-const void* kernel_for(const Rounding& job) {
+auto kernel_for(const Rounding& job) {
   const auto is_aligned = [](const void* data) {
     return reinterpret_cast<uintptr_t>(data) % kPackBytes == 0;
   };
   const bool in_vectors = job.columns % kVectorSize == 0 && job.pitch % kVectorSize == 0 &&
                           is_aligned(job.sums) && is_aligned(job.result.data);
-  return reinterpret_cast<const void*>(in_vectors ? round_rows<T, kVectorSize> : round_rows<T, 1>);
+  return in_vectors ? round_rows<T, kVectorSize> : round_rows<T, 1>;
 }
 
 }  // namespace
@@ -62,13 +62,11 @@ const void* kernel_for(const Rounding& job) {
 void round_sums(const Rounding& rounding, void* stream) {
   if (rounding.rows == 0 || rounding.columns == 0) return;
   const DType dtype = rounding.result.dtype;
-  const void* kernel = dtype == DType::kBFloat16  ? kernel_for<BFloat16>(rounding)
-                       : dtype == DType::kFloat16 ? kernel_for<Half>(rounding)
-                                                  : kernel_for<float>(rounding);
-  void* argument = const_cast<Rounding*>(&rounding);
+  const auto kernel = dtype == DType::kBFloat16  ? kernel_for<BFloat16>(rounding)
+                      : dtype == DType::kFloat16 ? kernel_for<Half>(rounding)
+                                                 : kernel_for<float>(rounding);
   const auto blocks = static_cast<unsigned>(ceil_div<int64_t>(rounding.rows, kWarps));
-  check(cudaLaunchKernel(kernel, blocks, kThreads, &argument, 0, static_cast<cudaStream_t>(stream)),
-        "launch a kernel");
+  launch_with(rounding, kernel, blocks, kThreads, stream);
 }
 
 }  // namespace xent::cuda
