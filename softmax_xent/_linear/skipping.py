@@ -56,7 +56,7 @@ def find_kept(labels: Tensor, sizes: Sizes, ignore_index: int) -> Tensor | None:
     kept = _counted(labels.cpu(), sizes, ignore_index).nonzero()
     skips = _skips(kept.shape[0], sizes)
     _history_of(sizes).note(skips)
-    return kept.view(-1).to(labels.device) if skips else None
+    return kept.view(-1).to(labels.device, non_blocking=True) if skips else None
 
 
 def may_guess(sizes: Sizes) -> bool:
