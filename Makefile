@@ -9,7 +9,7 @@ PREPARE := $(PYTHON) tools/prepare_env.py $(VENV)
 BUILD := $(RUN) python setup.py --quiet build_ext --inplace
 CXX_FILES = $(shell find csrc tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo demo-gpt demo-hf test benchmark install-test cpp-test lint clean
+.PHONY: demo demo-gpt demo-distill demo-hf test benchmark install-test cpp-test lint clean
 
 demo:
 	$(PREPARE) demo
@@ -20,6 +20,11 @@ demo-gpt:
 	$(PREPARE)
 	$(BUILD)
 	$(RUN) python examples/gpt.py $(ARGS)
+
+demo-distill:
+	$(PREPARE)
+	$(BUILD)
+	$(RUN) python -m examples.distill $(ARGS)
 
 demo-hf:
 	$(PREPARE) hf

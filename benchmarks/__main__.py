@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import contenders, family, linear, linear_contenders, report
-from benchmarks.cases import SUITES, FunctionCase, LinearCase
+from benchmarks import contenders, family, linear, linear_contenders, post_training, report
+from benchmarks.cases import SUITES, DivergenceCase, FunctionCase, LinearCase, LogProbsCase
 from benchmarks.measure import measure
 from softmax_xent._self_check import hardware
 
@@ -52,6 +52,8 @@ def main() -> None:
                     results.append(linear.measure(suite, case, names))
                 elif isinstance(case, FunctionCase):
                     results.append(family.measure(suite, case, names))
+                elif isinstance(case, (LogProbsCase, DivergenceCase)):
+                    results.append(post_training.measure(suite, case, names))
                 else:
                     results.append(measure(suite, case, names))
         if not results:

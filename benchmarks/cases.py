@@ -70,7 +70,10 @@ class LinearCase:
     ignored: float = 0.0
     quack_chunk: int = 4096
     gradients: int = 2  # 2 for the input's and the weight's, 1 for a frozen head, 0 for none
-    objective: str = "mean"  # or "policy", or "policy+entropy"
+    objective: str = "mean"  # or "policy", "policy+entropy" or "distill"
+    ids: int = 1  # in each row, for a policy
+    teacher_hidden: int = 0  # these two are for "distill"
+    beta: float = 0.0
     option: str | None = None  # "bias", "softcap", "z_loss" or "stats"
     limits_mib: tuple[int, ...] = ()  # each is timed as a `memory_limit` too
 
@@ -98,11 +101,29 @@ class FunctionCase:
     gradient: bool = True
 
 
+@dataclass(frozen=True)
+class LogProbsCase:
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    gradient: bool = True
+    entropy: bool = False  # which gets an upstream gradient too
+    ids: int = 1
+
+
+@dataclass(frozen=True)
+class DivergenceCase:
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    beta: float
+
+
 class Suite(NamedTuple):
     title: str
     device: str
     clock: str  # a key of timing.CLOCKS
-    cases: Sequence[Case | LinearCase | FunctionCase]
+    cases: Sequence[Case | LinearCase | FunctionCase | LogProbsCase | DivergenceCase]
 
 
 def _channels_last(logits: Tensor) -> Tensor:
@@ -118,6 +139,26 @@ def _softmaxes(*like: Case) -> list[FunctionCase]:
     ]
 
 
+def _log_probs(*like: Case) -> list[LogProbsCase]:
+    return [
+        LogProbsCase(f"{case.name}{kind}{suffix}", case.shape, case.dtype, gradient, entropy, ids)
+        for case in like
+        for suffix, gradient in (("-forward", False), ("", True))
+        for kind, entropy, ids in (
+            ("-1-id", False, 1),
+            ("-entropy", True, 1),
+            ("-64-ids", False, 64),
+        )
+    ]
+
+
+_BETAS = {"forward-kl": 0.0, "reverse-kl": 1.0, "jsd": 0.5}
+
+
+def _divergences(shape: tuple[int, ...], dtype: torch.dtype) -> list[DivergenceCase]:
+    return [DivergenceCase(name, shape, dtype, beta) for name, beta in _BETAS.items()]
+
+
 def _pointwise(shape: tuple[int, ...], dtype: torch.dtype) -> list[FunctionCase]:
     return [
         FunctionCase("binary", "binary_cross_entropy_with_logits", shape, dtype),
@@ -131,6 +172,7 @@ _LLAMA3_8B = LinearCase("llama3-8b", 8192, 4096, 128256, quack_chunk=8192)  # 40
 _GEMMA2_2B = LinearCase("gemma2-2b", 8192, 2304, 256000)
 _FROZEN = LinearCase("frozen-head", 16384, 1536, 151936, gradients=1)
 _POLICY = replace(_FROZEN, name="policy", gradients=2, objective="policy", limits_mib=(6144,))
+_DISTILL = LinearCase("", 8192, 1024, 151936, objective="distill", teacher_hidden=4096)
 _LIMITS = 6144, 256
 _VOCABULARIES = [
     Case("llama2", (16384, 32000), BF16),
@@ -203,6 +245,13 @@ SUITES = {
         _POLICY,
         replace(_FROZEN, name="policy-frozen-head", objective="policy"),
         replace(_POLICY, name="policy-entropy", objective="policy+entropy"),
+        replace(_POLICY, name="policy-64-ids", ids=64),
+        replace(_FROZEN, name="policy-frozen-head-64-ids", objective="policy", ids=64),
+    ]),
+    "log-probs": Suite("Log-probabilities", "cuda", "events", _log_probs(_LLAMA3, _VOCABULARIES[2])),
+    "distillation": Suite("Divergences", "cuda", "events", _divergences((4096, 151936), BF16)),
+    "linear-distillation": Suite("Divergences from hidden states", "cuda", "events", [
+        replace(_DISTILL, name=f"linear-{name}", beta=beta) for name, beta in _BETAS.items()
     ]),
     "linear-options": Suite("Options of the linear form", "cuda", "events", [
         replace(_GEMMA2_2B, name=f"gemma2-2b-{option or 'plain'}", option=option)
@@ -235,6 +284,12 @@ SUITES = {
         *_softmaxes(Case("llama2-fp32", (1024, 32000), FP32), *_SQUARES),
         *_pointwise((2048, 8192), BF16),
     ]),
+    "cpu-log-probs": Suite("Log-probabilities, on the CPU", "cpu", "host", _log_probs(
+        Case("llama2-fp32", (1024, 32000), FP32)
+    )),
+    "cpu-distillation": Suite("Divergences, on the CPU", "cpu", "host", _divergences(
+        (1024, 32000), FP32
+    )),
     "cpu-linear": Suite("Linear layer and loss, on the CPU", "cpu", "host", [
         LinearCase("small-gpt", 2048, 128, 50257, FP32, limits_mib=(256,)),
     ]),

@@ -1,7 +1,10 @@
 """Each implementation as a step: forward, and backward through autograd."""
 
 import itertools
+import sys
+import types
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -21,6 +24,16 @@ OURS = "softmax_xent"
 
 class Unsupported(Exception):
     """The implementation has no such feature."""
+
+
+def prepare_trl() -> None:
+    if not find_spec("trl"):
+        raise Unsupported
+    if not find_spec("datasets"):
+        # TRL's kernels take one helper for sharded weights from a module that needs this package.
+        helpers = types.ModuleType("trl.trainer.utils")
+        vars(helpers)["maybe_gather_lm_head_ctx"] = lambda *_: nullcontext()
+        sys.modules.setdefault(helpers.__name__, helpers)
 
 
 def torch_loss(

@@ -2,10 +2,12 @@
 
 import statistics
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import softmax_xent
 from benchmarks import linear_contenders, timing
@@ -24,13 +26,17 @@ CHECKED_ROWS = 2048
 def make_inputs(case: LinearCase, device: str) -> Inputs:
     input, weight, labels = case.make_inputs(device)
     bias = torch.randn_like(weight[:, 0]).requires_grad_() if case.option == "bias" else None
+    if case.ids > 1:
+        labels = torch.randint(case.classes, (case.tokens, case.ids), device=device)
     with torch.no_grad():
-        losses = softmax_xent.linear_cross_entropy(
-            input, weight, labels, reduction="none", loss_dtype=torch.float32
-        )
+        log_probs = softmax_xent.linear_log_probs(input, weight, labels)
     # A third of the ratios lie beyond the clip, and none so near it that a rounding decides.
-    offsets = (torch.randint_like(losses, 3) - 1) * 0.5
-    return Inputs(input, weight, bias, labels, offsets - losses, torch.randn_like(losses))
+    offsets = (torch.randint_like(log_probs, 3) - 1) * 0.5
+    policy = log_probs + offsets, torch.randn_like(log_probs)
+    if not case.teacher_hidden:
+        return Inputs(input, weight, bias, labels, *policy)
+    teacher = replace(case, hidden=case.teacher_hidden, gradients=0).make_inputs(device)
+    return Inputs(input, weight, bias, labels, *policy, teacher[:2])
 
 
 def _step(objective: Objective, inputs: Inputs) -> list[Tensor]:
@@ -46,12 +52,15 @@ def _in_parts(case: LinearCase, inputs: Inputs, dtype: torch.dtype) -> list[Tens
     )
     assert input is not None
     assert weight is not None
+    teacher = [tensor.to(dtype) for tensor in inputs.teacher]
     totals: list[Tensor] = []
     for first in range(0, case.tokens, CHECKED_ROWS):
         rows = slice(first, first + CHECKED_ROWS)
 
         def share(_: Inputs, rows: slice = rows) -> Tensor:
-            part = Inputs(input[rows], weight, bias, *(tensor[rows] for tensor in inputs[3:]))
+            labels, old, advantages = (tensor[rows] for tensor in inputs[3:6])
+            own_teacher = (teacher[0][rows], teacher[1]) if teacher else ()
+            part = Inputs(input[rows], weight, bias, labels, old, advantages, own_teacher)
             counted = (part.labels >= 0).sum().double() / (inputs.labels >= 0).sum()
             return linear_contenders.in_torch(case)(part) * counted
 
@@ -85,10 +94,12 @@ def verify(case: LinearCase, inputs: Inputs) -> None:
 def _bare_gemms(case: LinearCase, inputs: Inputs) -> Callable[[], object]:
     """On the rows that count, and on sizes that cuBLAS is quick at."""
     classes, hidden = case.classes // 8 * 8, case.hidden // 8 * 8
-    input = inputs.input.detach()[inputs.labels >= 0, :hidden]
+    input = inputs.input.detach()[inputs.labels.view(case.tokens, -1)[:, 0] >= 0, :hidden]
     weight = inputs.weight.detach()[:classes, :hidden].contiguous()
 
     def step() -> object:
+        if inputs.teacher:
+            functional.linear(*inputs.teacher)
         logits = input @ weight.T
         return case.gradients > 0 and logits @ weight, case.gradients > 1 and logits.T @ input
 

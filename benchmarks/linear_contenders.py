@@ -1,9 +1,6 @@
 """The implementations of a linear layer with its loss, and the objectives that they compute."""
 
-import sys
-import types
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -14,7 +11,8 @@ from torch.nn import functional
 
 import softmax_xent
 from benchmarks.cases import LinearCase
-from benchmarks.contenders import OURS, Unsupported, compile_for_each_shape
+from benchmarks.contenders import OURS, Unsupported, compile_for_each_shape, prepare_trl
+from benchmarks.post_training import divergence_in_torch
 
 _SOFTCAP, _Z_LOSS, _CLIP, _ENTROPY_BONUS = 30.0, 1e-4, 0.2, 0.01
 _TRL_CHUNK = 32768  # as its trainers have it
@@ -28,6 +26,7 @@ class Inputs(NamedTuple):
     # For a policy objective.
     old_log_probs: Tensor
     advantages: Tensor
+    teacher: tuple[Tensor, ...] = ()  # its hidden states and its weight
 
 
 Objective = Callable[[Inputs], Tensor]
@@ -42,49 +41,53 @@ def _policy_loss(case: LinearCase, inputs: Inputs, log_probs: Tensor, entropy: A
     return -gains.mean()
 
 
-def _keywords(case: LinearCase) -> dict[str, Any]:
-    return {
-        "reduction": "mean" if case.objective == "mean" else "none",
-        "softcap": _SOFTCAP if case.option == "softcap" else None,
-        "z_loss": _Z_LOSS if case.option == "z_loss" else 0.0,
-        "return_stats": case.option == "stats" or case.objective == "policy+entropy",
-        "loss_dtype": torch.promote_types(case.dtype, torch.float32),
-    }
-
-
-def _from_our_result(case: LinearCase, inputs: Inputs, result: Any) -> Tensor:
-    loss, stats = result if isinstance(result, tuple) else (result, None)
-    if case.objective == "mean":
-        return loss  # type: ignore[no-any-return]
-    return _policy_loss(case, inputs, -loss, stats and stats.entropy)
+def _of_ours(
+    case: LinearCase, inputs: Inputs, functions: Any, *operands: Tensor, **more: Any
+) -> Tensor:
+    """`functions` are a cross-entropy, log-probabilities and a divergence that take `operands`."""
+    cross_entropy, log_probs, divergence = functions
+    loss: Tensor
+    if case.objective == "distill":
+        loss = divergence(*operands, *inputs.teacher, beta=case.beta, **more)
+    elif case.objective == "mean":
+        result = cross_entropy(
+            *operands, inputs.labels, softcap=_SOFTCAP if case.option == "softcap" else None,
+            z_loss=_Z_LOSS if case.option == "z_loss" else 0.0, return_stats=case.option == "stats",
+            loss_dtype=torch.promote_types(case.dtype, torch.float32), **more,
+        )  # fmt: skip
+        loss = result[0] if case.option == "stats" else result
+    elif case.objective == "policy":
+        loss = _policy_loss(case, inputs, log_probs(*operands, inputs.labels, **more), None)
+    else:
+        chosen, stats = log_probs(*operands, inputs.labels, return_stats=True, **more)
+        loss = _policy_loss(case, inputs, chosen, stats.entropy)
+    return loss
 
 
 def ours(case: LinearCase, memory_limit: int | None = None) -> Objective:
-    keywords: dict[str, Any] = _keywords(case) | {"memory_limit": memory_limit}
-
-    def objective(inputs: Inputs) -> Tensor:
-        input, weight, bias, labels, *_ = inputs
-        result = softmax_xent.linear_cross_entropy(
-            input, weight, labels, linear_bias=bias, **keywords
-        )
-        return _from_our_result(case, inputs, result)
-
-    return objective
+    functions = (
+        softmax_xent.linear_cross_entropy,
+        softmax_xent.linear_log_probs,
+        softmax_xent.linear_distillation_loss,
+    )
+    return lambda inputs: _of_ours(
+        case, inputs, functions, *inputs[:2], linear_bias=inputs.bias, memory_limit=memory_limit
+    )
 
 
 def _our_loss_on_logits(case: LinearCase) -> Objective:
-    keywords = _keywords(case)
+    def divergence(logits: Tensor, hidden: Tensor, weight: Tensor, beta: float) -> Tensor:
+        return softmax_xent.distillation_loss(logits, functional.linear(hidden, weight), beta=beta)
 
-    def objective(inputs: Inputs) -> Tensor:
-        result = softmax_xent.cross_entropy(functional.linear(*inputs[:3]), inputs[3], **keywords)
-        return _from_our_result(case, inputs, result)
-
-    return objective
+    functions = softmax_xent.cross_entropy, softmax_xent.log_probs, divergence
+    return lambda inputs: _of_ours(case, inputs, functions, functional.linear(*inputs[:3]))
 
 
 def in_torch(case: LinearCase) -> Objective:
     def objective(inputs: Inputs) -> Tensor:
         logits = functional.linear(*inputs[:3])
+        if case.objective == "distill":
+            return divergence_in_torch(logits, functional.linear(*inputs.teacher), case.beta)
         logits = logits if logits.dtype == torch.float64 else logits.float()
         if case.option == "softcap":
             logits = _SOFTCAP * torch.tanh(logits / _SOFTCAP)
@@ -96,7 +99,8 @@ def in_torch(case: LinearCase) -> Objective:
         every, entropy = logits.log_softmax(1), None
         if case.objective == "policy+entropy":
             entropy = -(every.exp() * every).sum(1)
-        return _policy_loss(case, inputs, every.gather(1, inputs.labels[:, None])[:, 0], entropy)
+        chosen = every.gather(1, inputs.labels.view(len(every), -1)).view(inputs.labels.shape)
+        return _policy_loss(case, inputs, chosen, entropy)
 
     return objective
 
@@ -118,8 +122,13 @@ def _torchs_chunked(case: LinearCase) -> Objective:
 
 
 def _liger(case: LinearCase) -> Objective:
-    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+    from liger_kernel.transformers.functional import (
+        liger_fused_linear_cross_entropy,
+        liger_fused_linear_jsd,
+    )
 
+    if case.objective == "distill":
+        return lambda inputs: liger_fused_linear_jsd(*inputs[:2], *inputs.teacher, None, case.beta)
     return _plain(case, liger_fused_linear_cross_entropy)
 
 
@@ -136,14 +145,16 @@ def _quack(case: LinearCase) -> Objective:
 
 
 def _trl(case: LinearCase) -> Objective:
-    if case.option or case.ignored:
+    if case.option or case.ignored or case.ids > 1:
         raise Unsupported
-    if not find_spec("datasets"):
-        # TRL's kernels take one helper for sharded weights from a module that needs this package.
-        helpers = types.ModuleType("trl.trainer.utils")
-        vars(helpers)["maybe_gather_lm_head_ctx"] = lambda *_: nullcontext()
-        sys.modules.setdefault(helpers.__name__, helpers)
+    prepare_trl()
     from trl.kernels import ChunkedLogProbFunction
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
+    if case.objective == "distill":
+        return lambda inputs: ChunkedDivergenceFunction.apply(
+            *inputs[:3], *inputs.teacher, None, case.beta
+        )[0].mean()
 
     outputs = ("entropy",) if case.objective == "policy+entropy" else ()
 

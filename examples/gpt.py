@@ -78,11 +78,17 @@ class Run(NamedTuple):
     peak_mib: float
 
 
-def train(way: str, text: list[int], settings: argparse.Namespace) -> Run:
+def new_model(settings: argparse.Namespace, width: int, layers: int) -> GPT:
     torch.manual_seed(0)
+    return GPT(width, layers, settings.context).to(settings.device)
+
+
+def fit(
+    model: GPT, loss_of: Callable[[Tensor], Tensor], text: list[int], settings: argparse.Namespace
+) -> Run:
+    """`loss_of` takes a batch of windows of the text, each one token longer than the context."""
     device = torch.device(settings.device)
     on_gpu = device.type == "cuda"
-    model = GPT(settings.width, settings.layers, settings.context).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
     windows = torch.tensor(text, device=device).unfold(0, settings.context + 1, 1)
     batches = torch.randint(len(windows), (WARM_UP_STEPS + settings.steps, settings.batch))
@@ -93,9 +99,8 @@ def train(way: str, text: list[int], settings: argparse.Namespace) -> Run:
         if len(losses) == WARM_UP_STEPS:
             losses[-1].item()  # waits for the GPU
             start = time.perf_counter()
-        tokens = windows[batch]
         with torch.autocast(device.type, torch.bfloat16, enabled=on_gpu):
-            loss = WAYS[way](model(tokens[:, :-1]), model.embedding, tokens[:, 1:])
+            loss = loss_of(windows[batch])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -107,8 +112,35 @@ def train(way: str, text: list[int], settings: argparse.Namespace) -> Run:
     return Run(curve, speed, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10)
 
 
-def parse_arguments() -> tuple[argparse.Namespace, list[int]]:
-    parser = argparse.ArgumentParser(description=__doc__)
+def train(way: str, text: list[int], settings: argparse.Namespace) -> Run:
+    model = new_model(settings, settings.width, settings.layers)
+
+    def loss_of(tokens: Tensor) -> Tensor:
+        return WAYS[way](model(tokens[:, :-1]), model.embedding, tokens[:, 1:])
+
+    return fit(model, loss_of, text, settings)
+
+
+def in_new_process(function: Callable[..., Run], *arguments: object) -> Run:
+    """Gives each run a peak of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def show(title: str, cells: list[str]) -> None:
+    print(f"{title:<16}" + "".join(f"{cell:>26}" for cell in cells))
+
+
+def check_gap(curves: Tensor) -> None:
+    """Exits if a curve strays from the first, which is torch's."""
+    gap = float((curves / curves[0] - 1).abs().max())
+    print(f"The curves are at most {gap:.2%} apart.")
+    if not gap <= LARGEST_GAP:
+        sys.exit(f"That is more than {LARGEST_GAP:.0%}.")
+
+
+def parse_arguments(description: str | None) -> tuple[argparse.Namespace, list[int]]:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--text", type=Path, help="a UTF-8 file; by default Python's help topics")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     # On a GPU, and on the CPU.
@@ -135,16 +167,11 @@ def parse_arguments() -> tuple[argparse.Namespace, list[int]]:
 
 
 def main() -> None:
-    settings, text = parse_arguments()
+    settings, text = parse_arguments(__doc__)
     runs = {}
     for way in WAYS:
         print(f"Training with {way} on {len(text)} tokens of text", file=sys.stderr)
-        # A process each, so that each has a peak of its own.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            runs[way] = pool.submit(train, way, text, settings).result()
-
-    def show(title: str, cells: list[str]) -> None:
-        print(f"{title:<16}" + "".join(f"{cell:>22}" for cell in cells))
+        runs[way] = in_new_process(train, way, text, settings)
 
     curves = torch.tensor([run.losses for run in runs.values()])
     show("loss at step", list(runs))
@@ -152,10 +179,7 @@ def main() -> None:
         show(str(step), [f"{loss:.4f}" for loss in curves[:, step]])
     show("tokens a second", [f"{run.tokens_per_second:,.0f}" for run in runs.values()])
     show("peak MiB", [f"{run.peak_mib:,.0f}" for run in runs.values()])
-    gap = float((curves / curves[0] - 1).abs().max())
-    print(f"The curves are at most {gap:.2%} apart.")
-    if not gap <= LARGEST_GAP:
-        sys.exit(f"That is more than {LARGEST_GAP:.0%}.")
+    check_gap(curves)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ MAX_STRIDED_RANK: int
 SLICE_RECORD_VALUES: int
 CACHED_BYTES: int
 GEMM_ALIGNMENT: int
+GEMM_GROUP_CLASSES: int
 
 class Reduction:
     NONE: int
@@ -25,6 +26,7 @@ class Function:
     BINARY: int
     HINGE: int
     COUNT: int
+    DIVERGENCE: int
 
 class Pass:
     LOSS: int
@@ -42,6 +44,12 @@ class Source:
     KEPT: int
     RECOMPUTED: int
     EXACT: int
+
+class IdStep:
+    CHOOSE_LABELS: int
+    GATHER: int
+    LOG_PROBS: int
+    SCATTER: int
 
 class Sharing:
     ALL: int
@@ -62,6 +70,10 @@ class Settings:
         z_loss: float = ...,
         from_logits: bool = ...,
         keeps_stats: bool = ...,
+        gives_log_probs: bool = ...,
+        beta: float = ...,
+        teacher_logit_scale: float = ...,
+        teacher_softcap: float = ...,
         margin: float = ...,
         ignored_target: float = ...,
     ) -> None: ...
@@ -71,7 +83,8 @@ def run(settings: Settings, which_pass: int, /, **fields: Tensor | float | None)
 def connect(handle_of: Callable[[Tensor], object], run_on_copies: Callable[..., None]) -> None: ...
 def state_doubles(rows: int) -> int: ...
 def runs_gemm(device: int) -> bool: ...
-def gemm_scratch_floats(rows: int, classes: int, smoothed: bool, keeps_stats: bool) -> int: ...
+def gemm_scratch_floats(rows: int, classes: int, values: int) -> int: ...
+def gemm_partial_values(smoothed: bool, counts_peaks: bool, keeps_stats: bool) -> int: ...
 def round_sums(sums: Tensor, scales: Tensor, places: Tensor | None, result: Tensor) -> None: ...
 def has_bad_label() -> bool: ...
 def raise_bad_label(synchronize: bool) -> None: ...

@@ -9,8 +9,11 @@ from softmax_xent import _require_extension  # noqa: F401
 from softmax_xent import _legacy, compat  # noqa: F401
 from softmax_xent._cross_entropy.functional import check_labels, cross_entropy, loss_and_grad
 from softmax_xent._cross_entropy.module import CrossEntropyLoss
+from softmax_xent._distillation.functional import distillation_loss, linear_distillation_loss
+from softmax_xent._distillation.module import DistillationLoss
 from softmax_xent._linear.functional import linear_cross_entropy
 from softmax_xent._linear.module import LinearCrossEntropyLoss
+from softmax_xent._log_probs.functional import linear_log_probs, log_probs
 from softmax_xent._pointwise.functional import binary_cross_entropy_with_logits, hinge_loss
 from softmax_xent._pointwise.module import BCEWithLogitsLoss, HingeLoss
 from softmax_xent._softmax.functional import log_softmax, logsumexp, softmax
@@ -19,6 +22,7 @@ from softmax_xent._stats import RowStats
 __all__ = [
     "BCEWithLogitsLoss",
     "CrossEntropyLoss",
+    "DistillationLoss",
     "HingeLoss",
     "LinearCrossEntropyLoss",
     "RowStats",
@@ -26,8 +30,12 @@ __all__ = [
     "check_labels",
     "compat",
     "cross_entropy",
+    "distillation_loss",
     "hinge_loss",
     "linear_cross_entropy",
+    "linear_distillation_loss",
+    "linear_log_probs",
+    "log_probs",
     "log_softmax",
     "logsumexp",
     "loss_and_grad",

@@ -13,17 +13,18 @@ from softmax_xent._cross_entropy.functional import SharedKeywords as _SharedKeyw
 from softmax_xent._linear import checks as _linear_checks
 from softmax_xent._linear import functional as _linear
 from softmax_xent._linear import options as _options
+from softmax_xent._log_probs import functional as _unsharded
 from softmax_xent._parallel import agreement as _agreement
+from softmax_xent._parallel import log_probs as _log_probs
 from softmax_xent._parallel import op as _op
 from softmax_xent._parallel import shard as _shard
 from softmax_xent._runtime import checks as _checks
-from softmax_xent._runtime import paths as _paths
 from softmax_xent._runtime import storage as _storage
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["cross_entropy", "linear_cross_entropy"]
+__all__ = ["cross_entropy", "linear_cross_entropy", "linear_log_probs", "log_probs"]
 
 _LINEAR_SIGNATURE = inspect.signature(_linear.linear_cross_entropy)
 
@@ -116,7 +117,7 @@ def cross_entropy(
             inplace_backward=inplace_backward,
         )  # fmt: skip
         _storage.check(target=target, weight=weight)
-        _check_plain(input, target, weight, divisor, weights)
+        _op.check_plain(input, target, weight, divisor, weights)
         call = _agreement.Call(shard, input, target, weight, options)
         return (shard, whole, options, divisor, weights), call
 
@@ -190,7 +191,7 @@ def linear_cross_entropy(
             **call.arguments,
             shard_of=lambda classes: _shard.Shard.of(classes, num_classes, class_offset, group),
         )
-        _check_plain(*operands)
+        _op.check_plain(*operands)
         return (operands, settings), _op.describe_linear_call(operands, settings)
 
     operands, settings = _agreement.check_on_all_ranks(check, group, input)
@@ -204,9 +205,109 @@ def linear_cross_entropy(
     )
 
 
-def _check_plain(input: Tensor, *others: Tensor | None) -> None:
-    if _paths.choose(input, (input, *others)) is not _paths.EAGER:
-        raise NotImplementedError(
-            "input and the other tensors must be plain CPU or CUDA tensors, outside torch.func, "
-            "forward mode and tracing. A DTensor goes to the functions of softmax_xent itself"
-        )
+@overload
+def log_probs(
+    input: Tensor, target: Tensor, *, num_classes: int,
+    class_offset: int | None = ..., group: Any = ...,
+    return_stats: Literal[False] = ..., **keywords: "Unpack[_unsharded.Keywords]",
+) -> Tensor: ...  # fmt: skip
+@overload
+def log_probs(
+    input: Tensor, target: Tensor, *, num_classes: int,
+    class_offset: int | None = ..., group: Any = ...,
+    return_stats: Literal[True], **keywords: "Unpack[_unsharded.Keywords]",
+) -> tuple[Tensor, _stats.RowStats]: ...  # fmt: skip
+@overload
+def log_probs(
+    input: Tensor, target: Tensor, *, num_classes: int,
+    class_offset: int | None = ..., group: Any = ...,
+    return_stats: bool, **keywords: "Unpack[_unsharded.Keywords]",
+) -> Any: ...  # fmt: skip
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def log_probs(
+    input: Tensor,
+    target: Tensor,
+    *,
+    num_classes: int,
+    class_offset: int | None = None,
+    group: Any = None,
+    **options: Any,
+) -> Any:
+    """Computes log-probabilities from logits of which each rank holds a slice of the classes.
+
+    Every rank of `group` must make the same call.
+
+    Args:
+        input: This rank's logits, with its slice of the classes on the axis `dim`.
+        target: Ids in [0, num_classes), the same on every rank.
+        num_classes: The number of classes over all ranks.
+        class_offset: This rank's first class. The default is where `torch.chunk` puts it.
+        group: The process group that shares the classes. The default is all ranks.
+        **options: The keywords of `softmax_xent.log_probs`. A temperature must be the same on
+            every rank, and each rank gets its whole gradient.
+
+    Returns:
+        The log-probabilities on every rank, or with `return_stats` the pair of them and a
+        `RowStats`. Backward gives each rank the gradient of its own slice.
+
+    Raises:
+        ValueError: The ranks disagree on the call, or another rank has refused its arguments. An
+            id out of range gives a warning and NaN instead of an error.
+    """
+    return _log_probs.of_logits(input, target, num_classes, class_offset, group, options)
+
+
+@overload
+def linear_log_probs(
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int,
+    class_offset: int | None = ..., group: Any = ...,
+    return_stats: Literal[False] = ..., **keywords: "Unpack[_unsharded.LinearKeywords]",
+) -> Tensor: ...  # fmt: skip
+@overload
+def linear_log_probs(
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int,
+    class_offset: int | None = ..., group: Any = ...,
+    return_stats: Literal[True], **keywords: "Unpack[_unsharded.LinearKeywords]",
+) -> tuple[Tensor, _stats.RowStats]: ...  # fmt: skip
+@overload
+def linear_log_probs(
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int,
+    class_offset: int | None = ..., group: Any = ...,
+    return_stats: bool, **keywords: "Unpack[_unsharded.LinearKeywords]",
+) -> Any: ...  # fmt: skip
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def linear_log_probs(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    num_classes: int,
+    class_offset: int | None = None,
+    group: Any = None,
+    **options: Any,
+) -> Any:
+    """Computes log-probabilities from a linear layer of which each rank holds some classes.
+
+    Every rank of `group` must make the same call. No rank ever holds all of its own logits.
+
+    Args:
+        input: The hidden states, of shape (..., H), the same on every rank.
+        linear_weight: This rank's rows of the weight. A `linear_bias` is sliced in the same way.
+        target: Ids in [0, num_classes), the same on every rank.
+        num_classes: The number of classes over all ranks.
+        class_offset: This rank's first class. The default is where `torch.chunk` puts it.
+        group: The process group that shares the classes. The default is all ranks.
+        **options: The keywords of `softmax_xent.linear_log_probs`. A temperature must be the same
+            on every rank, and each rank gets its whole gradient.
+
+    Returns:
+        The log-probabilities on every rank, or with `return_stats` the pair of them and a
+        `RowStats`. Backward gives each rank the whole gradient of `input`, and
+        of its own weights.
+
+    Raises:
+        ValueError: The ranks disagree on the call, or another rank has refused its arguments. An
+            id out of range gives a warning and NaN instead of an error.
+    """
+    layer = input, linear_weight
+    return _log_probs.of_layer(*layer, target, num_classes, class_offset, group, options)

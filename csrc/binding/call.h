@@ -7,6 +7,7 @@
 
 #include "binding/stable_torch.h"
 #include "core/gemm/problem.h"
+#include "core/ids.h"
 #include "core/prescale.h"
 #include "core/problem.h"
 
@@ -28,6 +29,12 @@ struct Settings {
   double z_loss;
   bool from_logits;
   bool keeps_stats;
+  bool gives_log_probs;
+
+  // A divergence has these three, and `logit_scale`, `softcap` and `keeps_stats` for its student.
+  double beta;
+  double teacher_logit_scale;
+  double teacher_softcap;
 
   // Pointwise losses only.
   double margin;
@@ -44,7 +51,8 @@ struct Call {
 
   std::optional<Tensor> input, target, weight, pos_weight, normalizer, upstream;
   std::optional<Tensor> state, loss, output;
-  std::optional<Tensor> sample_weight, logsumexp_upstream, entropy_upstream;
+  std::optional<Tensor> sample_weight, temperature, mask;
+  std::optional<Tensor> largest_entry, logsumexp_upstream, entropy_upstream;
   std::optional<Tensor> bare_loss, logsumexp, entropy, argmax;
   std::optional<Tensor> slice_records, other_slice_records;
 
@@ -53,6 +61,11 @@ struct Call {
   int64_t classes = 0;
   std::optional<Tensor> linear_weight, linear_bias, tile, shifts, scratch;
   std::optional<Tensor> row_scales, scaled_input, scaled_ones;
+
+  // With `ids`, the call is an IdsProblem.
+  IdStep step = IdStep::kChooseLabels;
+  bool ids_are_sorted = false;
+  std::optional<Tensor> ids, id_logits, id_values, id_entries;
 
   // With `factors`, the call is a PrescaleProblem. `output` and `row_scales` are then its
   // `upstreams` and `inverses`.

@@ -56,6 +56,9 @@ void describe_rows(const Call& call, const Describer& describer, Problem& proble
           "argmax");
   Extras& extras = problem.extras;
   extras.rows = {data(call.sample_weight, "sample_weight", false, wide),
+                 data(call.temperature, "temperature", false, wide),
+                 describer.typed<const uint8_t>(call.mask, "mask", problem.rows),
+                 data(call.largest_entry, "largest_entry", false, wide),
                  data(call.logsumexp_upstream, "logsumexp_upstream", false, wide),
                  data(call.entropy_upstream, "entropy_upstream", false, wide),
                  data(call.bare_loss, "bare_loss", true, wide),
@@ -85,9 +88,12 @@ void describe_options(const Settings& settings, const Call& call, Problem& probl
   problem.extras.set_transform(settings.logit_scale, settings.softcap);
   problem.extras.z_loss = settings.z_loss;
   problem.extras.keeps_stats = settings.keeps_stats;
+  problem.extras.gives_log_probs = settings.gives_log_probs;
+  problem.divergence.beta = settings.beta;
+  problem.divergence.teacher.set_transform(settings.teacher_logit_scale, settings.teacher_softcap);
 }
 
-// Describes what a cross-entropy call has beside its logits.
+// Describes what a cross-entropy or a divergence has beside its logits.
 void describe_arrays(const Call& call, Describer& describer, Problem& problem) {
   require(problem.extras.first_class <= problem.all_classes - problem.classes, "first_class");
   require(!problem.is_slice() || problem.pass == Pass::kLoss || problem.pass == Pass::kGradient,
@@ -118,6 +124,9 @@ void describe_cross_entropy(const Settings& settings, const Call& call, Problem&
   Describer describer(given(call.input, "input"), settings.dim);
   describe_logits(*call.input, describer, problem);
   describe_arrays(call, describer, problem);
+  const bool is_labelled_slice = problem.has_labels() && call.slice_records;
+  require(settings.gives_log_probs ? is_labelled_slice : !call.temperature, "slice_records");
+  require(!problem.is_divergence() || !(problem.has_labels() || problem.is_slice()), "target");
 }
 
 // Describes the loss of a GEMM problem, whose logits have no array.
@@ -137,8 +146,30 @@ void describe_gemm_loss(const Settings& settings, const Call& call, Describer& d
   require(loss.rows <= kMaxClasses && !call.output && !call.loss, "input");
   describe_arrays(call, describer, loss);
   require(loss.target.dtype == DType::kInt64 && call.target->is_contiguous(), "target");
-  require(call.slice_records.has_value(), "slice_records");
   require(loss.computes_loss() || loss.reduction != Reduction::kMean || call.state, "state");
+}
+
+template <class T>
+T* aligned_matrix(const Describer& describer, const std::optional<Tensor>& tensor, const char* name,
+                  int64_t rows, int64_t columns) {
+  T* first = describer.typed<T>(tensor, name, rows * columns);
+  const auto elements = reinterpret_cast<uintptr_t>(first) / sizeof(T);
+  require(elements % gemm::kAlignment == 0 && columns % gemm::kAlignment == 0, name);
+  return first;
+}
+
+// Describes the linear layer of a GemmProblem or an IdsProblem, whose loss has been described.
+template <class LayerProblem>
+void describe_layer(const Call& call, const Describer& describer, LayerProblem& problem) {
+  const int32_t hidden = problem.hidden = describer.classes();
+  const int32_t classes = problem.loss.classes;
+  require(call.input->dim() == 2 && hidden > 0 && call.linear_weight->size(1) == hidden,
+          "linear_weight");
+  problem.input =
+      aligned_matrix<const BFloat16>(describer, call.input, "input", problem.loss.rows, hidden);
+  problem.linear_weight = aligned_matrix<const BFloat16>(describer, call.linear_weight,
+                                                         "linear_weight", classes, hidden);
+  problem.bias = describer.typed<const BFloat16>(call.linear_bias, "linear_bias", classes);
 }
 
 // Python has broadcast both weights to the input's shape.
@@ -203,7 +234,7 @@ Problem describe(const Settings& settings, const Call& call) {
   problem.pass = call.pass;
   require(problem.computes_loss() == call.loss.has_value(), "loss");
   require(problem.computes_loss() || call.output, "output");
-  if (problem.function == Function::kCrossEntropy) {
+  if (problem.function == Function::kCrossEntropy || problem.is_divergence()) {
     describe_cross_entropy(settings, call, problem);
   } else if (problem.is_pointwise()) {
     describe_pointwise(settings, call, problem);
@@ -219,37 +250,28 @@ gemm::GemmProblem describe_gemm(const Settings& settings, const Call& call) {
   gemm::GemmProblem problem;
   describe_gemm_loss(settings, call, describer, problem.loss);
   const Problem& loss = problem.loss;
+  describe_layer(call, describer, problem);
+  require(call.slice_records.has_value(), "slice_records");
   problem.source = call.source;
-  problem.hidden = describer.classes();
-  require(input.dim() == 2 && problem.hidden > 0 && call.linear_weight->size(1) == problem.hidden,
-          "linear_weight");
 
   const auto floats = [&](const std::optional<Tensor>& tensor, const char* name, int64_t length) {
     return describer.typed<float>(tensor, name, length);
   };
-  const auto matrix = [&](const std::optional<Tensor>& tensor, const char* name, int64_t rows,
-                          int64_t columns, bool written) {
-    void* first = describer.data(tensor, name, DType::kBFloat16, rows * columns, written);
-    const auto elements = reinterpret_cast<uintptr_t>(first) / sizeof(BFloat16);
-    require(elements % gemm::kAlignment == 0 && columns % gemm::kAlignment == 0, name);
-    return static_cast<BFloat16*>(first);
+  const auto matrix = [&](const std::optional<Tensor>& tensor, const char* name, int64_t columns) {
+    return aligned_matrix<BFloat16>(describer, tensor, name, loss.rows, columns);
   };
-  problem.input = matrix(input, "input", loss.rows, problem.hidden, false);
-  problem.linear_weight =
-      matrix(call.linear_weight, "linear_weight", loss.classes, problem.hidden, false);
-  problem.bias = describer.typed<const BFloat16>(call.linear_bias, "linear_bias", loss.classes);
   if (call.tile) {
     const int64_t pitch = call.tile->dim() == 2 ? call.tile->size(1) : -1;
     require(pitch >= loss.classes && pitch <= round_up(loss.classes, gemm::kTileClasses), "tile");
     problem.pitch = static_cast<int32_t>(pitch);
-    problem.tile = matrix(call.tile, "tile", loss.rows, pitch, true);
+    problem.tile = matrix(call.tile, "tile", pitch);
     require(call.shifts.has_value(), "shifts");
   }
   problem.shifts = floats(call.shifts, "shifts", loss.rows);
 
   if (loss.computes_loss()) {
-    const int64_t length = gemm::scratch_floats(loss.rows, loss.classes, problem.is_smoothed(),
-                                                loss.extras.keeps_stats);
+    const int64_t length =
+        gemm::scratch_floats(loss.rows, loss.classes, problem.values_in_partial());
     problem.scratch = floats(given(call.scratch, "scratch"), "scratch", length);
     require(problem.source == gemm::Source::kKept, "source");
     return problem;
@@ -259,8 +281,42 @@ gemm::GemmProblem describe_gemm(const Settings& settings, const Call& call) {
   require(loss.extras.keeps_stats || !call.entropy_upstream, "entropy_upstream");
   require(!problem.rewrites_tile() || !loss.extras.capped, "source");  // a slope hides the logit
   problem.row_scales = floats(given(call.row_scales, "row_scales"), "row_scales", loss.rows);
-  problem.scaled_input = matrix(call.scaled_input, "scaled_input", loss.rows, problem.hidden, true);
-  problem.scaled_ones = matrix(call.scaled_ones, "scaled_ones", loss.rows, gemm::kAlignment, true);
+  problem.scaled_input = matrix(call.scaled_input, "scaled_input", problem.hidden);
+  problem.scaled_ones = matrix(call.scaled_ones, "scaled_ones", gemm::kAlignment);
+  return problem;
+}
+
+IdsProblem describe_ids(const Settings& settings, const Call& call) {
+  IdsProblem problem;
+  Problem& loss = problem.loss;
+  const IdStep step = problem.step = call.step;
+  Describer describer(*call.input, call.linear_weight ? 1 : settings.dim);
+  if (call.linear_weight) {
+    require(step == IdStep::kGather, "step");
+    describe_gemm_loss(settings, call, describer, loss);
+    describe_layer(call, describer, problem);
+  } else {
+    loss.pass = call.pass;
+    describe_options(settings, call, loss);
+    describe_logits(*call.input, describer, loss);
+    describe_arrays(call, describer, loss);
+  }
+  require(loss.target.dtype == DType::kInt64 && call.target->is_contiguous(), "target");
+  require(step < IdStep::kLogProbs || call.slice_records, "slice_records");
+  require(step != IdStep::kScatter || call.output || call.id_entries, "output");
+  require(call.ids->dim() > 0 && (step == IdStep::kChooseLabels || call.id_logits), "ids");
+  require(step < IdStep::kLogProbs || call.id_values, "id_values");
+
+  problem.count = call.ids->size(call.ids->dim() - 1);
+  const int64_t length = loss.rows * problem.count;
+  const DType wide = accumulator_of(loss.logits.dtype);
+  const bool writes = step != IdStep::kScatter;
+  problem.ids = describer.typed<const int64_t>(call.ids, "ids", length);
+  problem.id_logits = describer.data(call.id_logits, "id_logits", wide, length, writes);
+  problem.id_values = describer.data(call.id_values, "id_values", wide, length, writes);
+  problem.id_entries = describer.data(call.id_entries, "id_entries", wide, length, true);
+  problem.ids_are_sorted = call.ids_are_sorted;
+  problem.row_scales = describer.typed<const float>(call.row_scales, "row_scales", loss.rows);
   return problem;
 }
 

@@ -15,6 +15,9 @@ Problem describe(const Settings& settings, const Call& call);
 // The same for a call that has a `linear_weight`.
 gemm::GemmProblem describe_gemm(const Settings& settings, const Call& call);
 
+// The same for a call that has `ids`.
+IdsProblem describe_ids(const Settings& settings, const Call& call);
+
 // The same for a call that has `factors`.
 PrescaleProblem describe_prescale(const Settings& settings, const Call& call);
 

@@ -22,6 +22,7 @@ PrescaleProblem describe_prescale(const Settings& settings, const Call& call) {
                          ? Number{describer.flat(upstream, "upstream", rows, false)}
                          : describer.number(upstream, "upstream");
   require(is_floating(problem.upstream.array.dtype), "upstream");
+  problem.temperatures = describer.typed<const float>(call.temperature, "temperature", rows);
   problem.mean_factor = describer.typed<const double>(call.state, "state", 1);
   problem.labels = describer.typed<const int64_t>(call.target, "target", rows);
   problem.masses = describer.typed<const double>(call.masses, "masses", rows);

@@ -37,6 +37,13 @@ const std::unordered_map<std::string_view, std::optional<Tensor> Call::*> kTenso
     {"row_scales", &Call::row_scales},
     {"scaled_input", &Call::scaled_input},
     {"scaled_ones", &Call::scaled_ones},
+    {"temperature", &Call::temperature},
+    {"mask", &Call::mask},
+    {"largest_entry", &Call::largest_entry},
+    {"ids", &Call::ids},
+    {"id_logits", &Call::id_logits},
+    {"id_values", &Call::id_values},
+    {"id_entries", &Call::id_entries},
     {"factors", &Call::factors},
     {"masses", &Call::masses},
     {"other_bounds", &Call::other_bounds},
@@ -70,6 +77,10 @@ void read_number(std::string_view name, py::handle value, Call& call) {
     call.classes = value.cast<int64_t>();
   } else if (name == "source") {
     call.source = checked_enum("source", value.cast<int64_t>(), gemm::Source::kExact);
+  } else if (name == "step") {
+    call.step = checked_enum("step", value.cast<int64_t>(), IdStep::kScatter);
+  } else if (name == "ids_are_sorted") {
+    call.ids_are_sorted = value.cast<bool>();
   } else if (name == "sharing") {
     call.sharing = checked_enum("sharing", value.cast<int64_t>(), Sharing::kNone);
   } else if (name == "ceiling") {

@@ -33,8 +33,10 @@ void connect(py::handle handle_of, py::handle fallback) {
 
 Settings make_settings(int64_t function, int64_t reduction, int64_t dim, int64_t ignore_index,
                        double smoothing, double logit_scale, double softcap, double z_loss,
-                       bool from_logits, bool keeps_stats, double margin, double ignored_target) {
-  return {checked_enum("function", function, Function::kCount),
+                       bool from_logits, bool keeps_stats, bool gives_log_probs, double beta,
+                       double teacher_logit_scale, double teacher_softcap, double margin,
+                       double ignored_target) {
+  return {checked_enum("function", function, Function::kDivergence),
           checked_enum("reduction", reduction, Reduction::kSum),
           dim,
           ignore_index,
@@ -44,6 +46,10 @@ Settings make_settings(int64_t function, int64_t reduction, int64_t dim, int64_t
           z_loss,
           from_logits,
           keeps_stats,
+          gives_log_probs,
+          beta,
+          teacher_logit_scale,
+          teacher_softcap,
           margin,
           ignored_target};
 }
@@ -111,7 +117,8 @@ void export_enums(py::module_& module) {
                          {"LOG_SOFTMAX_BACKWARD", Function::kLogSoftmaxBackward},
                          {"BINARY", Function::kBinary},
                          {"HINGE", Function::kHinge},
-                         {"COUNT", Function::kCount}});
+                         {"COUNT", Function::kCount},
+                         {"DIVERGENCE", Function::kDivergence}});
   export_enum<Pass>(module, "Pass",
                     {{"LOSS", Pass::kLoss},
                      {"LOSS_AND_GRADIENT", Pass::kLossAndGradient},
@@ -126,6 +133,11 @@ void export_enums(py::module_& module) {
                             {{"KEPT", gemm::Source::kKept},
                              {"RECOMPUTED", gemm::Source::kRecomputed},
                              {"EXACT", gemm::Source::kExact}});
+  export_enum<IdStep>(module, "IdStep",
+                      {{"CHOOSE_LABELS", IdStep::kChooseLabels},
+                       {"GATHER", IdStep::kGather},
+                       {"LOG_PROBS", IdStep::kLogProbs},
+                       {"SCATTER", IdStep::kScatter}});
   export_enum<Sharing>(
       module, "Sharing",
       {{"ALL", Sharing::kAll}, {"NEAR", Sharing::kNear}, {"NONE", Sharing::kNone}});
@@ -194,6 +206,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("SLICE_RECORD_VALUES") = kSliceRecordValues;
   module.attr("CACHED_BYTES") = cuda::kCachedBytes;
   module.attr("GEMM_ALIGNMENT") = gemm::kAlignment;
+  module.attr("GEMM_GROUP_CLASSES") = gemm::kGroupClasses;
 
   export_enums(module);
 
@@ -201,8 +214,10 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init(&make_settings), py::kw_only(), py::arg("function"), py::arg("reduction") = 0,
            py::arg("dim") = 0, py::arg("ignore_index") = -100, py::arg("smoothing") = 0.0,
            py::arg("logit_scale") = 1.0, py::arg("softcap") = 0.0, py::arg("z_loss") = 0.0,
-           py::arg("from_logits") = true, py::arg("keeps_stats") = false, py::arg("margin") = 0.0,
-           py::arg("ignored_target") = NAN);
+           py::arg("from_logits") = true, py::arg("keeps_stats") = false,
+           py::arg("gives_log_probs") = false, py::arg("beta") = 0.0,
+           py::arg("teacher_logit_scale") = 1.0, py::arg("teacher_softcap") = 0.0,
+           py::arg("margin") = 0.0, py::arg("ignored_target") = NAN);
   module.def("connect", &connect, py::arg("handle_of"), py::arg("run_on_copies"));
   if (PyModule_AddFunctions(module.ptr(), vectorcall_functions) != 0) throw py::error_already_set();
   module.def("state_doubles", &state_doubles, py::arg("rows"));
@@ -210,7 +225,9 @@ PYBIND11_MODULE(_C, module) {
              py::arg("places"), py::arg("result"));
   module.def("runs_gemm", &runs_gemm, py::arg("device"));
   module.def("gemm_scratch_floats", &gemm::scratch_floats, py::arg("rows"), py::arg("classes"),
-             py::arg("smoothed"), py::arg("keeps_stats"));
+             py::arg("values"));
+  module.def("gemm_partial_values", &gemm::partial_values, py::arg("smoothed"),
+             py::arg("counts_peaks"), py::arg("keeps_stats"));
 
   module.def("has_bad_label", &has_bad_label);
   module.def("raise_bad_label", &raise_bad_label, py::arg("synchronize"));

@@ -10,10 +10,12 @@
 #include "binding/describe.h"
 #include "binding/describer.h"
 #include "cpu/gemm.h"
+#include "cpu/ids.h"
 #include "cpu/one_thread.h"
 #include "cpu/run.h"
 #include "cuda/gemm/run.h"
 #include "cuda/host/run.h"
+#include "cuda/kernels/ids.h"
 #include "cuda/kernels/prescale.h"
 
 namespace xent::binding {
@@ -51,6 +53,10 @@ void run_on_gpu(const cuda::Rounding& rounding, int32_t device) {
   cuda::round_sums(rounding, current_stream(device));
 }
 
+void run_on_gpu(const IdsProblem& problem, int32_t device) {
+  cuda::run_ids(problem, current_stream(device));
+}
+
 void run_on_gpu(const PrescaleProblem& problem, int32_t device) {
   cuda::choose_prescale(problem, current_stream(device));
 }
@@ -62,6 +68,7 @@ void run_on_gpu(const AnyProblem& /*problem*/, int32_t /*device*/) {
 #endif
 
 void run_on_cpu(const gemm::GemmProblem& problem) { cpu::run_gemm(problem); }
+void run_on_cpu(const IdsProblem& problem) { cpu::run_ids(problem, parallel_for); }
 void run_on_cpu(const PrescaleProblem& problem) { Prescale(problem).choose(cpu::OneThread{}); }
 
 #ifdef XENT_WITH_GEMM
@@ -92,6 +99,7 @@ void run(const Settings& settings, const Call& call) {
     return run_on_device_of(given(call.output, "output"), describe_prescale(settings, call));
   }
   const Tensor& input = given(call.input, "input");
+  if (call.ids) return run_on_device_of(input, describe_ids(settings, call));
   if (call.linear_weight) return run_on_device_of(input, describe_gemm(settings, call));
   run_on_device_of(input, describe(settings, call));
 }

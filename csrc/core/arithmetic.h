@@ -12,8 +12,10 @@
 
 namespace xent {
 
-// Computes exp(x) for x <= 0 as 2^n·2^f, with n an integer and |f| <= ½. It has no branch, so that
-// it vectorises. V is T or a vector of T.
+constexpr double kLn2 = 0.6931471805599453;
+
+// Computes exp(x), for an x that does not overflow it, as 2^n·2^f, with n an integer and |f| <= ½.
+// It has no branch, so that it vectorises. V is T or a vector of T.
 template <class T>
 struct Exponential {
   using Limits = std::numeric_limits<T>;
@@ -138,20 +140,28 @@ struct Math {
     return bit_cast<double>(bit_cast<uint64_t>(low) << 52);
   }
 
-  // exp(rate·x), where a double x must be <= 0. Exactly 1 at 0; results below the normal range may
-  // be 0. A GPU multiplies x by log₂e in any case, so there the rate costs nothing.
+  // exp(rate·x), which for a double must not overflow. Exactly 1 at 0; results below the normal
+  // range may be 0. A GPU multiplies x by log₂e in any case, so there the rate costs nothing.
   static XENT_INLINE V exp(V x, V rate = 1) {
 #ifdef __CUDA_ARCH__
     if constexpr (std::is_same_v<V, float>) {
-      float result;
-      asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * (rate * 1.44269504F)));
-      return result;
+      return exp2(x * (rate * 1.44269504F));
     } else {
       return Exponential<V>::template of<Math>(x * rate);
     }
 #else
     return std::exp(x * rate);
 #endif
+  }
+
+  static XENT_INLINE V exp2(V x) {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_same_v<V, float>) {
+      asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+      return x;
+    } else
+#endif
+      return exp(x, static_cast<V>(kLn2));
   }
 };
 

@@ -34,6 +34,11 @@ struct Upstream {
   V entropy;
 };
 
+template <class V, class Scalar>
+XENT_INLINE Upstream<V> splat_each(const Upstream<Scalar>& upstream) {
+  return {splat<V>(upstream.loss), splat<V>(upstream.logsumexp), splat<V>(upstream.entropy)};
+}
+
 // What a row's outputs need, once its record is complete.
 template <class V>
 struct Summary {

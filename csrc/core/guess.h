@@ -41,7 +41,8 @@ struct GuessSlot {
 constexpr int kGuessSlots = 251;
 
 XENT_INLINE int guess_slot_of(const Problem& problem) {
-  const int64_t key = int64_t{problem.classes} * 4 + static_cast<int>(problem.logits.dtype);
+  const int64_t key = int64_t{problem.classes} * 8 + static_cast<int>(problem.logits.dtype) +
+                      (problem.is_divergence() ? 4 : 0);  // it is often weighed against a loss
   return static_cast<int>(key % kGuessSlots);
 }
 

@@ -23,6 +23,8 @@ struct LossTraits {
   static constexpr bool kMayReadWeights = false;  // every class's weight, and not only the label's
   static constexpr bool kAlwaysReadsWeights = false;
   static constexpr bool kMayUseRowArrays = false;  // sample weights and stats
+  // The targets are a second row of logits. Such a formula has steps of its own (see divergence.h).
+  static constexpr bool kComparesRows = false;
 
   // The sums in its record, beside the sum of the exponentials (see record.h).
   static constexpr bool kUsesMax = true;
@@ -36,7 +38,9 @@ struct LossTraits {
   static constexpr bool kOutputIsScaledTerm = false;
   // It branches on its options at run time, which leaves fewer registers for loads in flight.
   static constexpr bool kHasRunTimeOptions = false;
-  // It may take slices, and write derivatives whose dtype is not the logits'.
+  // A CPU walk may give it slices. On a GPU that is a property of the kernel's Variant.
+  static constexpr bool kMayTakeSlices = false;
+  // It may write derivatives whose dtype is not the logits'.
   static constexpr bool kIsGeneral = false;
 };
 

@@ -30,7 +30,8 @@ struct PrescaleProblem {
   Number upstream;
   bool scales_each_row = false;
   int64_t ignore_index = 0;
-  // Any of these six may be null.
+  // Any of these seven may be null.
+  const float* temperatures = nullptr;
   const double* mean_factor = nullptr;
   const int64_t* labels = nullptr;
   const double* masses = nullptr;        // bounds on Σ|q|, times the sample weights
@@ -128,8 +129,9 @@ class Prescale {
       const double loss = std::fabs(read_row(problem_.losses, row, INFINITY));
       const double share = std::fmax(std::fmin(-std::expm1(-loss / mass), 1.0), kLeastShareOfMass);
       const double scaled_mass = std::fabs(upstream_of(row)) * mass;
-      bounds.cover({finite(scaled_mass * share + read_row(problem_.other_bounds, row, 0.0)),
-                    finite(scaled_mass)});
+      const double of_z = scaled_mass * share + read_row(problem_.other_bounds, row, 0.0);
+      bounds.cover(
+          {finite(of_z / read_row(problem_.temperatures, row, 1.0F)), finite(scaled_mass)});
     }
     return bounds;
   }

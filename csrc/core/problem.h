@@ -35,6 +35,7 @@ enum class Function : uint8_t {
   kBinary = 6,
   kHinge = 7,
   kCount = 8,
+  kDivergence = 9,  // the target is a teacher's logits
 };
 
 // What one walk over the rows computes.
@@ -85,10 +86,14 @@ constexpr int64_t state_doubles(int64_t rows) {
   return static_cast<int64_t>(sizeof(State) / sizeof(double)) + 2 * room_for_partials(rows);
 }
 
-// Arrays with one value of the accumulator type for each row, in the order of the unreduced loss.
-// Any may be null.
+// Arrays with one value for each row, in the order of the unreduced loss. The untyped ones are of
+// the accumulator type. Any may be null.
 struct RowArrays {
   const void* sample_weight = nullptr;
+  const void* temperature = nullptr;  // divides z; only a slice may have it
+  const uint8_t* mask = nullptr;      // 0 in a divergence's ignored rows
+  // With several ids in a row, their gradient of the largest magnitude (see ids.h).
+  const void* largest_entry = nullptr;
   const void* logsumexp_upstream = nullptr;
   const void* entropy_upstream = nullptr;
   void* bare_loss = nullptr;  // the loss before the sample weight, for that weight's gradient
@@ -97,14 +102,26 @@ struct RowArrays {
   int64_t* argmax = nullptr;
 };
 
-// The options that most calls leave at their defaults.
-struct Extras {
-  double logit_scale = 1;
-  // The softmax takes z = rate·v, where v is x, or under a cap tanh(steepness·x / 2).
+// The softmax takes z = rate·v, where v is the logit x, or under a cap tanh(steepness·x / 2).
+struct ScaleAndCap {
   double rate = 1;
   double steepness = 0;
-  double z_loss = 0;
   bool capped = false;
+
+  // A `softcap` of 0 means no cap.
+  void set_transform(double scale, double softcap) {
+    capped = softcap > 0;
+    rate = capped ? softcap : scale;
+    steepness = capped ? 2 * scale / softcap : 0;
+  }
+};
+
+// The options that most calls leave at their defaults.
+struct Extras : ScaleAndCap {
+  double z_loss = 0;
+  // Whether the result is the label's log-probability, and not the loss. Such a problem is a slice,
+  // and the order of a row's sums follows from its classes and its dtype alone.
+  bool gives_log_probs = false;
   bool keeps_stats = false;  // the same in forward and backward, so that both take one kernel
   RowArrays rows;
 
@@ -113,14 +130,11 @@ struct Extras {
   int32_t other_slices = 0;
   const void* other_slice_records = nullptr;  // indexed by [slice][row]
   void* slice_records = nullptr;              // this slice's; may alias the others
+};
 
-  // A `softcap` of 0 means no cap.
-  void set_transform(double scale, double softcap) {
-    logit_scale = scale;
-    capped = softcap > 0;
-    rate = capped ? softcap : scale;
-    steepness = capped ? 2 * scale / softcap : 0;
-  }
+struct DivergenceOptions {
+  double beta = 0;  // the teacher's share of the mixture
+  ScaleAndCap teacher;
 };
 
 // The options of a pointwise loss. It needs no row's upstream gradient or position, so its two
@@ -161,8 +175,12 @@ struct Problem {
   RowLayout layout;
   Extras extras;
   Pointwise pointwise;
+  DivergenceOptions divergence;
 
-  XENT_INLINE bool is_pointwise() const { return function >= Function::kBinary; }
+  XENT_INLINE bool is_divergence() const { return function == Function::kDivergence; }
+  XENT_INLINE bool is_pointwise() const {
+    return function >= Function::kBinary && !is_divergence();
+  }
   XENT_INLINE bool has_dense_target() const {
     return function == Function::kCrossEntropy ? !has_labels()
                                                : function >= Function::kSoftmaxBackward;

@@ -11,12 +11,18 @@
 namespace xent {
 
 enum class Profile : uint8_t {
-  kSoftmax,           // no target
-  kSoftmaxBackward,   // an upstream gradient in the target's place
+  kSoftmax,          // no target
+  kSoftmaxBackward,  // an upstream gradient in the target's place
+  kForwardKl,        // these three have a teacher's logits for a target, and one scale for both
+  kReverseKl,
+  kMixture,
+  kAnyDivergence,     // any of them with any scales, caps and stats, decided at run time
   kLabel,             // all of a row's target mass lies on its label
   kScaled,            // kLabel with a logit scale, z-loss and sample weights
   kCapped,            // kScaled under a small softcap, on 16-bit floats
   kStats,             // kScaled with the entropy and the argmax
+  kLogProbs,          // kScaled with the stats or without, to the same bits
+  kCappedLogProbs,    // kLogProbs under kCapped's cap
   kOnlySmoothed,      // kLabel with label smoothing
   kSmoothed,          // kScaled with label smoothing
   kSmoothedWeighted,  // kSmoothed with class weights
@@ -29,30 +35,54 @@ enum class Profile : uint8_t {
 // this cap, that moves z by at most two float32 ulps of a z of 16.
 constexpr double kLargestQuickCap = 64;
 
-XENT_INLINE constexpr bool is_softmax(Profile profile) { return profile < Profile::kLabel; }
+XENT_INLINE constexpr bool is_softmax(Profile profile) { return profile < Profile::kForwardKl; }
+
+XENT_INLINE constexpr bool is_divergence(Profile profile) {
+  return !is_softmax(profile) && profile < Profile::kLabel;
+}
+
+XENT_INLINE constexpr bool is_for_log_probs(Profile profile) {
+  return profile == Profile::kLogProbs || profile == Profile::kCappedLogProbs;
+}
+
+XENT_INLINE constexpr bool has_quick_cap(Profile profile) {
+  return profile == Profile::kCapped || profile == Profile::kCappedLogProbs;
+}
 
 XENT_INLINE constexpr bool may_scale(Profile profile) {
   return profile > Profile::kLabel && profile != Profile::kOnlySmoothed;
 }
 
 XENT_INLINE constexpr bool may_cap(Profile profile) {
-  return profile == Profile::kCapped || profile >= Profile::kFull;
+  return has_quick_cap(profile) || profile == Profile::kAnyDivergence || profile >= Profile::kFull;
 }
 
 XENT_INLINE constexpr bool may_keep_stats(Profile profile) {
-  return profile == Profile::kStats || profile >= Profile::kFull;
+  return profile == Profile::kStats || is_for_log_probs(profile) ||
+         profile == Profile::kAnyDivergence || profile >= Profile::kFull;
 }
 
 XENT_INLINE constexpr bool spreads_mass(Profile profile) {
   return profile >= Profile::kOnlySmoothed;
 }
 
+XENT_INLINE Profile kind_of_divergence(const Problem& problem) {
+  if (problem.divergence.beta == 0) return Profile::kForwardKl;
+  return problem.divergence.beta == 1 ? Profile::kReverseKl : Profile::kMixture;
+}
+
 // Returns the profile that does the least work for the problem, which must not be pointwise.
 XENT_INLINE Profile profile_of(const Problem& problem) {
+  const Extras& extras = problem.extras;
+  if (problem.is_divergence()) {
+    const ScaleAndCap& teacher = problem.divergence.teacher;
+    const bool has_options =
+        extras.capped || teacher.capped || extras.rate != teacher.rate || extras.keeps_stats;
+    return has_options ? Profile::kAnyDivergence : kind_of_divergence(problem);
+  }
   if (problem.function != Function::kCrossEntropy) {
     return problem.has_dense_target() ? Profile::kSoftmaxBackward : Profile::kSoftmax;
   }
-  const Extras& extras = problem.extras;
   const DType logits = problem.logits.dtype;
   const DType target = problem.target.dtype;
   const bool odd_target =
@@ -71,8 +101,10 @@ XENT_INLINE Profile profile_of(const Problem& problem) {
   }
   if (extras.capped) {
     const bool quick = size_of(logits) == 2 && extras.rate <= kLargestQuickCap;
+    if (quick && extras.gives_log_probs) return Profile::kCappedLogProbs;
     return quick && !extras.keeps_stats ? Profile::kCapped : Profile::kFull;
   }
+  if (extras.gives_log_probs) return Profile::kLogProbs;
   if (extras.keeps_stats) return Profile::kStats;
   return plain ? Profile::kLabel : Profile::kScaled;
 }

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "core/arithmetic.h"
+#include "core/element.h"
 
 namespace xent {
 
@@ -111,6 +112,45 @@ struct Record : std::conditional_t<Loss::kMayKeepStats, StatsRecord<V>, NoStats>
   template <class Visit>
   XENT_INLINE void with_fields(const Visit& visit) {
     with_all_but_max([&](auto&... others) XENT_INLINE_LAMBDA { visit(max, others...); });
+  }
+
+  // Adds a batch of terms. It is summed first, since small terms added one by one to a large sum
+  // would be lost. Without `kMayPeak`, none is counted as a peak.
+  template <bool kMayPeak = kCountsPeaks, int kCount>
+  XENT_INLINE void add_terms(const V (&terms)[kCount]) {
+    V sum = -V{};
+    XENT_UNROLL
+    for (const V& term : terms) {
+      if constexpr (kMayPeak) {
+        peaks = term == 1 ? peaks + 1 : peaks;
+        sum = term == 1 ? sum : sum + term;
+      } else {
+        sum += term;
+      }
+    }
+    rest += sum;
+  }
+
+  // `shifts` are v − max.
+  template <int kCount>
+  XENT_INLINE void add_moment(const V (&terms)[kCount], const V (&shifts)[kCount]) {
+    V sum{};
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) sum = add_term(sum, terms[i], shifts[i]);
+    this->moment += sum;
+  }
+
+  // `class_of(i)` must return the class of element i, in rising order.
+  template <int kCount, class ClassOf>
+  XENT_INLINE void add_stats(const Element<V> (&batch)[kCount], const V (&terms)[kCount],
+                             const V (&shifts)[kCount], const ClassOf& class_of) {
+    add_moment(terms, shifts);
+    auto largest = ArgMax<V>::none();
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      largest.merge_later(ArgMax<V>::of(batch[i].logit, class_of(i)));
+    }
+    this->argmax.merge(largest);
   }
 
   // Rescales the sums to a max that is at least the present one.

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/element.h"
 #include "core/problem.h"
 
 namespace xent {
@@ -10,6 +11,35 @@ namespace xent {
 template <class Acc>
 XENT_INLINE Acc read_row(const void* array, int64_t position, Acc if_absent) {
   return array != nullptr ? static_cast<const Acc*>(array)[position] : if_absent;
+}
+
+// The factor on a row's loss where there are no sample weights.
+template <class Acc>
+XENT_INLINE Acc sign_of_result(const Extras& extras) {
+  return extras.gives_log_probs ? -1 : 1;
+}
+
+template <class Acc>
+XENT_INLINE Acc read_sample_weight(const Extras& extras, int64_t position) {
+  return read_row(extras.rows.sample_weight, position, sign_of_result<Acc>(extras));
+}
+
+// A temperature that is not positive and finite becomes NaN, and so do the row's results.
+template <class Acc>
+XENT_INLINE Acc read_temperature(const RowArrays& arrays, int64_t position) {
+  const Acc temperature = read_row(arrays.temperature, position, Acc{1});
+  return temperature > 0 && temperature < INFINITY ? temperature : static_cast<Acc>(NAN);
+}
+
+template <class Acc>
+XENT_INLINE Upstream<Acc> read_upstream(const RowArrays& arrays, int64_t position, Acc of_loss) {
+  return {of_loss, read_row(arrays.logsumexp_upstream, position, Acc{0}),
+          read_row(arrays.entropy_upstream, position, Acc{0})};
+}
+
+// Whether a divergence's row counts.
+XENT_INLINE bool is_unmasked(const Problem& problem, int64_t position) {
+  return problem.classes > 0 && read_row(problem.extras.rows.mask, position, uint8_t{1}) != 0;
 }
 
 // The defaults are the stats of an ignored row.

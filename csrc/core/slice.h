@@ -25,11 +25,18 @@ struct SliceRecord {
 
   // Turns this slice's record into the whole row's. If V is a vector, all its lanes are equal.
   XENT_INLINE void join(const Problem& problem, int64_t position, V rate) {
-    const Extras& extras = problem.extras;
-    if (extras.slice_records == nullptr) return;
-    Acc* values = static_cast<Acc*>(extras.slice_records) + position * kSliceRecordValues;
-    if (!problem.computes_loss()) return load(values);
+    if (problem.extras.slice_records == nullptr) return;
+    if (!problem.computes_loss()) return load(problem, position);
     merge_others(problem, position, rate);
+    store(problem, position);
+  }
+
+  XENT_INLINE void load(const Problem& problem, int64_t position) {
+    load(stored(problem, position));
+  }
+
+  XENT_INLINE void store(const Problem& problem, int64_t position) {
+    Acc* values = stored(problem, position);
     for_each_value([&](const V& value)
                        XENT_INLINE_LAMBDA { memcpy(values++, &value, sizeof(Acc)); });
   }
@@ -47,6 +54,10 @@ struct SliceRecord {
   }
 
  private:
+  static XENT_INLINE Acc* stored(const Problem& problem, int64_t position) {
+    return static_cast<Acc*>(problem.extras.slice_records) + position * kSliceRecordValues;
+  }
+
   // Each value has the same position for every loss type, since the slices of one row may take
   // different kernels.
   template <class Visit>

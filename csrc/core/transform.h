@@ -18,18 +18,18 @@ struct Transformed {
 template <Profile kProfile, class V>
 class Transform {
  public:
-  XENT_INLINE explicit Transform(const Extras& extras)
-      : rate_(splat<V>(may_scale(kProfile) ? extras.rate : 1)),
-        steepness_(splat<V>(extras.steepness)),
-        extras_(extras) {}
+  XENT_INLINE explicit Transform(const ScaleAndCap& options)
+      : rate_(splat<V>(may_scale(kProfile) ? options.rate : 1)),
+        steepness_(splat<V>(options.steepness)),
+        options_(options) {}
 
-  XENT_INLINE bool caps() const {
-    return kProfile == Profile::kCapped || (may_cap(kProfile) && extras_.capped);
-  }
+  XENT_INLINE void divide_by(V temperature) { rate_ /= temperature; }
+
+  XENT_INLINE bool caps() const { return kQuick || (may_cap(kProfile) && options_.capped); }
 
   XENT_INLINE V rate() const { return may_scale(kProfile) ? rate_ : splat<V>(1); }
 
-  XENT_INLINE V shared_slope() const { return caps() ? 4 * splat<V>(extras_.logit_scale) : rate(); }
+  XENT_INLINE V shared_slope() const { return caps() ? steepness_ * rate_ * 2 : rate(); }
 
   // With d = exp(−2|u|): tanh |u| = (1 − d) / (1 + d), and its slope is 4·d / (1 + d)², which
   // unlike 1 − tanh² keeps its precision where the cap saturates.
@@ -70,13 +70,14 @@ class Transform {
 
  private:
   using Scalar = typename Math<V>::Scalar;
-  static constexpr bool kQuick = kProfile == Profile::kCapped;
+  static constexpr bool kQuick = has_quick_cap(kProfile);
 
   // Two elements share one reciprocal, since a capped walk is bound by the special function unit,
-  // which computes both exponentials and reciprocals.
+  // which computes both exponentials and reciprocals. A value then depends on its neighbour in the
+  // last bit, so a profile that counts peaks cannot do this.
   template <int kCount>
   static XENT_INLINE void invert_one_plus(const V (&values)[kCount], V (&inverses)[kCount]) {
-    if constexpr (kQuick && kCount % 2 == 0) {
+    if constexpr (kProfile == Profile::kCapped && kCount % 2 == 0) {
       XENT_UNROLL
       for (int i = 0; i < kCount; i += 2) {
         const V second = 1 + values[i + 1];
@@ -92,7 +93,7 @@ class Transform {
 
   V rate_;
   V steepness_;
-  const Extras& extras_;
+  const ScaleAndCap& options_;
 };
 
 }  // namespace xent

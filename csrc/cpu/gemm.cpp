@@ -12,22 +12,19 @@ namespace {
 using namespace gemm;
 
 float product(const GemmProblem& problem, int64_t row, int64_t index) {
-  const BFloat16* input = problem.input + row * problem.hidden;
-  const BFloat16* weight = problem.linear_weight + index * problem.hidden;
-  float sum = 0;
-  for (int32_t i = 0; i < problem.hidden; ++i) sum += widen(input[i]) * widen(weight[i]);
-  return sum;
+  return dot_product(problem.input + row * problem.hidden,
+                     problem.linear_weight + index * problem.hidden, problem.hidden);
 }
 
 float logit(const GemmProblem& problem, int64_t row, int32_t index) {
   if (index >= problem.loss.classes) return 0;
-  return product(problem, row, index) + (problem.bias != nullptr ? widen(problem.bias[index]) : 0);
+  return product(problem, row, index) + bias_of(problem.bias, index);
 }
 
 template <Profile kProfile>
 void multiply_tile(const GemmProblem& problem, int64_t row, int32_t class_tile) {
   const Label<float> label = label_of(problem, row);
-  const typename Fragment<kProfile>::RowFormula formula(problem.loss);
+  const auto formula = formula_of<kProfile>(problem, row);
   std::vector<Fragment<kProfile>> fragments;
   auto largest = lowest<float>();
   for (int index = 0; index < kFragmentsPerRow; ++index) {
@@ -47,8 +44,7 @@ void multiply_tile(const GemmProblem& problem, int64_t row, int32_t class_tile) 
     };
     const Fragment<kProfile>& fragment = fragments[index];
     if (problem.source == Source::kExact) {
-      const FullFormula full(problem.loss);
-      fragment.differentiate(RowGradient(problem, full, row, label).summary(), store);
+      fragment.differentiate(RowGradient(problem, row, label).summary(), store);
       continue;
     }
     const float shift = problem.tile != nullptr ? problem.shifts[row] : 0;
@@ -68,6 +64,10 @@ void multiply(const GemmProblem& problem, int64_t row) {
       case Profile::kScaled: multiply_tile<Profile::kScaled>(problem, row, tile); break;
       case Profile::kCapped: multiply_tile<Profile::kCapped>(problem, row, tile); break;
       case Profile::kStats: multiply_tile<Profile::kStats>(problem, row, tile); break;
+      case Profile::kLogProbs: multiply_tile<Profile::kLogProbs>(problem, row, tile); break;
+      case Profile::kCappedLogProbs:
+        multiply_tile<Profile::kCappedLogProbs>(problem, row, tile);
+        break;
       case Profile::kSmoothed: multiply_tile<Profile::kSmoothed>(problem, row, tile); break;
       default: multiply_tile<Profile::kFull>(problem, row, tile);
     }
@@ -88,8 +88,7 @@ void forward(const GemmProblem& problem, int64_t row) {
 }
 
 float finish_kept_row(const GemmProblem& problem, int64_t row, const Label<float>& label) {
-  const FullFormula formula(problem.loss);
-  const RowGradient gradient(problem, formula, row, label);
+  const RowGradient gradient(problem, row, label);
   for (int32_t index = 0; problem.rewrites_tile() && index < problem.pitch; ++index) {
     float values[] = {widen(problem.tile[row * problem.pitch + index])};
     gradient.rewrite(gradient.factors(), index, values);
@@ -110,6 +109,12 @@ void backward(const GemmProblem& problem, int64_t row) {
 }
 
 }  // namespace
+
+float dot_product(const BFloat16* left, const BFloat16* right, int32_t length) {
+  float sum = 0;
+  for (int32_t i = 0; i < length; ++i) sum += widen(left[i]) * widen(right[i]);
+  return sum;
+}
 
 void run_gemm(const GemmProblem& problem) {
   for (int64_t row = 0; row < problem.loss.rows; ++row) {

@@ -69,6 +69,7 @@ struct VectorMath {
   static XENT_INLINE V exp(V x, V rate) {
     return Exponential<T>::template of<VectorMath>(x * rate);
   }
+  static XENT_INLINE V exp2(V x) { return exp(x, static_cast<T>(kLn2) - V{}); }
   static XENT_INLINE V to_exponent(V low) { return from_bits(bits(low) << kMantissaBits); }
 
   // n·ln(2) + 2·atanh((m − 1)/(m + 1)), for x = 2^n·m with m in [√½, √2).
@@ -87,6 +88,8 @@ struct VectorMath {
     return x < 0 ? kNaN - V{} : result;
   }
 
+  static XENT_INLINE V quick_log(V x) { return log(x); }
+
   static XENT_INLINE V log1p(V x) {
     const V sum = x + 1;
     const V lost_in_rounding = (x - (sum - 1)) / sum;
@@ -102,7 +105,6 @@ struct VectorMath {
   static constexpr T kInfinity = Limits::infinity();
   static constexpr T kNaN = Limits::quiet_NaN();
   static constexpr T kUnit = Word{1} << kMantissaBits;  // from here on, floats are 1 apart
-  static constexpr double kLn2 = 0.6931471805599453;
 
   static XENT_INLINE Words bits(V value) { return reinterpret_cast<Words>(value); }
   static XENT_INLINE V from_bits(Words words) { return reinterpret_cast<V>(words); }

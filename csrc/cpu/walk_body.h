@@ -4,10 +4,12 @@
 #include "cpu/simd.h"
 
 #include "core/losses/cross_entropy.h"
+#include "core/losses/divergence.h"
 #include "core/losses/pointwise_losses.h"
 #include "core/losses/softmax.h"
 #include "cpu/across_rows.h"
 #include "cpu/along_classes.h"
+#include "cpu/along_pairs.h"
 #include "cpu/along_points.h"
 #include "cpu/register_softmax.h"
 
@@ -39,7 +41,8 @@ double walk_as(const Problem& problem, int64_t first, int64_t end) {
   return AlongClasses<Loss, Acc>(problem).walk(first, end);
 }
 
-// A branch for each vector costs a CPU little, so cross-entropy is compiled for only two profiles.
+// A branch for each vector costs a CPU little, so cross-entropy is compiled for only three
+// profiles, and a divergence for one.
 template <class Acc>
 double walk_in(const Problem& problem, int64_t first, int64_t end) {
   if (problem.is_pointwise()) {
@@ -47,7 +50,12 @@ double walk_in(const Problem& problem, int64_t first, int64_t end) {
       return AlongPoints<decltype(loss), Acc>(problem).walk(first, end);
     });
   }
+  if (problem.is_divergence()) {
+    return AlongPairs<Divergence<Profile::kAnyDivergence>, Acc>(problem).walk(first, end);
+  }
   switch (profile_of(problem)) {
+    case Profile::kLogProbs:
+      return AlongClasses<CrossEntropy<Profile::kLogProbs>, Acc>(problem).walk(first, end);
     case Profile::kSoftmax: return walk_as<Softmax, Acc>(problem, first, end);
     case Profile::kSoftmaxBackward: return walk_as<SoftmaxBackward, Acc>(problem, first, end);
     case Profile::kLabel: return walk_as<CrossEntropy<Profile::kLabel>, Acc>(problem, first, end);

@@ -97,7 +97,7 @@ def check_arguments(
     if normalizer is not None:
         normalizer = check_number("normalizer", normalizer, input)
     if sample_weight is not None:
-        sample_weight = _check_sample_weight(sample_weight, input, of_input, options.dim)
+        sample_weight = for_each_row("sample_weight", sample_weight, input, of_input, options.dim)
     return options, normalizer, sample_weight
 
 
@@ -126,8 +126,7 @@ def _check_options(
     check_placement("target", target, device)
     check_ignore_index(ignore_index)
     check_smoothing(smoothing)
-    if has_normalizer and reduction != MEAN:
-        raise ValueError('normalizer replaces the denominator of reduction="mean" and no other')
+    check_use_of_normalizer(has_normalizer, reduction)
     _check_extras(logit_scale, softcap, z_loss, return_stats, from_logits)
 
     target_shape, target_dtype, *_ = target
@@ -137,10 +136,7 @@ def _check_options(
             "target has the shape of input, so it must hold class probabilities in a floating "
             f"point dtype, but it is {target_dtype}"
         )
-    dim = class_axis(dim, len(shape))
-    check_float_dtype("input", dtype)
-    if is_known(shape[dim] > _C.MAX_CLASSES):
-        raise ValueError(f"input has {shape[dim]} classes, and the limit is {_C.MAX_CLASSES}")
+    dim = check_logits(input, dim)
     if not probabilities:
         _check_labels(target_shape, target_dtype, shape, dim)
     elif ignore_index >= 0:
@@ -161,6 +157,44 @@ def _check_options(
     cap = 0.0 if softcap is None else _cap_in_range(softcap, logit_scale, accumulator(dtype))
     extras = logit_scale, cap, z_loss, return_stats, inplace_backward
     return Options(dim, ignore_index, smoothing, reduction, from_logits, loss_dtype, *extras)
+
+
+def check_logits(logits: Metadata, dim: int | None) -> int:
+    """Returns the class axis, counted from the front."""
+    shape, dtype, device, _ = logits
+    check_placement("input", logits, device)
+    dim = class_axis(dim, len(shape))
+    check_float_dtype("input", dtype)
+    if is_known(shape[dim] > _C.MAX_CLASSES):
+        raise ValueError(f"input has {shape[dim]} classes, and the limit is {_C.MAX_CLASSES}")
+    return dim
+
+
+def check_use_of_normalizer(has_normalizer: bool, reduction: int) -> None:
+    if has_normalizer and reduction != MEAN:
+        raise ValueError('normalizer replaces the denominator of reduction="mean" and no other')
+
+
+def tempered_scale_and_cap(
+    logit_scale: float,
+    softcap: float | None,
+    temperature: float,
+    dtype: torch.dtype,
+    prefix: str = "",
+) -> tuple[float, float]:
+    """Returns the scale and the cap that also divide by the temperature, with a cap of 0 for none.
+    Errors put `prefix` before the first two names."""
+    _check_positive(f"{prefix}logit_scale", logit_scale)
+    _check_positive(f"{prefix}softcap", softcap)
+    _check_positive("temperature", temperature)
+    scale = logit_scale / temperature
+    _check_range(scale, 0.0, dtype, f"{prefix}logit_scale / temperature")
+    return scale, 0.0 if softcap is None else _cap_in_range(softcap / temperature, scale, dtype)
+
+
+def _check_positive(name: str, value: float | None) -> None:
+    if value is not None and not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, but got {value}")
 
 
 def check_smoothing(smoothing: float) -> None:
@@ -191,24 +225,21 @@ def target_of_lone_row(target: Tensor) -> Tensor:
     return target if target.is_floating_point() else target.reshape(())
 
 
-def _check_sample_weight(
-    sample_weight: Tensor, input: Tensor, logits: Metadata, dim: int
-) -> Tensor:
-    """Returns one weight for each row, in the accumulator dtype."""
-    check_tensor("sample_weight", sample_weight, input)
-    if sample_weight.is_complex():
-        raise TypeError(f"sample_weight must be real, not {sample_weight.dtype}")
+def for_each_row(name: str, values: Tensor, input: Tensor, logits: Metadata, dim: int) -> Tensor:
+    """Broadcasts `values` to the rows, in the accumulator dtype."""
+    check_tensor(name, values, input)
+    if values.is_complex():
+        raise TypeError(f"{name} must be real, not {values.dtype}")
     rows = row_shape(logits[0], dim)
-    check_broadcast("sample_weight", sample_weight.shape, rows, "the shape of the unreduced loss")
-    return sample_weight.to(accumulator(logits[1])).expand(rows).contiguous()
+    check_broadcast(name, values.shape, rows, "the shape of the unreduced loss")
+    return values.to(accumulator(logits[1])).expand(rows).contiguous()
 
 
 def _check_extras(
     logit_scale: float, softcap: float | None, z_loss: float, return_stats: bool, from_logits: bool
 ) -> None:
-    for name, value in ("logit_scale", logit_scale), ("softcap", softcap):
-        if value is not None and not 0 < value < math.inf:
-            raise ValueError(f"{name} must be positive and finite, but got {value}")
+    _check_positive("logit_scale", logit_scale)
+    _check_positive("softcap", softcap)
     if not 0 <= z_loss < math.inf:
         raise ValueError(f"z_loss must be finite and not negative, but got {z_loss}")
     if from_logits:  # first, or a compiler would guard on the comparisons below
@@ -223,14 +254,16 @@ def _check_extras(
             raise ValueError(f"{name} needs logits, but from_logits is False")
 
 
-def _check_range(logit_scale: float, z_loss: float, dtype: torch.dtype) -> None:
+def _check_range(
+    logit_scale: float, z_loss: float, dtype: torch.dtype, scale_name: str = "logit_scale"
+) -> None:
     """The kernels hold both numbers in `dtype`, and multiply them by up to 4."""
     info = torch.finfo(dtype)
-    for name, value in ("logit_scale", logit_scale), ("z_loss", z_loss):
+    for name, value in (scale_name, logit_scale), ("z_loss", z_loss):
         if value > 1 / info.tiny:
             raise ValueError(f"{name} is {value}, which is too large for sums in {dtype}")
     if logit_scale < info.tiny * info.eps:
-        raise ValueError(f"logit_scale is {logit_scale}, which is 0 in {dtype}")
+        raise ValueError(f"{scale_name} is {logit_scale}, which is 0 in {dtype}")
 
 
 def _cap_in_range(softcap: float, logit_scale: float, dtype: torch.dtype) -> float:

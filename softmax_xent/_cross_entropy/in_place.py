@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from softmax_xent._runtime import memory, torch_private
@@ -16,9 +17,13 @@ def may_overwrite(input: Tensor, *others: Tensor | None) -> bool:
     return not memory.may_overlap_itself(input) and not _overlaps(input, others)
 
 
-def is_last_use(input: Tensor, upstreams: Sequence[Tensor | None]) -> bool:
-    """Whether this backward pass is the last to read the logits."""
-    return not torch_private.is_graph_retained() and not _overlaps(input, upstreams)
+def output_for(input: Tensor, is_allowed: bool, upstreams: Sequence[Tensor | None]) -> Tensor:
+    """Returns where to write the gradient: over the logits, if `may_overwrite` has allowed that and
+    this backward pass is the last to read them."""
+    if not is_allowed or torch_private.is_graph_retained() or _overlaps(input, upstreams):
+        return torch.empty_like(input)
+    torch.autograd.graph.increment_version(input)
+    return input.detach()
 
 
 def _overlaps(input: Tensor, others: Sequence[Tensor | None]) -> bool:

@@ -21,6 +21,8 @@ class Extras(NamedTuple):
     with the axes of the rows."""
 
     sample_weight: Tensor | None = None
+    temperature: Tensor | None = None  # of log-probabilities
+    mask: Tensor | None = None  # of a divergence
 
     # What forward writes for each row, beside the loss.
     bare_loss: Tensor | None = None  # the loss before the sample weight
@@ -30,6 +32,7 @@ class Extras(NamedTuple):
 
     logsumexp_upstream: Tensor | None = None
     entropy_upstream: Tensor | None = None
+    largest_entry: Tensor | None = None  # of several ids' gradients, for our GEMM
 
     # For logits that are a slice of the classes (see csrc/core/slice.h).
     slice_records: Tensor | None = None
@@ -82,7 +85,7 @@ class PreparedCall(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def prepare(shape: tuple[int, ...], options: Options) -> PreparedCall:
     settings = _C.Settings(
-        function=_C.Function.CROSS_ENTROPY,
+        function=_C.Function.DIVERGENCE if options.divergence else _C.Function.CROSS_ENTROPY,
         reduction=options.reduction,
         dim=options.dim,
         ignore_index=options.ignore_index,
@@ -92,6 +95,8 @@ def prepare(shape: tuple[int, ...], options: Options) -> PreparedCall:
         z_loss=options.z_loss,
         from_logits=options.from_logits,
         keeps_stats=options.return_stats,
+        gives_log_probs=options.gives_log_probs,
+        **options.divergence._asdict() if options.divergence else {},
     )
     rows = row_shape(shape, options.dim)
     return PreparedCall(

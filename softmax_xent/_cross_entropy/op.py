@@ -18,6 +18,9 @@ from softmax_xent._runtime.rows import MEAN, NONE, SUM, accumulator, row_shape
 TENSORS = "Tensor input, Tensor target, Tensor? weight, Tensor? normalizer, Tensor? sample_weight"
 _ONLY_INPUT = True, False, False, False, False
 
+# The arguments of `kernels.backward`, from its input to its extras.
+BackwardCall = tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor, Options, Extras]
+
 
 class Saved(NamedTuple):
     """What forward leaves for backward, beside the state."""
@@ -53,22 +56,16 @@ class CrossEntropy(Op[Options]):
                     state=state, loss=loss, output=reserved.grad,
                 )  # fmt: skip
                 return (loss,), state, (run, reserved)
-        which_pass, guessed, grad, extras, inplace = Pass.LOSS, None, None, NO_EXTRAS, False
-        if options.inplace_backward and may_keep:
-            inplace = in_place.may_overwrite(input, target, weight, sample_weight)
-        # The pass does not depend on whether there is a buffer, so neither do the loss's bits.
-        if needs[0] and options.reduction != NONE:
-            which_pass = Pass.LOSS_AND_GUESS
-            if may_keep and not inplace:
-                guessed = guess.reserve(input)
-                grad = guessed.grad
+        others = target, weight, sample_weight
+        which_pass, saved = plan_forward(options, input, needs[0], may_keep, *others)
+        grad, extras = saved.guessed.grad if saved.guessed else None, NO_EXTRAS
         if sample_weight is not None or options.return_stats:
             extras = forward_extras(options, input, sample_weight, needs[4])
         loss, state = kernels.forward(
             which_pass, input, target, weight, normalizer, options, extras, grad
         )
         results = (loss, *extras.stats) if options.return_stats else (loss,)
-        return results, state, Saved(guessed, inplace, extras.bare_loss) if any(needs) else None
+        return results, state, saved._replace(bare_loss=extras.bare_loss) if any(needs) else None
 
     def backward(
         self,
@@ -90,7 +87,8 @@ class CrossEntropy(Op[Options]):
                 return grad, None, None, None, None
         if saved is None and needs[4]:  # only a forward pass gives the bare loss
             saved = self.forward(options, tensors, (False, *needs[1:]), False)[2]
-        guessed, inplace, bare_loss, extras = saved or Saved()
+        saved = saved or Saved()
+        bare_loss, extras = saved.bare_loss, saved.slice
         if sample_weight is not None or options.return_stats:
             extras = extras._replace(sample_weight=kernels.contiguous(sample_weight))
             extras = extras.with_upstreams(upstreams[1:])
@@ -113,17 +111,8 @@ class CrossEntropy(Op[Options]):
             kernels.backward(Pass.GRADIENT, *call, terms, Derivative.WEIGHT_PER_ROW)
             row_axes = [axis for axis in range(input.dim()) if axis != options.dim]
             grad_weight = (terms.sum(row_axes) if row_axes else terms).to(weight.dtype)
-        if guessed is not None and (grad := guessed.take()) is not None:
-            # The guess is for the loss's gradient alone.
-            has_more = extras is not NO_EXTRAS and extras.has_upstreams
-            kernels.backward(
-                Pass.GRADIENT if has_more else Pass.GRADIENT_UNLESS_GUESSED, *call, grad
-            )
-        elif needs[0] and inplace and in_place.is_last_use(input, upstreams):
-            grad = kernels.backward(Pass.GRADIENT, *call, input.detach())
-            torch.autograd.graph.increment_version(input)
-        elif needs[0]:
-            grad = kernels.backward(Pass.GRADIENT, *call, torch.empty_like(input))
+        if needs[0]:
+            grad = input_gradient(call, saved, upstreams)
         return grad, grad_target, grad_weight, None, grad_sample_weight
 
     def fake(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
@@ -148,6 +137,28 @@ class CrossEntropy(Op[Options]):
 
         results: Sequence[Tensor] = dtensor.cross_entropy(options, *tensors)
         return results
+
+
+def plan_forward(
+    options: Options, input: Tensor, needs_grad: bool, may_keep: bool, *others: Tensor | None
+) -> tuple[int, Saved]:
+    """Returns forward's pass, and where the gradient will go. Backward reads `others` too."""
+    inplace = options.inplace_backward and may_keep and in_place.may_overwrite(input, *others)
+    if not needs_grad or options.reduction == NONE:
+        return Pass.LOSS, Saved(None, inplace)
+    # The pass does not depend on whether there is a buffer, so neither do the loss's bits.
+    guessed = guess.reserve(input) if may_keep and not inplace else None
+    return Pass.LOSS_AND_GUESS, Saved(guessed, inplace)
+
+
+def input_gradient(call: BackwardCall, saved: Saved, upstreams: Tensors) -> Tensor:
+    if saved.guessed is None or (grad := saved.guessed.take()) is None:
+        output = in_place.output_for(call[0], saved.inplace, upstreams)
+        return kernels.backward(Pass.GRADIENT, *call, output)
+    has_more = call[-1].has_upstreams  # the guess is for the loss's gradient alone
+    return kernels.backward(
+        Pass.GRADIENT if has_more else Pass.GRADIENT_UNLESS_GUESSED, *call, grad
+    )
 
 
 def forward_extras(

@@ -8,6 +8,12 @@ import torch
 IGNORE_NOTHING = 1 - 2**63
 
 
+class Divergence(NamedTuple):
+    beta: float
+    teacher_logit_scale: float
+    teacher_softcap: float  # 0 means no cap
+
+
 class Options(NamedTuple):
     dim: int  # not negative
     ignore_index: int
@@ -20,6 +26,9 @@ class Options(NamedTuple):
     z_loss: float = 0.0
     return_stats: bool = False
     inplace_backward: bool = False  # not in the schema, since a compiler plans its own memory
+    # The other families that run on these kernels set one of these, and have schemas of their own.
+    gives_log_probs: bool = False  # the results and their upstream gradients change sign
+    divergence: Divergence | None = None  # the target is a teacher's logits
 
 
 SCHEMA = (

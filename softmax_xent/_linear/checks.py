@@ -13,6 +13,8 @@ from softmax_xent._runtime.checks import Metadata, cached, metadata
 from softmax_xent._runtime.rows import promoted
 from softmax_xent._runtime.symbolic import shapes_match
 
+_NAMES = "input", "linear_weight", "linear_bias"
+
 
 def check_arguments(
     input: Tensor,
@@ -43,6 +45,7 @@ def check_arguments(
         None if linear_bias is None else metadata("linear_bias", linear_bias),
         of_target,
         _autocast_dtype(of_input[2]),
+        _NAMES,
     )
     dim, shard, whole_target = len(of_input[0]) - 1, None, target
     if shard_of is not None:
@@ -62,16 +65,31 @@ def check_arguments(
         label_smoothing=label_smoothing, dim=dim, logit_scale=logit_scale, softcap=softcap,
         z_loss=z_loss, loss_dtype=loss_dtype, return_stats=return_stats, logits=logits,
     )  # fmt: skip
-    if type(skip_ignored) is not bool:
-        checks.check_flags(skip_ignored=skip_ignored)
-    if memory_limit is not None:
-        memory_limit = checks.as_integer("memory_limit", memory_limit)
     if dim == 0:
         target = loss_checks.target_of_lone_row(target)
     return (
         Operands(input, linear_weight, linear_bias, target, weight, sample_weight, normalizer),
-        Settings(logits[1], memory_limit, skip_ignored, options, shard),
+        Settings(logits[1], *check_memory_options(memory_limit, skip_ignored), options, shard),
     )
+
+
+def check_memory_options(memory_limit: int | None, skip_ignored: bool) -> tuple[int | None, bool]:
+    if type(skip_ignored) is not bool:
+        checks.check_flags(skip_ignored=skip_ignored)
+    if memory_limit is not None:
+        memory_limit = checks.as_integer("memory_limit", memory_limit)
+    return memory_limit, skip_ignored
+
+
+def check_plain_layer(
+    input: Tensor, weight: Tensor, bias: Tensor | None, names: tuple[str, str, str] = _NAMES
+) -> Metadata:
+    """Checks a layer whose weight must be a matrix, and returns its logits' metadata."""
+    of_input, of_weight = metadata(names[0], input), metadata(names[1], weight)
+    if len(of_weight[0]) != 2:
+        raise RuntimeError(f"{names[1]} must have the shape (C, H), not {list(of_weight[0])}")
+    of_bias = None if bias is None else metadata(names[2], bias)
+    return _check_layer(of_input, of_weight, of_bias, None, _autocast_dtype(of_input[2]), names)
 
 
 @cached
@@ -79,22 +97,24 @@ def _check_layer(
     input: Metadata,
     linear_weight: Metadata,
     linear_bias: Metadata | None,
-    target: Metadata,
+    target: Metadata | None,
     autocast: torch.dtype | None,
+    names: tuple[str, str, str],
 ) -> Metadata:
     """Returns the logits' metadata."""
-    tensors = {"input": input, "linear_weight": linear_weight}
+    input_name, weight_name, bias_name = names
+    tensors = {input_name: input, weight_name: linear_weight}
     if linear_bias is not None:
-        tensors["linear_bias"] = linear_bias
+        tensors[bias_name] = linear_bias
     (shape, input_dtype, device, layout), weight_shape = input, linear_weight[0]
     for name, tensor in tensors.items():
         checks.check_placement(name, tensor, device)
-    if not target[1].is_floating_point:
+    if target is not None and not target[1].is_floating_point:
         _check_order(shape, weight_shape, target[0])
     if len(shape) < 1 or len(weight_shape) < 2 or shape[-1] != weight_shape[-1]:
         raise RuntimeError(
-            "input must have the shape (..., H) and linear_weight (C, ..., H), but they have "
-            f"{list(shape)} and {list(weight_shape)}"
+            f"{input_name} must have the shape (..., H) and {weight_name} (C, ..., H), but they "
+            f"have {list(shape)} and {list(weight_shape)}"
         )
     if len(weight_shape) > 2 and len(shape) == 1:
         raise RuntimeError(
@@ -102,13 +122,13 @@ def _check_layer(
         )
     if linear_bias is not None and linear_bias[0] != weight_shape[:-1]:
         raise RuntimeError(
-            f"linear_bias must have the shape {list(weight_shape[:-1])}, not {list(linear_bias[0])}"
+            f"{bias_name} must have the shape {list(weight_shape[:-1])}, not {list(linear_bias[0])}"
         )
     dtype = _cast(input_dtype, autocast)
     for name, (_, given, *_) in tensors.items():
         own = _cast(given, autocast)
         if own != dtype and not (own in checks.FLOAT_DTYPES and dtype in checks.FLOAT_DTYPES):
-            raise RuntimeError(f"{name} is {given}, but input is {input_dtype}")
+            raise RuntimeError(f"{name} is {given}, but {input_name} is {input_dtype}")
         dtype = promoted(dtype, own)
     return shape[:-1] + weight_shape[:-1], dtype, device, layout
 

@@ -35,11 +35,12 @@ class ExponentialPasses(Passes):
             saved.shifts = self._new_floats(tiling.kept)
         sums = self._new_sums() if may_keep and tiling.sums_in_forward else None
         keeps = may_keep and tiling.keeps_first_tile
-        options = sizes.is_smoothed, sizes.has_stats
 
         def visit(tile: Tile, _: bool) -> None:
             stores = sums is not None or (keeps and tile.is_first)
-            floats = _C.gemm_scratch_floats(tile.input.shape[0], tile.layer.width, *options)
+            floats = _C.gemm_scratch_floats(
+                tile.input.shape[0], tile.layer.width, sizes.partial_values
+            )
             self._run(
                 Pass.LOSS,
                 tile,

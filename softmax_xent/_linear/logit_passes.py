@@ -27,21 +27,24 @@ class LogitPasses(Passes):
         self._tile_options = self._options._replace(dim=1, reduction=NONE, loss_dtype=self._wide)
 
     def _backward_needs_forward(self) -> bool:
-        return not self._tiling.has_whole_rows or self._sizes.dtype == torch.float16
+        return self._has_records() or self._sizes.dtype == torch.float16
+
+    def _has_records(self) -> bool:
+        return self._sizes.gives_log_probs or not self._tiling.has_whole_rows
 
     def _walk_forward(self, extras: Extras, may_keep: bool) -> Tensor:
         saved, operands = self._saved, self._operands
-        if may_keep and self._tiling.sums_in_forward:
-            return self._reduce(self._sum_in_forward(extras), extras)
-        if not self._tiling.has_whole_rows:
+        if self._has_records():
             shape = *self._row_shape, _C.SLICE_RECORD_VALUES
             saved.slice_records = operands.input.new_zeros(shape, dtype=self._wide)
+        if may_keep and self._tiling.sums_in_forward:
+            return self._reduce(self._sum_in_forward(extras), extras)
         in_kernel = reduces_in_kernel(self._tiling)
         loss = None if in_kernel else operands.input.new_empty(self._row_shape, dtype=self._wide)
 
         def visit(tile: Tile, _: bool) -> None:
             nonlocal loss
-            logits, target, own_extras = self._arguments(tile, self._fill(tile), extras)
+            logits, target, own_extras = self._arguments(tile, self._tiles.fill(tile), extras)
             call = Pass.LOSS, logits, target, operands.weight
             if loss is None:
                 options = self._options._replace(dim=1)
@@ -87,7 +90,7 @@ class LogitPasses(Passes):
 
         def in_one_pass(tile: Tile, _: bool) -> None:
             nonlocal chosen, scale, extras
-            matrix = self._fill(tile)
+            matrix = self._tiles.fill(tile)
             # This comes after the first GEMM is queued, so that the GPU is not idle.
             if is_16_bit and chosen is None:
                 rows = prescale.Rows(self._row_shape, one, state, extras, self._labels)
@@ -99,25 +102,27 @@ class LogitPasses(Passes):
             self._add(tile, matrix, sums, chosen)
 
         # Any row of an unreduced loss may get a large upstream gradient, so each has a prescale of
-        # its own, which depends on its loss.
+        # its own, which depends on its loss. A kernel that stores records takes two passes as well.
         def in_two_passes(tile: Tile, _is_filled: bool) -> None:
-            matrix = self._fill(tile)
+            matrix = self._tiles.fill(tile)
             logits, target, own_extras = self._arguments(tile, matrix, extras)
             call, options = (logits, target, operands.weight), self._tile_options
             own, _state = kernels.forward(Pass.LOSS, *call, None, options, own_extras)
             losses[tile.rows] = own
             tile_call = operands._replace(target=target), self._settings._replace(options=options)
-            labels = None if self._labels is None else target
+            labels = None if self._labels is None else part(self._labels, tile.rows)
             rows = prescale.Rows(own.shape, one, state, own_extras, labels, own)
-            factors, _, inverses, *_ = prescale.of_each_row(rows, *tile_call)
+            factors = one
+            if sums.input_scale is not None:
+                factors, _, inverses, *_ = prescale.of_each_row(rows, *tile_call)
+                sums.input_scale[tile.rows] = inverses[:-1]
             kernels.backward(Pass.GRADIENT, *call, factors, state, options, own_extras, logits)
-            assert sums.input_scale is not None
-            sums.input_scale[tile.rows] = inverses[:-1]
             sums.add_to_input(tile, matrix)
 
         if is_16_bit and not self._sizes.is_reduced:
             sums.input_scale = torch.empty_like(losses)
-        self._tiles.for_each(in_one_pass if sums.input_scale is None else in_two_passes)
+        needs_loss_first = sums.input_scale is not None or self._has_records()
+        self._tiles.for_each(in_two_passes if needs_loss_first else in_one_pass)
         if chosen is not None and not chosen.is_shared:
             losses.mul_(chosen.ratios())
         # Stored last: if a tile runs out of memory, a later backward must not find half a sum.
@@ -149,7 +154,7 @@ class LogitPasses(Passes):
             kernels.backward(Pass.GRADIENT, *call, logits if output is None else output, derivative)
 
         def visit(tile: Tile, is_filled: bool) -> None:
-            matrix = self._tiles.matrix(tile) if is_filled else self._fill(tile)
+            matrix = self._tiles.matrix(tile) if is_filled else self._tiles.fill(tile)
             classes = tile.layer.classes
             if grad_target is not None:
                 derive(tile, matrix, Derivative.TARGET, grad_target[tile.rows, classes])
@@ -170,15 +175,6 @@ class LogitPasses(Passes):
         shard, of_classes = self._settings.shard, grad_weight.sum(1)
         of_classes = shard.gather_classes(of_classes) if shard else of_classes
         return sums, grad_target, of_classes.to(operands.weight.dtype)
-
-    def _fill(self, tile: Tile) -> Tensor:
-        """Computes the tile's logits, and returns its matrix."""
-        layer, matrix = tile.layer, self._tiles.matrix(tile)
-        if layer.bias is not None:
-            return torch.addmm(layer.bias, tile.input, layer.weight.T, out=matrix)
-        for run in self._tiling.column_runs(layer.width):
-            torch.mm(tile.input, part(layer.weight, run).T, out=part(matrix, run, 1))
-        return matrix
 
     def _arguments(
         self, tile: Tile, matrix: Tensor, extras: Extras

@@ -1,6 +1,6 @@
 """The linear form as an `Op`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,15 +30,18 @@ def _passes(operands: Operands, settings: Settings, saved: Saved) -> Passes:
     return kind(operands, settings, saved)
 
 
-def _forward_in_tiles(
-    operands: Operands, settings: Settings, needs: Needs, may_keep: bool
+def forward_in_tiles(
+    operands: Operands,
+    settings: Settings,
+    sizes: Sizes,
+    passes: Callable[[Operands, Settings, Saved], Passes],
+    may_keep: bool,
 ) -> Forward:
     storage.check(**operands._asdict())
-    sizes = Sizes.of(operands, settings, needs)
 
     def run(skips: bool) -> Forward:
         saved = prepare(operands, settings, sizes, skips)
-        return _passes(operands, settings, saved).forward(may_keep), None, saved
+        return passes(operands, settings, saved).forward(may_keep), None, saved
 
     if skipping.may_guess(sizes):
         guess, results = skipping.NoSkipGuess(operands.target), run(skips=False)
@@ -68,7 +71,8 @@ class LinearCrossEntropy(Op[Settings]):
         if small.serves(operands, options):
             loss, held = small.forward(operands, options)
             return [loss], None, [held] if may_keep else []
-        return _forward_in_tiles(operands, options, Needs(*needs), may_keep)
+        sizes = Sizes.of(operands, options, Needs(*needs))
+        return forward_in_tiles(operands, options, sizes, _passes, may_keep)
 
     def backward(
         self,

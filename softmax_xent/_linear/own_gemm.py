@@ -15,6 +15,7 @@ def serves(operands: Operands, settings: Settings) -> bool:
     return (
         settings.dtype is torch.bfloat16
         and not operands.target.is_floating_point()
+        and options.divergence is None
         and weight.dim() == 2
         and input.numel() > 0
         and (settings.shard.all_classes if settings.shard else weight.shape[0]) > 0

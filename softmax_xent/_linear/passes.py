@@ -32,6 +32,9 @@ class Passes:
         if operands.sample_weight is not None:
             self._extras = Extras(self._of_kept(operands.sample_weight))
 
+    def take_temperature(self, temperature: Tensor) -> None:
+        self._extras = self._extras._replace(temperature=self._of_kept(temperature))
+
     def _walk_forward(self, extras: Extras, may_keep: bool) -> Tensor:
         """Returns the loss, and fills the results in `extras`. An unreduced loss is an array of
         rows. With `may_keep`, it leaves the first tile or the sums in `_saved`."""
@@ -131,10 +134,13 @@ class Passes:
         values = values if values.shape == shape else values.reshape(shape)
         return values.contiguous() if kept is None else values.index_select(0, kept)
 
-    def _of_all(self, values: Tensor, blank: int) -> Tensor:
-        """Returns an array of rows in the shape of the unreduced loss. It is never a view, since
-        autograd forbids editing one that a Function returns."""
-        shape = *self._operands.input.shape[:-1], *self._operands.linear_weight.shape[1:-1]
+    def _of_all(self, values: Tensor, blank: int, shape: tuple[int, ...] | None = None) -> Tensor:
+        """Returns an array of rows in `shape`, by default that of the unreduced loss. It is never a
+        view, since autograd forbids editing one that a Function returns."""
+        shape = shape or (
+            *self._operands.input.shape[:-1],
+            *self._operands.linear_weight.shape[1:-1],
+        )
         if (kept := self._saved.kept) is None:
             return values if values.shape == shape else values.view(shape).clone()
         whole = values.new_full(shape, blank)

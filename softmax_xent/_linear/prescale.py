@@ -28,6 +28,7 @@ from softmax_xent._runtime.rows import MEAN
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 _FLOAT16_CEILING = 2.0**15
+_LEAST_DIVERGENCE = 2.0**-40  # leaves room for the gradient's own rounding errors
 _LEAST_ENTROPY = 2.0**-60  # keeps the product of a factor and an upstream gradient finite
 
 
@@ -41,6 +42,7 @@ class Rows(NamedTuple):
     labels: Tensor | None
     losses: Tensor | None = None  # these two are known only after forward
     entropy: Tensor | None = None
+    upstream_size: Tensor | None = None  # the sum of the magnitudes of several ids' upstreams
 
 
 class Prescale(NamedTuple):
@@ -128,6 +130,7 @@ def _run(rows: Rows, settings: Settings, sharing: int, **fields: Tensor | float 
         upstream=rows.upstream.contiguous(),
         state=rows.state if options.reduction == MEAN else None,
         target=rows.labels,
+        temperature=rows.extras.temperature,
         output=chosen.upstreams,
         factors=chosen.factors,
         row_scales=chosen.inverses,
@@ -147,7 +150,15 @@ def _bounds(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Returns a PrescaleProblem's `masses`, `losses` and `other_bounds`."""
     options, extras, losses = settings.options, rows.extras, rows.losses
-    masses, is_positive = _mass(rows.labels, operands, settings)
+    masses: Tensor | None
+    if options.divergence is not None and losses is not None:
+        masses, losses, is_positive = (
+            _bound_on_divergence(losses, options.divergence.beta),
+            None,
+            None,
+        )
+    else:
+        masses, is_positive = _mass(rows.labels, operands, settings)
     if losses is not None and is_positive is not None:
         losses = losses.where(is_positive, math.inf)
     weights = 1 if extras.sample_weight is None else extras.sample_weight.abs().double()
@@ -163,13 +174,21 @@ def _bounds(
         if losses is not None:  # z_loss·logsumexp² is at most the loss
             slope = torch.fmin(slope, 2 * (options.z_loss * weights * losses.abs().double()).sqrt())
         others.append(scale * slope)
-    if extras.logsumexp_upstream is not None:
-        others.append(extras.logsumexp_upstream.abs().double())
+    for upstream in extras.logsumexp_upstream, rows.upstream_size:
+        if upstream is not None:
+            others.append(upstream.abs().double())
     if extras.entropy_upstream is not None and rows.entropy is not None:
         # |p·(log p + H)| is at most H.
         others.append(extras.entropy_upstream.abs() * rows.entropy.double().clamp(_LEAST_ENTROPY))
     other_bounds = sum(others[1:], others[0]).expand(rows.shape).contiguous() if others else None
     return kernels.contiguous(masses), losses, other_bounds
+
+
+def _bound_on_divergence(losses: Tensor, beta: float) -> Tensor:
+    """By Pinsker's inequality. A KL(T‖S) may be infinite, but its gradient is at most 1."""
+    losses = losses.double().clamp(min=_LEAST_DIVERGENCE)
+    bounds = 2 * losses + (2 * losses).sqrt()
+    return bounds.clamp_(max=1) if beta == 0 else bounds
 
 
 def _mass(

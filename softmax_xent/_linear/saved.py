@@ -22,11 +22,13 @@ class Saved:
     slice_records: Tensor | None = None
     bare_loss: Tensor | None = None
     shifts: Tensor | None = None  # of our GEMM's exponentials
+    id_logits: Tensor | None = None  # if a row has several ids
     # In float16, the prescale uses these two to bound each row's gradient.
     losses: Tensor | None = None
     entropy: Tensor | None = None
-    # Backward consumes these two. Without them it repeats forward's steps, to the same bits.
+    # Backward consumes these three. Without them it repeats forward's steps, to the same bits.
     first_tile: list[KeptTile] = field(default_factory=list)
+    first_teacher_tile: list[KeptTile] = field(default_factory=list)
     sums: Sums | None = None
 
 
@@ -53,6 +55,8 @@ def reduces_in_kernel(chosen: tiling.Tiling) -> bool:
     sizes = chosen.sizes
     if sizes.own_gemm:
         return not chosen.sums_in_forward
+    if sizes.teacher is not None:  # a divergence's kernel sees no labels
+        return False
     # The prescale of float16 needs each row's loss and stats. That launch leaves only bare losses.
     lacks_rows = sizes.dtype == torch.float16 and (sizes.has_sample_weight or sizes.has_stats)
     return chosen.is_one_tile and chosen.has_whole_rows and not lacks_rows

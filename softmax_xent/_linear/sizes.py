@@ -55,6 +55,9 @@ class Sizes(NamedTuple):
     is_reduced: bool
     may_skip: bool
     needs: Needs
+    gives_log_probs: bool
+    ids: int | None = None  # in each row, if the target has an axis for them
+    teacher: "Sizes | None" = None  # of a divergence
 
     @classmethod
     def of(cls, operands: Operands, settings: Settings, needs: Needs) -> "Sizes":
@@ -103,7 +106,21 @@ class Sizes(NamedTuple):
             options.reduction != NONE,
             may_skip,
             needs,
+            options.gives_log_probs,
         )
+
+    @property
+    def class_multiple(self) -> int:
+        """A slice of the classes must be a multiple of this, unless it is the last."""
+        if self.teacher is not None:  # a divergence's kernel takes whole rows
+            return max(self.classes, 1)
+        return _C.GEMM_GROUP_CLASSES if self.own_gemm and self.gives_log_probs else 1
+
+    @property
+    def partial_values(self) -> int:
+        """The floats in each of our GEMM's partial records."""
+        counts_peaks = self.has_stats or self.gives_log_probs
+        return _C.gemm_partial_values(self.is_smoothed, counts_peaks, self.has_stats)
 
     def pitch(self, width: int) -> int:
         """Returns the row stride, in elements, of a tile with `width` columns."""

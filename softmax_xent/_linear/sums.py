@@ -11,7 +11,7 @@ from softmax_xent._parallel.shard import Shard
 from softmax_xent._runtime.rows import accumulator
 
 
-def _multiply(out: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
+def multiply(out: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
     if out.numel() == 0 or right.shape[0] == 0:
         if not adds:
             out.zero_()
@@ -29,7 +29,7 @@ def add_column_sums(out: Tensor, matrix: Tensor, weights: Tensor | None = None) 
     if out.dtype == matrix.dtype:  # unlike a GEMM, this never uses TF32
         out.addmv_(matrix.T, weights)
     else:
-        _multiply(out[None], weights[None], matrix, adds=True)
+        multiply(out[None], weights[None], matrix, adds=True)
 
 
 def without_nans(input: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ class Sums:
             self._input = self._new(self._tiling.kept, self._sizes.padded_hidden, self._wide)
         for run in self._tiling.column_runs(layer.width):
             operands = part(grad, run, 1), part(layer.weight, run)
-            _multiply(part(self._input, tile.rows), *operands, layer.columns.start + run.start > 0)
+            multiply(part(self._input, tile.rows), *operands, layer.columns.start + run.start > 0)
 
     def add_to_weight(self, tile: Tile, grad: Tensor, input: Tensor) -> None:
         tiling, columns = self._tiling, tile.layer.columns
@@ -154,7 +154,7 @@ class Sums:
 
     def _add_transposed(self, sums: Tensor, tile: Tile, grad: Tensor, right: Tensor) -> None:
         for run in self._tiling.column_runs(tile.layer.width):
-            _multiply(part(sums, run), part(grad, run, 1).T, right, tile.rows.start > 0)
+            multiply(part(sums, run), part(grad, run, 1).T, right, tile.rows.start > 0)
 
     def _new(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(rows, columns, dtype=dtype, device=self._device)

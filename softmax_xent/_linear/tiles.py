@@ -95,14 +95,19 @@ class Tiles:
         tiling, step, is_filled = self._tiling, -1 if in_reverse else 1, bool(first)
         memory, weight_copy = first.pop() if first else (None, None)
         if has_memory and memory is None:
-            shape = tiling.rows, tiling.widest_pitch
-            memory = self._operands.input.new_empty(shape, dtype=self._sizes.dtype)
+            memory = self._new_memory()
         for classes in tiling.class_ranges[::step]:
             layer, weight_copy = self._layer(classes, weight_copy), None
             for rows in tiling.row_ranges[::step]:
                 visit(Tile(rows, self._input(rows), layer, memory), is_filled)
                 is_filled = False
             del layer  # freed before the next is allocated
+
+    def of_whole_rows(self, rows: slice, earlier: KeptTile | None) -> Tile:
+        """Returns one tile with all the classes, which reuses what an `earlier` one has."""
+        memory, weight_copy = earlier or (self._new_memory(), None)
+        layer = self._layer(slice(0, self._sizes.classes), weight_copy)
+        return Tile(rows, self._input(rows), layer, memory)
 
     def matrix(self, tile: Tile) -> Tensor:
         """Returns the tile's memory, with a row for each token and its pitch as the width."""
@@ -111,6 +116,19 @@ class Tiles:
         if shape == tile.memory.shape:
             return tile.memory
         return tile.memory.view(-1)[: shape[0] * shape[1]].view(shape)
+
+    def fill(self, tile: Tile) -> Tensor:
+        """Computes the tile's logits with torch's GEMM, and returns its matrix."""
+        layer, matrix = tile.layer, self.matrix(tile)
+        if layer.bias is not None:
+            return torch.addmm(layer.bias, tile.input, layer.weight.T, out=matrix)
+        for run in self._tiling.column_runs(layer.width):
+            torch.mm(tile.input, part(layer.weight, run).T, out=part(matrix, run, 1))
+        return matrix
+
+    def _new_memory(self) -> Tensor:
+        shape = self._tiling.rows, self._tiling.widest_pitch
+        return self._operands.input.new_empty(shape, dtype=self._sizes.dtype)
 
     def _layer(self, classes: slice, weight_copy: Tensor | None) -> Layer:
         sizes, bias = self._sizes, self._operands.linear_bias

@@ -8,7 +8,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -65,13 +65,16 @@ class Tiling:
     def sums_in_forward(self) -> bool:
         """Whether forward sums the gradients, for backward to scale. That saves a GEMM."""
         sizes, needs = self.sizes, self.sizes.needs
-        if self.is_one_tile or not self.has_whole_rows or needs.target or needs.weight:
+        if not self.has_whole_rows or needs.target or needs.weight or sizes.ids is not None:
+            return False
+        # One tile is kept instead, unless a second walk over it would be a divergence's slow one.
+        if self.is_one_tile and not (sizes.teacher and sizes.is_reduced):
             return False
         if not sizes.is_reduced:
             # Backward can scale each token's row of the input's gradient, but no sum over tokens.
             is_frozen = not (needs.linear_weight or needs.linear_bias)
             return needs.input and is_frozen and sizes.positions == 1
-        if sizes.dtype == torch.float16 and sizes.weighs_probabilities:
+        if sizes.dtype == torch.float16 and (sizes.weighs_probabilities or sizes.teacher):
             return False  # the prescale needs the losses to bound these rows' gradients
         is_accurate = (
             sizes.own_gemm
@@ -96,7 +99,8 @@ class Tiling:
     def weight_sums_dtype(self) -> torch.dtype:
         """The weight's gradient is not summed in float32 where one unscaled GEMM gives it."""
         sizes = self.sizes
-        is_one_gemm = self.rows >= self.kept and sizes.dtype != torch.float16
+        is_scaled = sizes.dtype == torch.float16 or self.sums_in_forward
+        is_one_gemm = self.rows >= self.kept and not is_scaled
         rounded_once = is_one_gemm and sizes.weight_dtype == sizes.dtype
         return sizes.dtype if rounded_once else accumulator(sizes.dtype)
 
@@ -167,7 +171,10 @@ class Tiling:
         # Labels, their indices and the kernels' scratch; then losses, weights and upstream values.
         values = 5 + 8 * sizes.has_sample_weight + 14 * sizes.has_stats
         values += 16 * (own < wide and not sizes.own_gemm)  # the prescale's bounds, in float64
-        records = (sizes.own_gemm or not self.has_whole_rows) + 2 * sizes.ranks
+        values += 6 * sizes.gives_log_probs + 12 * (sizes.ids or 0)
+        records = (
+            sizes.own_gemm or sizes.gives_log_probs or not self.has_whole_rows
+        ) + 2 * sizes.ranks
         per_row = 48 + wide * (values + _C.SLICE_RECORD_VALUES * records)
         total = sizes.tokens * sizes.positions * per_row + 2 * wide * _C.state_doubles(0) + 1024
         per_class = 2 + needs.linear_bias * (1 + ALIGNMENT * sizes.own_gemm) + 3 * needs.weight
@@ -176,11 +183,12 @@ class Tiling:
         if sizes.own_gemm:
             total += max(logits * own * needs.through_logits - self.reused_bytes, 0)
             total += inputs * own * needs.linear_weight
-            options = sizes.is_smoothed, sizes.has_stats
-            total += wide * _C.gemm_scratch_floats(self.rows, self.classes, *options)
+            total += wide * _C.gemm_scratch_floats(self.rows, self.classes, sizes.partial_values)
         else:
             total += max(logits * own - self.reused_bytes, 0)
             total += logits * (sizes.target_copy_bytes + wide * needs.weight)
+        if sizes.teacher is not None:
+            total += replace(self, sizes=sizes.teacher).workspace()
         if sizes.copies_input or self.kept < sizes.tokens:
             total += 2 * inputs * max(own, sizes.input_dtype.itemsize)
         # See `Tiles._layer`. Only a weight of an odd width is padded, and that may be the last.
@@ -226,7 +234,7 @@ def warn_if_slow(sizes: Sizes, limit: int) -> None:
 def _least_limit(sizes: Sizes) -> int:
     tokens, classes = max(sizes.tokens, 1), max(sizes.classes, 1)
     sizes = sizes._replace(copies_input=sizes.copies_input or sizes.may_skip)
-    shapes = (1, 1), (1, classes), (tokens, classes)
+    shapes = (1, min(sizes.class_multiple, classes)), (1, classes), (tokens, classes)
     return min(Tiling(sizes, tokens, *shape).workspace() for shape in shapes)
 
 
@@ -254,6 +262,7 @@ def choose(sizes: Sizes, kept: int, limit: int | None) -> Tiling:
 
     row_bytes = max(classes * sizes.positions * sizes.dtype.itemsize, 1)
     rows = _GPU_TILE_ROWS if sizes.on_gpu else _CPU_TILE_ROWS
+    rows //= 2 if sizes.teacher else 1  # each model has a tile
     least_bytes = _SMALLEST_GPU_TILE_BYTES if sizes.on_gpu else _SMALLEST_CPU_TILE_BYTES
     rows = max(rows, _round_down(least_bytes // row_bytes, _ROW_MULTIPLES))
     usual = Tiling(sizes, kept, min(rows, tokens), classes)
@@ -280,7 +289,9 @@ def _largest_within(limit: int, whole: Tiling) -> Iterator[Tiling]:
 
 def _widest_within(limit: int, whole: Tiling, rows: int) -> list[Tiling]:
     with_classes = functools.partial(Tiling, whole.sizes, whole.kept, rows)
-    return _longest(whole.classes - 1, with_classes, limit, _CLASS_MULTIPLES)
+    least = whole.sizes.class_multiple
+    multiples = _CLASS_MULTIPLES if least == 1 else (least,)
+    return _longest(whole.classes - 1, with_classes, limit, multiples)
 
 
 def _longest(
@@ -288,7 +299,8 @@ def _longest(
 ) -> list[Tiling]:
     """Returns the tiling with the longest side that fits, if any does."""
     side = bisect.bisect(range(1, most + 1), limit, key=lambda n: with_side(n).workspace())
-    return [with_side(_round_down(side, multiples))] if side else []
+    side = _round_down(side, multiples)
+    return [with_side(side)] if side else []
 
 
 def _round_down(side: int, multiples: tuple[int, ...]) -> int:

@@ -26,6 +26,7 @@ _MESSAGE_BYTES = 1024
 _SHARED = (
     "num_classes",
     "the number of rows",
+    "the number of ids in each row",
     "ignore_index",
     "whether the logits are float64",
     "whether the linear form has float16 logits and probability targets",
@@ -34,6 +35,7 @@ _SHARED = (
     "the hidden size",
     "whether input needs a gradient",
     "skip_ignored",
+    "whether temperature needs a gradient",
 )
 
 
@@ -47,15 +49,18 @@ class Call(NamedTuple):
     options: Options
     hidden: Tensor | None = None  # the linear form's input
     skip_ignored: bool = False
+    temperature: Tensor | None = None
 
     def numbers(self) -> list[int]:
         """Returns this rank's first class and class count, and then the values of `_SHARED`."""
         soft, hidden = self.target.is_floating_point(), self.hidden
+        has_ids = not soft and self.target.dim() == self.logits.dim()
         return [
             self.shard.first_class,
             self.logits.shape[self.options.dim],
             self.shard.all_classes,
             math.prod(row_shape(self.logits.shape, self.options.dim)),
+            self.target.shape[self.options.dim] if has_ids else 1,
             self.options.ignore_index,
             self.logits.dtype == torch.float64,
             self.logits.dtype == torch.float16 and soft and hidden is not None,
@@ -64,6 +69,7 @@ class Call(NamedTuple):
             0 if hidden is None else hidden.shape[-1],
             _needs_grad(hidden),
             self.skip_ignored,
+            _needs_grad(self.temperature),
         ]
 
 

@@ -13,8 +13,11 @@ from softmax_xent._linear import tiling
 from softmax_xent._linear.op import LinearCrossEntropy
 from softmax_xent._linear.options import Needs, Operands, Settings, logits_like
 from softmax_xent._linear.sizes import Sizes
+from softmax_xent._log_probs.linear_op import LinearLogProbs
+from softmax_xent._log_probs.op import LogProbs
 from softmax_xent._parallel import agreement
 from softmax_xent._parallel.shard import Shard
+from softmax_xent._runtime import paths
 from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
 from softmax_xent._runtime.rows import accumulator, row_shape
 
@@ -63,26 +66,48 @@ class ShardedCrossEntropy(Op[_Options]):
         _refuse_reference()
 
 
-class ShardedLinearCrossEntropy(LinearCrossEntropy):
-    """The linear form's passes exchange the records themselves, if the settings have a shard."""
+class _Sharded:
+    """For an Op that exchanges the records itself, if its settings have a shard."""
 
     name = ""
 
-    def reference(self, options: Settings, tensors: Tensors) -> Sequence[Tensor]:
+    def reference(self, options: Any, tensors: Tensors) -> Sequence[Tensor]:
         _refuse_reference()
 
 
-def describe_linear_call(operands: Operands, settings: Settings) -> agreement.Call:
+class ShardedLinearCrossEntropy(_Sharded, LinearCrossEntropy):
+    pass
+
+
+class ShardedLogProbs(_Sharded, LogProbs):
+    pass
+
+
+class ShardedLinearLogProbs(_Sharded, LinearLogProbs):
+    pass
+
+
+def describe_linear_call(
+    operands: Operands, settings: Settings, ids: int | None = None
+) -> agreement.Call:
     """Describes this rank's collectives, and raises what its forward would raise on it alone."""
     assert settings.shard is not None
     if settings.memory_limit is not None:
-        sizes = Sizes.of(operands, settings, Needs.of(operands))
+        sizes = Sizes.of(operands, settings, Needs.of(operands))._replace(ids=ids)
         tiling.check_limit(sizes, settings.memory_limit)
     logits = logits_like(operands.input, operands.linear_weight, settings.dtype)
     return agreement.Call(
         settings.shard, logits, operands.target, operands.weight, settings.options,
         operands.input, settings.skip_ignored,
     )  # fmt: skip
+
+
+def check_plain(input: Tensor, *others: Tensor | None) -> None:
+    if paths.choose(input, (input, *others)) is not paths.EAGER:
+        raise NotImplementedError(
+            "input and the other tensors must be plain CPU or CUDA tensors, outside torch.func, "
+            "forward mode and tracing. A DTensor goes to the functions of softmax_xent itself"
+        )
 
 
 def _refuse_reference() -> NoReturn:
@@ -93,3 +118,5 @@ def _refuse_reference() -> NoReturn:
 
 sharded_cross_entropy_op = ShardedCrossEntropy()
 sharded_linear_op = ShardedLinearCrossEntropy()
+sharded_log_probs_op = ShardedLogProbs()
+sharded_linear_log_probs_op = ShardedLinearLogProbs()

@@ -98,7 +98,8 @@ void test_row(float lead) {
   float scale = NAN;
   std::vector<BFloat16> tile(kPitch, round_to_bfloat16(NAN));
   std::vector<float> record(kSliceRecordValues);
-  std::vector<float> scratch(static_cast<size_t>(gemm::scratch_floats(1, kClasses, false, false)));
+  std::vector<float> scratch(static_cast<size_t>(
+      gemm::scratch_floats(1, kClasses, gemm::partial_values(false, false, false))));
 
   auto problem = gemm_problem(1, kHidden, kClasses);
   problem.loss.reduction = Reduction::kSum;

@@ -8,14 +8,22 @@ from unittest import mock
 
 import pytest
 import torch
-from linear_oracle import check_linear, cut_into, fused, layer, least_limit, leaves_of, on_own_gemm
+from linear_oracle import (
+    check_linear,
+    cut_into,
+    gemms,
+    layer,
+    least_limit,
+    on_own_gemm,
+    step,
+    workspace,
+)
 from meter import Meter
 from torch.utils.checkpoint import checkpoint
 
-from softmax_xent import _C, linear_cross_entropy
+from softmax_xent import linear_cross_entropy
 from softmax_xent._cross_entropy.options import Options
 from softmax_xent._linear import tiling
-from softmax_xent._linear.exponential_passes import ExponentialPasses
 from softmax_xent._linear.options import Needs, Operands, Settings
 from softmax_xent._linear.sizes import Sizes
 from softmax_xent._linear.tiles import Tiles
@@ -24,45 +32,6 @@ from softmax_xent._runtime.rows import MEAN, NONE
 MIB = 2**20
 
 pytestmark = pytest.mark.filterwarnings("ignore:memory_limit is")
-
-
-def step(*arguments, **options):
-    results, leaves = fused(*arguments, **options), leaves_of(arguments, options)
-    if not leaves or not torch.is_grad_enabled():
-        return []
-    return torch.autograd.grad(sum(result.sum() for result in results), leaves)
-
-
-def gemms(input, weight, *arguments, run=step, **options):
-    """In units of the GEMM that makes all the logits."""
-    own, run_kernel = [], ExponentialPasses._run
-
-    def count_own(self, which_pass, tile, *rest, **fields):
-        if fields.get("source") != _C.Source.KEPT:
-            own.append(tile.input.numel() * tile.layer.width)
-        run_kernel(self, which_pass, tile, *rest, **fields)
-
-    with Meter() as meter, mock.patch.object(ExponentialPasses, "_run", count_own):
-        run(input, weight, *arguments, **options)
-    return (meter.multiply_adds + sum(own)) / (len(input) * weight.numel())
-
-
-def workspace(*arguments, **options):
-    """The peak, less the returned gradients and a float32 copy of the input's."""
-    input = arguments[0]
-    torch.use_deterministic_algorithms(False)  # it has indexing sort first
-    if input.is_cuda:
-        step(*arguments, **options)  # cuBLAS keeps a workspace of its own
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        grads = step(*arguments, **options)
-        peak = torch.cuda.max_memory_allocated() - before
-    else:
-        with Meter() as meter:
-            grads = step(*arguments, **options)
-        peak = meter.peak
-    copy = 4 * input.numel() * (input.requires_grad and torch.is_grad_enabled())
-    return peak - sum(grad.nbytes for grad in grads) - copy
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,16 @@ import pytest
 import torch
 
 import softmax_xent
-from benchmarks import cases, family, linear, linear_contenders, measure, report, sweep
+from benchmarks import (
+    cases,
+    family,
+    linear,
+    linear_contenders,
+    measure,
+    post_training,
+    report,
+    sweep,
+)
 from softmax_xent import _C, _self_check
 from softmax_xent._runtime import kernels
 
@@ -88,10 +97,11 @@ def test_linear_benchmark_times_only_a_right_result(monkeypatch):
         linear.measure(suite, case, names)
 
 
-@pytest.mark.parametrize("suite", ["post-training", "linear-options"])
+@pytest.mark.parametrize("suite", ["post-training", "linear-options", "linear-distillation"])
 def test_linear_benchmark_checks_every_objective_and_option(suite):
     for case in cases.SUITES[suite].cases:
         case = replace(case, tokens=20, hidden=8, classes=50, dtype=torch.float32)
+        case = replace(case, teacher_hidden=min(case.teacher_hidden, 12))
         linear.verify(case, linear.make_inputs(case, "cpu"))
 
 
@@ -104,6 +114,22 @@ def test_family_benchmark_times_only_a_right_result(monkeypatch, index):
     monkeypatch.setattr(softmax_xent, case.function, with_wrong_gradient(right))
     with pytest.raises(AssertionError, match="not timed"):
         family.measure(suite, case, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [("cpu-log-probs", "log_probs"), ("cpu-distillation", "distillation_loss")],
+)
+def test_post_training_benchmark_times_only_a_right_result(monkeypatch, name, function):
+    suite = cases.SUITES[name]
+    small = [replace(case, shape=(8, 300)) for case in suite.cases[-3:]]
+    assert all(post_training.measure(suite, case, ["CCE"]).ms == {} for case in small)
+    monkeypatch.setattr(
+        softmax_xent, function, with_wrong_gradient(getattr(softmax_xent, function))
+    )
+    for case in small:
+        with pytest.raises(AssertionError, match="not timed"):
+            post_training.measure(suite, case, [])
 
 
 def test_benchmark_checks_the_options_that_torch_lacks():
@@ -121,6 +147,16 @@ def test_gpt_example_learns_a_file_alike_in_every_way(tmp_path):
     assert float(rows["7"][2]) < float(rows["0"][2])
     assert len(rows["tokens a second"]) == len(rows["peak MiB"]) == 3
     assert "at most 0.00% apart" in result.stdout
+
+
+def test_distillation_example_learns_alike_in_both_ways(tmp_path):
+    (tmp_path / "text").write_text("the same few words, again and again. " * 20)
+    sizes = ["--steps", 5, "--batch", 2, "--context", 8, "--layers", 2]
+    result = run_module("examples.distill", "--device", "cpu", "--text", tmp_path / "text", *sizes)
+    assert result.returncode == 0, result.stderr
+    rows = {line[:16].strip(): line[16:].split() for line in result.stdout.splitlines()}
+    assert float(rows["final loss"][1]) < float(rows["first loss"][1])
+    assert len(rows["ms a step"]) == len(rows["peak MiB"]) == 2
 
 
 @pytest.mark.cuda

@@ -37,11 +37,17 @@ def hinge(x, y, **options):
     return sx.hinge_loss(x, x.detach().cos().sign(), **options)
 
 
+def distillation(x, y, **options):
+    return sx.distillation_loss(x, x.detach().cos(), **options)
+
+
 SCHEDULES = {
     "cross_entropy": (sx.cross_entropy, OPTIONS),
     "counts": (sx.cross_entropy, {"normalizer": COUNTS, "softcap": COUNTS}),
     "linear": (linear, OPTIONS | {"memory_limit": [2**30 + n for n in COUNTS]}),
     "loss_and_grad": (loss_and_grad, OPTIONS | {"grad_scale": POSITIVE}),
+    "log_probs": (sx.log_probs, dict.fromkeys(["temperature", "logit_scale", "softcap"], POSITIVE)),
+    "distillation": (distillation, {"beta": FRACTIONS, "temperature": POSITIVE}),
     "hinge": (hinge, {"margin": FRACTIONS}),
     "mxnet": (compat.softmax_output, {"grad_scale": POSITIVE, "smooth_alpha": FRACTIONS}),
 }

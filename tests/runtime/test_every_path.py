@@ -38,6 +38,27 @@ def linear_with_every_option(hidden, head, labels, bias, sample_weight):
     return sx.linear_cross_entropy(hidden, head, labels, linear_bias=bias, **options, **CONSTANTS)
 
 
+def log_probs_with_every_option(logits, ids, temperature):
+    return sx.log_probs(logits, ids, temperature=temperature + 0.5, softcap=9.0, return_stats=True)
+
+
+def linear_log_probs_with_every_option(hidden, head, ids, bias, temperature):
+    options = {"linear_bias": bias, "temperature": temperature + 0.5, "return_stats": True}
+    return sx.linear_log_probs(hidden, head, ids, logit_scale=0.7, **options)
+
+
+def distillation_with_every_option(logits, teacher, mask):
+    options = {"beta": 0.3, "temperature": 2.0, "return_stats": True}
+    return sx.distillation_loss(logits, teacher, mask=mask, **options)
+
+
+def linear_distillation_with_every_option(hidden, head, teacher, teacher_head, bias, mask):
+    options = {"beta": 1.0, "softcap": 9.0, "reduction": "none", "return_stats": True}
+    return sx.linear_distillation_loss(
+        hidden, head, teacher, teacher_head, linear_bias=bias, mask=mask, **options
+    )
+
+
 # Each row has the function, and the names in `make_tensors` of its arguments. A row's name starts
 # with that of the public function.
 CALLS = {
@@ -47,6 +68,17 @@ CALLS = {
     "loss_and_grad": (partial(sx.loss_and_grad, grad_scale=3.0), "logits labels"),
     "linear_cross_entropy": (sx.linear_cross_entropy, "hidden head labels"),
     "linear_cross_entropy/options": (linear_with_every_option, "hidden head labels bias rows"),
+    "log_probs": (partial(sx.log_probs, temperature=0.7), "logits labels"),
+    "log_probs/options": (log_probs_with_every_option, "logits ids rows"),
+    "linear_log_probs": (sx.linear_log_probs, "hidden head labels"),
+    "linear_log_probs/options": (linear_log_probs_with_every_option, "hidden head ids bias rows"),
+    "distillation_loss": (sx.distillation_loss, "logits teacher"),
+    "distillation_loss/options": (distillation_with_every_option, "logits teacher mask"),
+    "linear_distillation_loss": (sx.linear_distillation_loss, "hidden head teacher teacher_head"),
+    "linear_distillation_loss/options": (
+        linear_distillation_with_every_option,
+        "hidden head teacher teacher_head bias mask",
+    ),
     "softmax": (partial(sx.softmax, dim=1), "logits"),
     "log_softmax": (partial(sx.log_softmax, dim=0), "logits"),
     "logsumexp": (partial(sx.logsumexp, dim=1), "logits"),
@@ -78,6 +110,12 @@ def make_tensors(rows, device):
     tensors = {name: t.to(device, torch.float64).requires_grad_() for name, t in tensors.items()}
     return tensors | {
         "labels": (torch.arange(rows) % CLASSES).index_fill(0, torch.tensor(1), -100).to(device),
+        "ids": torch.tensor([[0, 0], [-100, -100], [-100, 4], [3, 1]])[torch.arange(rows) % 4].to(
+            device
+        ),
+        "mask": (torch.arange(rows) != 1).to(device),
+        "teacher": torch.randn(rows, CLASSES).to(device, torch.float64),
+        "teacher_head": torch.randn(CLASSES, CLASSES).to(device, torch.float64),
         "weight": torch.rand(CLASSES).to(device, torch.float64),
         "signs": torch.randn(rows, CLASSES).sign().to(device, torch.float64),
     }

@@ -30,6 +30,9 @@ def arguments(name, shape, dtype):
         "linear_bias": torch.randn(8, dtype=dtype),
         "target": labels,
     }
+    temperature = {"temperature": torch.rand(rows, dtype=dtype) + 1}
+    models = {name: layer[name] for name in ("input", "linear_weight")}
+    models |= {"teacher_input": layer["input"] + 1, "teacher_weight": layer["linear_weight"] + 1}
     points = {"input": logits, "target": soft}
     weights = {"weight": soft.clone(), "pos_weight": torch.rand(shape[-1], dtype=dtype)}
     out = {"out": torch.empty_like(logits), "grad_scale": torch.tensor(2.0)}
@@ -47,6 +50,19 @@ def arguments(name, shape, dtype):
             layer | extras,
             ["input", "linear_weight", "linear_bias", "weight"],
         ),
+        "log_probs": (partial(sx.log_probs, dim=axis), pair | temperature, pair),
+        "ids": (
+            partial(sx.log_probs, dim=axis),
+            {"input": logits, "target": soft.long()},
+            ["input"],
+        ),
+        "linear_log_probs": (sx.linear_log_probs, layer | temperature, ["input", "linear_weight"]),
+        "distillation": (
+            partial(sx.distillation_loss, dim=axis, reduction="none"),
+            {"input": logits, "teacher": soft, "mask": labels >= 0},
+            ["input", "teacher"],
+        ),
+        "linear_distillation": (sx.linear_distillation_loss, models, models),
         "softmax": (partial(sx.softmax, dim=axis), {"input": logits.movedim(0, -1)}, []),
         "log_softmax": (partial(sx.log_softmax, dim=0, dtype=torch.float32), {"input": logits}, []),
         "logsumexp": (

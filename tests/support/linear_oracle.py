@@ -1,15 +1,18 @@
 """The linear form in torch's own operations, and ways to make ours cut its logits into tiles."""
 
 import contextlib
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from meter import Meter
 from torch.nn import functional
 
-from softmax_xent import linear_cross_entropy
+from softmax_xent import _C, linear_cross_entropy
 from softmax_xent._linear import own_gemm, small, tiling
 from softmax_xent._linear import sizes as sizes_module
+from softmax_xent._linear.exponential_passes import ExponentialPasses
 
 # The most rows and classes in a tile. Without a cut, a small call has no tiles at all.
 CUTS = {"whole": (None, None), "rows": (5, None), "classes": (None, 7), "both": (5, 7)}
@@ -52,13 +55,13 @@ def noting_own_gemm():
         yield answers
 
 
-def least_limit(*arguments, **options):
+def least_limit(*arguments, function=linear_cross_entropy, **options):
     """The least that the call takes, which is far below the one that its error offers."""
     with (
         mock.patch.object(tiling, "check_limit", wraps=tiling.check_limit) as spy,
         pytest.raises(ValueError, match="memory_limit is 0 bytes"),
     ):
-        linear_cross_entropy(*arguments, **options, memory_limit=0)
+        function(*arguments, **options, memory_limit=0)
     return tiling._least_limit(spy.call_args.args[0])
 
 
@@ -133,25 +136,41 @@ def error(actual, expected):
     )
 
 
-def check_linear(*arguments, upstream=0.75, through_stats=True, autocast=None, **options):
+def check_linear(
+    *arguments,
+    upstream=0.75,
+    through_stats=True,
+    autocast=None,
+    function=linear_cross_entropy,
+    oracle=unfused,
+    **options,
+):
     """Judges each result and gradient by its norm-wise error against float64.
 
     Half-precision logits round within the GEMM, so there the bar is unfused torch's error. Our own
     GEMM rounds no logit, but rounds a gradient up to three times, which is 3e-3.
     """
     wide = list(map(in_float64, arguments)), {k: in_float64(v) for k, v in options.items()}
-    for operand in (*wide[0][:2], wide[1].get("linear_bias")):
+    for operand in (
+        *wide[0][:2],
+        *wide[0][2:4] * (len(arguments) > 3),
+        wide[1].get("linear_bias"),
+        wide[1].get("teacher_bias"),
+    ):
         if autocast is not None and operand is not None:
             operand.detach().copy_(operand.to(autocast))
-    results = unfused(*wide[0], **wide[1])[: 3 if through_stats else 1]
+    results = oracle(*wide[0], **wide[1])[: 3 if through_stats else 1]
     upstreams = [upstream * (1 + torch.rand(r.shape) * r.dim()).float() for r in results]
-    expected = results_and_gradients(unfused, *wide, upstreams)
+    expected = results_and_gradients(oracle, *wide, upstreams)
     dtype = autocast or arguments[0].dtype
-    options = {"loss_dtype": torch.promote_types(dtype, torch.float32)} | options
+    if function is linear_cross_entropy:
+        options = {"loss_dtype": torch.promote_types(dtype, torch.float32)} | options
     with torch.autocast(arguments[0].device.type, autocast, enabled=autocast is not None):
         with noting_own_gemm() as was_own:
-            ours = results_and_gradients(fused, arguments, options, upstreams)
-        theirs = results_and_gradients(unfused, arguments, options, upstreams)
+            ours = results_and_gradients(
+                partial(fused, function=function), arguments, options, upstreams
+            )
+        theirs = results_and_gradients(oracle, arguments, options, upstreams)
     for place, (our, their, exact) in enumerate(zip(ours, theirs, expected, strict=True)):
         allowed = 1e-12 if our.dtype == torch.float64 else 1e-5
         if any(was_own) and place >= len(ours) - len(leaves_of(arguments, options)):
@@ -160,3 +179,42 @@ def check_linear(*arguments, upstream=0.75, through_stats=True, autocast=None, *
             allowed += 1.1 * error(their, exact)
         assert our.dtype == their.dtype
         assert error(our, exact) <= allowed, f"{place}: {error(our, exact)} > {allowed}"
+
+
+def step(*arguments, **options):
+    results, leaves = fused(*arguments, **options), leaves_of(arguments, options)
+    if not leaves or not torch.is_grad_enabled():
+        return []
+    return torch.autograd.grad(sum(result.sum() for result in results), leaves)
+
+
+def gemms(input, weight, *arguments, run=step, **options):
+    """In units of the GEMM that makes all the logits."""
+    own, run_kernel = [], ExponentialPasses._run
+
+    def count_own(self, which_pass, tile, *rest, **fields):
+        if fields.get("source") != _C.Source.KEPT:
+            own.append(tile.input.numel() * tile.layer.width)
+        run_kernel(self, which_pass, tile, *rest, **fields)
+
+    with Meter() as meter, mock.patch.object(ExponentialPasses, "_run", count_own):
+        run(input, weight, *arguments, **options)
+    return (meter.multiply_adds + sum(own)) / (len(input) * weight.numel())
+
+
+def workspace(*arguments, **options):
+    """The peak, less the returned gradients and a float32 copy of the input's."""
+    input = arguments[0]
+    torch.use_deterministic_algorithms(False)  # it has indexing sort first
+    if input.is_cuda:
+        step(*arguments, **options)  # cuBLAS keeps a workspace of its own
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        grads = step(*arguments, **options)
+        peak = torch.cuda.max_memory_allocated() - before
+    else:
+        with Meter() as meter:
+            grads = step(*arguments, **options)
+        peak = meter.peak
+    copy = 4 * input.numel() * (input.requires_grad and torch.is_grad_enabled())
+    return peak - sum(grad.nbytes for grad in grads) - copy

@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 from linear_oracle import cut_into, layer
+from log_probs_oracle import ids_for
 from oracle import FLOATS, labels_for, peaked, probabilities_for
 from plans import PLANS, SOFTMAX_PLANS
 
@@ -118,6 +119,55 @@ def run_own_gemm(rows, hidden, classes, sides, options):
         assert grad.cpu().isfinite().all()
 
 
+def run_log_probs(shape, dtype, offset, ids, options):
+    """The classes are on axis 1, which is the last in some shapes and not in others."""
+    input = on_gpu(peaked(shape, dtype), offset)
+    target = on_gpu(ids_for(peaked(shape), ids, 1))
+    temperature = on_gpu(torch.rand(shape[:1] + shape[2:]) + 0.5) if ids else 0.7
+    function = softmax_xent.log_probs
+    run_with_gradient(
+        lambda *pair: function(*pair, dim=1, temperature=temperature, **options), input, target
+    )
+
+
+def run_divergence(plan, shape, dtype, offset, beta, stats):
+    _C.force_plan(**plan)
+    input, teacher = on_gpu(peaked(shape, dtype), offset), on_gpu(peaked(shape, dtype), 3 * stats)
+    mask = on_gpu(labels_for(peaked(shape)) >= 0)
+
+    def loss(*pair):
+        result = softmax_xent.distillation_loss(
+            *pair, dim=1, beta=beta, mask=mask, return_stats=stats
+        )
+        return result[0] + result[1].entropy.sum() if stats else result
+
+    run_with_gradient(loss, input, teacher)
+
+
+def run_post_training():
+    _C.force_plan()
+    for number, shape in enumerate([*SHAPES, (3, 50_257)] * 2):
+        options = {"softcap": 30.0} if number % 3 == 0 else {}
+        run_log_probs(
+            shape, FLOATS[number % 4], number % 3, [None, 5, 300][number // 2 % 3], options
+        )
+    plans = [plan for name, plan in PLANS.items() if name.startswith(("staged", "stre", "stri"))]
+    for number, (plan, shape) in enumerate(itertools.product(plans, SHAPES[1:6:2])):
+        plan = plan | {"lanes": 64, "threads": 64} if plan["lanes"] > 64 else plan
+        beta = [0.0, 1.0, 0.5][number // 3 % 3]
+        run_divergence(plan, shape, FLOATS[number % 4], number % 2, beta, number % 5 == 0)
+    run_divergence({}, (2, 151_936), torch.bfloat16, 0, 0.5, False)
+    _C.force_plan()
+    for dtype, ids, softcap in [
+        (torch.bfloat16, 5, None),
+        (torch.bfloat16, None, 30.0),
+        (torch.float16, 5, None),
+    ]:
+        input, weight = (on_gpu(leaf.detach()) for leaf in layer((19,), 16, 401, dtype)[:2])
+        target = on_gpu(ids_for(peaked((19, 401)), ids))
+        run_with_gradient(softmax_xent.linear_log_probs, input, weight, target, softcap=softcap)
+
+
 @contextlib.contextmanager
 def only_our_kernels():
     """Leaves out cuBLAS, whose Hopper kernels crash racecheck. It also clears each tile, since
@@ -149,6 +199,7 @@ def main():
     torch.manual_seed(0)
     if _C.runs_gemm(torch.cuda.current_device()):
         run_every_epilogue()
+    run_post_training()
     # The lengths of the four have no common factor, so over all plans they meet in many ways.
     choices = FLOATS, [*KINDS, "labels"], [0, 1, 3], EXTRAS
     variants = zip(*map(itertools.cycle, choices), strict=False)

@@ -10,6 +10,7 @@
 #include "core/gemm/problem.h"
 #include "core/label.h"
 #include "core/losses/cross_entropy.h"
+#include "core/row_arrays.h"
 
 namespace xent::gemm {
 
@@ -22,12 +23,28 @@ constexpr int kBatchSize = 8;
 // The gradient itself is stored only beside the stats, so for that it is kStats or kFull.
 XENT_INLINE Profile epilogue_profile(const GemmProblem& problem) {
   const Profile profile = profile_of(problem.loss);
+  if (problem.source == Source::kExact) {
+    return problem.loss.extras.capped || problem.is_smoothed() ? Profile::kFull : Profile::kStats;
+  }
   return profile == Profile::kSmoothedWeighted ? Profile::kFull : profile;
 }
 
 XENT_INLINE Label<float> label_of(const GemmProblem& problem, int64_t row) {
   const int64_t value = problem.loss.target.as<int64_t>()[row];
   return interpret_label<float>(problem.loss, value).within_slice(problem.loss);
+}
+
+template <Profile kProfile>
+XENT_INLINE CrossEntropyFormula<kProfile, float> formula_of(const GemmProblem& problem,
+                                                            int64_t row) {
+  const CrossEntropyFormula<kProfile, float> formula(problem.loss);
+  if constexpr (!may_keep_stats(kProfile)) {
+    return formula;  // no such profile serves log-probabilities, which alone have temperatures
+  } else {
+    const RowArrays& arrays = problem.loss.extras.rows;
+    return arrays.temperature == nullptr ? formula
+                                         : formula.tempered(read_temperature<float>(arrays, row));
+  }
 }
 
 // Calls `visit` with each value of a partial record, in the order in which they are stored.
@@ -38,15 +55,16 @@ XENT_INLINE void for_each_partial_value(const GemmProblem& problem, RowRecord& r
   each(record.max, record.rest);
   if (problem.is_smoothed()) each(record.mass, record.dot);
   if constexpr (RowRecord::kHasStats) {
+    if (problem.counts_peaks()) each(record.peaks);
     if (!problem.loss.extras.keeps_stats) return;
-    each(record.peaks, record.moment, record.argmax.logit, record.argmax.precedence);
+    each(record.moment, record.argmax.logit, record.argmax.precedence);
   }
 }
 
 template <class RowRecord>
 XENT_INLINE void store_partial_record(const GemmProblem& problem, int64_t row, int32_t class_tile,
                                       RowRecord record) {
-  if (RowRecord::kCountsPeaks && !problem.loss.extras.keeps_stats) record.rest += record.peaks;
+  if (RowRecord::kCountsPeaks && !problem.counts_peaks()) record.rest += record.peaks;
   // NOLINTNEXTLINE(misc-const-correctness): it misses the write in a template's lambda.
   float* values = problem.partial_record(row, class_tile);
   for_each_partial_value(problem, record,

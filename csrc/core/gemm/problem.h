@@ -32,17 +32,25 @@ struct RowRange {
   int32_t end;
 };
 
-// The floats in a partial record: the max and the sum, then what smoothing and the stats add.
-XENT_INLINE constexpr int partial_values(bool smoothed, bool keeps_stats) {
-  return 2 + (smoothed ? 2 : 0) + (keeps_stats ? 4 : 0);
+// The floats in a partial record: the max and the sum, then what the options add.
+XENT_INLINE constexpr int partial_values(bool smoothed, bool counts_peaks, bool keeps_stats) {
+  return 2 + (smoothed ? 2 : 0) + (counts_peaks ? 1 : 0) + (keeps_stats ? 3 : 0);
+}
+
+// For log-probabilities, partial records are merged in groups of this many classes, and the groups
+// in order. So slices that start at multiples of it give the bits of a whole row.
+constexpr int kGroupClasses = 32 * kTileClasses;
+
+XENT_INLINE float bias_of(const BFloat16* bias, int64_t index) {
+  return bias != nullptr ? widen(bias[index]) : 0;
 }
 
 constexpr int kRowRangeFloats = sizeof(RowRange) / sizeof(float);
 
 // The floats needed at `GemmProblem::scratch`: a RowRange, the partial records, the labels' logits.
-constexpr int64_t scratch_floats(int64_t rows, int64_t classes, bool smoothed, bool keeps_stats) {
+constexpr int64_t scratch_floats(int64_t rows, int64_t classes, int values) {
   const auto partials = ceil_div<int64_t>(classes, kTileClasses);
-  return kRowRangeFloats + rows * (partials * partial_values(smoothed, keeps_stats) + 1);
+  return kRowRangeFloats + rows * (partials * values + 1);
 }
 
 struct GemmProblem {
@@ -73,6 +81,12 @@ struct GemmProblem {
   XENT_INLINE int32_t rows() const { return static_cast<int32_t>(loss.rows); }
   XENT_INLINE int32_t class_tiles() const { return ceil_div(loss.classes, kTileClasses); }
   XENT_INLINE bool is_smoothed() const { return loss.smoothing != 0; }
+  XENT_INLINE bool counts_peaks() const {
+    return loss.extras.keeps_stats || loss.extras.gives_log_probs;
+  }
+  XENT_INLINE int values_in_partial() const {
+    return partial_values(is_smoothed(), counts_peaks(), loss.extras.keeps_stats);
+  }
   XENT_INLINE bool has_entropy_upstream() const {
     return loss.extras.rows.entropy_upstream != nullptr;
   }
@@ -86,8 +100,7 @@ struct GemmProblem {
   XENT_INLINE RowRange* rows_to_repeat() const { return reinterpret_cast<RowRange*>(scratch); }
 
   XENT_INLINE float* partial_record(int64_t row, int32_t class_tile) const {
-    const int values = partial_values(is_smoothed(), loss.extras.keeps_stats);
-    return scratch + kRowRangeFloats + (row * class_tiles() + class_tile) * values;
+    return scratch + kRowRangeFloats + (row * class_tiles() + class_tile) * values_in_partial();
   }
 
   XENT_INLINE float* label_logits() const { return partial_record(loss.rows, 0); }

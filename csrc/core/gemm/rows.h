@@ -38,9 +38,8 @@ XENT_INLINE int32_t shifting_class(const Label<float>& label) {
 // Guesses a kept row's max before the GEMM. `product` is that of the row and its shifting class.
 XENT_INLINE float first_shift(const GemmProblem& problem, int64_t row, const Label<float>& label,
                               float product) {
-  const FullFormula formula(problem.loss);
-  const float bias = problem.bias != nullptr ? widen(problem.bias[shifting_class(label)]) : 0;
-  float shift = formula.value_of(product + bias);
+  const FullFormula formula = formula_of<Profile::kFull>(problem, row);
+  float shift = formula.value_of(product + bias_of(problem.bias, shifting_class(label)));
   if (problem.loss.extras.other_slices > 0) {
     FullSliceRecord others{FullRecord::empty(), -INFINITY};
     others.merge_others(problem.loss, row, formula.rate());
@@ -55,32 +54,43 @@ XENT_INLINE Element<float> label_element(const Label<float>& label, float logit)
   return {logit, 0, label.weight, -0.0F};
 }
 
-// Merges a row's partial records, its label and its other slices into its slice record. Returns
-// true to the group's first thread if it has replaced the row's shift.
-template <class Group>
-XENT_INLINE bool merge_row(const GemmProblem& problem, int64_t row, const Group& group) {
-  const FullFormula formula(problem.loss);
-  const Label<float> label = label_of(problem, row);
-  FullSliceRecord whole{FullRecord::empty(), -INFINITY};
-  for (int32_t tile = group.rank(); label.kept() && tile < problem.class_tiles();
-       tile += group.size()) {
-    const float* values = problem.partial_record(row, tile);
-    FullRecord partial = FullRecord::empty();
-    for_each_partial_value(problem, partial,
-                           [&](float& value) XENT_INLINE_LAMBDA { value = *values++; });
-    whole.record.merge(partial, formula.rate());
-  }
-  whole.record.merge_across(group, formula.rate());
-  if (group.rank() != 0) return false;
-
-  if (label.index >= 0) {
-    whole.label_logit = problem.label_logits()[row];
-    const Element<float> batch[] = {label_element(label, whole.label_logit)};
+// Returns the record of one tile's part of a kept row, with the label if that lies there.
+XENT_INLINE FullRecord record_of_tile(const GemmProblem& problem, const FullFormula& formula,
+                                      int64_t row, const Label<float>& label, int32_t tile) {
+  FullRecord record = FullRecord::empty();
+  if (tile >= problem.class_tiles()) return record;
+  const float* values = problem.partial_record(row, tile);
+  for_each_partial_value(problem, record,
+                         [&](float& value) XENT_INLINE_LAMBDA { value = *values++; });
+  if (XENT_SELDOM(label.index >= 0 && label.index / kTileClasses == tile)) {
+    const Element<float> batch[] = {label_element(label, problem.label_logits()[row])};
     formula.absorb(
-        whole.record, batch, [](float (&terms)[1]) XENT_INLINE_LAMBDA { terms[0] = 0; },
+        record, batch, [](float (&terms)[1]) XENT_INLINE_LAMBDA { terms[0] = 0; },
         [&](int) XENT_INLINE_LAMBDA { return problem.loss.extras.first_class + label.index; });
   }
-  whole.join(problem.loss, row, formula.rate());
+  return record;
+}
+
+// Merges a row's other slices and its partial records into its slice record, from the last class to
+// the first. Returns true to the group's first thread if it has replaced the row's shift.
+template <class Group>
+XENT_INLINE bool merge_row(const GemmProblem& problem, int64_t row, const Group& group) {
+  const FullFormula formula = formula_of<Profile::kFull>(problem, row);
+  const Label<float> label = label_of(problem, row);
+  const bool in_groups = problem.loss.extras.gives_log_probs;
+  FullSliceRecord whole{FullRecord::empty(), -INFINITY};
+  if (group.rank() == 0) whole.merge_others(problem.loss, row, formula.rate());
+  for (int32_t end = round_up(problem.class_tiles(), group.size()); label.kept() && end > 0;
+       end -= group.size()) {
+    const int32_t tile = end - group.size() + group.rank();
+    FullRecord partial = record_of_tile(problem, formula, row, label, tile);
+    if (in_groups) partial.merge_across(group, formula.rate());
+    whole.record.merge(partial, formula.rate());
+  }
+  if (!in_groups) whole.record.merge_across(group, formula.rate());
+  if (group.rank() != 0) return false;
+  if (label.index >= 0) whole.label_logit = problem.label_logits()[row];
+  whole.store(problem.loss, row);
 
   if (problem.shifts == nullptr || !label.kept()) return false;
   const float gap = (whole.record.max - problem.shifts[row]) * formula.rate();
@@ -92,19 +102,19 @@ XENT_INLINE bool merge_row(const GemmProblem& problem, int64_t row, const Group&
 // A kept row in a backward pass. Its gradient is `scale()` times its entries in the tile.
 class RowGradient {
  public:
-  XENT_INLINE RowGradient(const GemmProblem& problem, const FullFormula& formula, int64_t row,
-                          const Label<float>& label)
-      : problem_(problem), formula_(formula), row_(row), label_(label) {
+  XENT_INLINE RowGradient(const GemmProblem& problem, int64_t row, const Label<float>& label)
+      : problem_(problem),
+        formula_(formula_of<Profile::kFull>(problem, row)),
+        row_(row),
+        label_(label) {
     const Problem& loss = problem.loss;
-    const RowArrays& arrays = loss.extras.rows;
-    whole_.join(loss, row, formula.rate());
+    whole_.load(loss, row);
     const float upstream = scales_each_row(loss)
                                ? scale_of_row<float>(loss, loss.layout.locate(row))
                                : Output<float>::of(loss).scale;
-    summary_ = formula.summarise(whole_.record, label_element(label, whole_.label_logit),
-                                 {upstream * read_row(arrays.sample_weight, row, 1.0F),
-                                  read_row(arrays.logsumexp_upstream, row, 0.0F),
-                                  read_row(arrays.entropy_upstream, row, 0.0F)});
+    const float weighted = upstream * read_sample_weight<float>(loss.extras, row);
+    summary_ = formula_.summarise(whole_.record, label_element(label, whole_.label_logit),
+                                  read_upstream(loss.extras.rows, row, weighted));
   }
 
   XENT_INLINE const Summary<float>& summary() const { return summary_; }
@@ -168,7 +178,11 @@ class RowGradient {
     return {logit, 0, weight, -0.0F};
   }
 
+  // With several ids, the largest of their gradients stands in. ids.h writes their entries
+  // afterwards.
   XENT_INLINE float label_gradient() const {
+    const void* of_ids = problem_.loss.extras.rows.largest_entry;
+    if (of_ids != nullptr) return read_row(of_ids, row_, 0.0F);
     return formula_.label_output(summary_, label_element(label_, whole_.label_logit));
   }
 
@@ -207,7 +221,7 @@ class RowGradient {
   }
 
   const GemmProblem& problem_;
-  const FullFormula& formula_;
+  FullFormula formula_;
   int64_t row_;
   Label<float> label_;
   FullSliceRecord whole_{FullRecord::empty(), 0};

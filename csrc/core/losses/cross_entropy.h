@@ -37,6 +37,7 @@ struct CrossEntropy : LossTraits {
   static constexpr bool kOutputIsScaledTerm = kProfile == Profile::kLabel;
   static constexpr bool kHasRunTimeOptions = kProfile >= Profile::kFull;
   static constexpr bool kIsGeneral = kProfile == Profile::kGeneral;
+  static constexpr bool kMayTakeSlices = kIsGeneral || is_for_log_probs(kProfile);
 
   template <class V>
   using Formula = CrossEntropyFormula<kProfile, V>;
@@ -54,7 +55,15 @@ class CrossEntropyFormula {
         transform_(problem.extras),
         problem_(problem) {}
 
+  // Returns the formula of a row that has a temperature of its own.
+  XENT_INLINE CrossEntropyFormula tempered(V temperature) const {
+    CrossEntropyFormula formula = *this;
+    formula.transform_.divide_by(temperature);
+    return formula;
+  }
+
   XENT_INLINE V rate() const { return transform_.rate(); }
+  XENT_INLINE V shared_slope() const { return transform_.shared_slope(); }
   XENT_INLINE V value_of(V logit) const { return transform_.value_of(logit); }
 
   XENT_INLINE void make_room_for(RowRecord& record, V logit) const {
@@ -99,30 +108,21 @@ class CrossEntropyFormula {
     }
     if constexpr (Loss::kMayHaveLabels) hide_label(terms);
     see_terms(terms, shifts.slopes);
-    V rest = -V{};
-    XENT_UNROLL
-    for (const V& term : terms) {
-      if constexpr (RowRecord::kCountsPeaks) {
-        record.peaks = term == 1 ? record.peaks + 1 : record.peaks;
-        rest = term == 1 ? rest : rest + term;
-      } else {
-        rest += term;
-      }
-    }
-    record.rest += rest;
-
+    record.add_terms(terms);
     if constexpr (RowRecord::kHasStats) {
-      if (!keeps_stats()) return;
-      V moment{};
-      auto argmax = ArgMax<V>::none();
-      XENT_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        moment = add_term(moment, terms[i], shifts.values[i]);
-        argmax.merge_later(ArgMax<V>::of(batch[i].logit, class_of(i)));
-      }
-      record.moment += moment;
-      record.argmax.merge(argmax);
+      if (keeps_stats()) record.add_stats(batch, terms, shifts.values, class_of);
     }
+  }
+
+  // A quicker `add` for elements that have no target mass, and lie below a logit seen elsewhere.
+  template <int kCount>
+  XENT_INLINE void add_below_max(RowRecord& record, const Element<V> (&batch)[kCount]) const {
+    const auto shifts = shifted(batch, record.max);
+    V terms[kCount];
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) terms[i] = term_of(shifts.values[i]);
+    record.template add_terms<false>(terms);
+    if (keeps_stats()) record.add_moment(terms, shifts.values);
   }
 
   template <int kCount, class HideLabel, class ClassOf>

@@ -1,7 +1,7 @@
 // Walks a row one element at a time, at any stride, in global or in shared memory.
 #pragma once
 
-#include "cuda/device/row.cuh"
+#include "cuda/device/row_pair.cuh"
 
 namespace xent::cuda {
 
@@ -30,7 +30,7 @@ struct ElementWalk {
   int lanes;
 
   template <bool kLabelIsMasked = false>
-  __device__ __forceinline__ void absorb(Row<V>& row) const {
+  __device__ __forceinline__ void absorb(RowOf<V>& row) const {
     if (!row.sums()) return;
     for_each_batch<kBatch>(lane, [&](const auto& batch, int first) {
       row.template absorb<kLabelIsMasked>(batch, first, lanes);
@@ -39,11 +39,7 @@ struct ElementWalk {
 
   __device__ __forceinline__ void write_output(const Row<V>& row, bool accumulate) const {
     if (!row.writes()) return;
-    if (!row.kept()) {
-      XENT_NO_UNROLL
-      for (int i = lane; i < problem.classes; i += lanes) store(i, 0);
-      return;
-    }
+    if (!row.kept()) return write_zeros();
     const auto old = [&](int index) { return read<Acc>(outputs.array, outputs.offset(index)); };
     const bool has_label = row.label() >= 0 && (row.label() & (lanes - 1)) == lane;
     Acc label_output = row.label_output();
@@ -57,6 +53,23 @@ struct ElementWalk {
       }
     });
     if (has_label) store(row.label(), label_output);
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_batch(const Visit& visit) const {
+    for_each_batch<kBatch>(lane, visit);
+  }
+
+  // Writes the outputs of a batch that `for_each_batch` has visited.
+  template <int kCount>
+  __device__ __forceinline__ void store(int first, const Acc (&values)[kCount]) const {
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) store(first + i * lanes, values[i]);
+  }
+
+  __device__ __forceinline__ void write_zeros() const {
+    XENT_NO_UNROLL
+    for (int i = lane; i < problem.classes; i += lanes) store(i, 0);
   }
 
  private:

@@ -52,6 +52,22 @@ struct Pack {
     }
   }
 
+  // Loads a pack that lies `offset` bytes past an aligned address, in three loads and not eight. It
+  // reads up to 8 bytes on either side.
+  __device__ __forceinline__ void load_shifted(const T* from, int offset) {
+    static_assert(kVectors == 1);
+    const auto* pairs =
+        reinterpret_cast<const uint2*>(reinterpret_cast<const char*>(from) - offset % 8);
+    const uint2 loaded[] = {pairs[0], pairs[1], pairs[2]};
+    const uint32_t all[] = {loaded[0].x, loaded[0].y, loaded[1].x,
+                            loaded[1].y, loaded[2].x, loaded[2].y};
+    const auto word = [&](int i) { return offset & 4 ? all[i + 1] : all[i]; };
+    XENT_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      words[i] = sizeof(T) == 2 ? __funnelshift_r(word(i), word(i + 1), 8 * offset) : word(i);
+    }
+  }
+
   // A streaming store: no kernel here reads the output, and rows that will be read again need the
   // cache.
   __device__ __forceinline__ void store_aligned(T* to) const {
@@ -122,11 +138,21 @@ struct Peeled {
   int packs;
   int loose;
 
+  Peeled() = default;
   __device__ __forceinline__ Peeled(const T* run, int length, int alignment) {
     const int head_bytes = -misalignment(run, alignment) & (alignment - 1);
     head = min(length, static_cast<int>(static_cast<unsigned>(head_bytes) / sizeof(T)));
     packs = static_cast<unsigned>(length - head) / kPackSize<T>;
     loose = length - packs * kPackSize<T>;
+  }
+
+  // Ignores the address. The first `margin` bytes are loose, and at least one pack at the end.
+  static __device__ __forceinline__ Peeled with_margins(int length, int margin) {
+    Peeled run;
+    run.head = min(length, margin / static_cast<int>(sizeof(T)));
+    run.packs = max((length - run.head) / kPackSize<T> - 1, 0);
+    run.loose = length - run.packs * kPackSize<T>;
+    return run;
   }
 
   __device__ __forceinline__ int pack_start(int pack) const { return head + pack * kPackSize<T>; }

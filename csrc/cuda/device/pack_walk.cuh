@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/device/pack.cuh"
-#include "cuda/device/row.cuh"
+#include "cuda/device/row_pair.cuh"
 
 namespace xent::cuda {
 
@@ -24,7 +24,7 @@ struct PackWalk {
   int lanes;
 
   // The packs follow the logits' alignment, so the order of the sums depends on nothing else.
-  __device__ __forceinline__ void absorb(Row<V>& row) const {
+  __device__ __forceinline__ void absorb(RowOf<V>& row) const {
     if (!row.sums()) return;
     const Peeled<Logit> run(logits, length, alignment);
     if (others_are_plain(run)) {
@@ -32,12 +32,37 @@ struct PackWalk {
     } else {
       absorb_packs<false>(row, run);
     }
+    for_each_loose(
+        run, [&](const auto& batch, int index) { row.absorb(batch, first_class + index, 1); });
+  }
+
+  // Calls `visit(batch, index)` with every element. These packs follow the logits' alignment too,
+  // since a visit may add to a sum.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_batch(const Visit& visit) const {
+    const Peeled<Logit> run(logits, length, alignment);
     XENT_NO_UNROLL
-    for (int i = lane; i < run.loose; i += lanes) {
-      const int index = run.loose_index(i);
-      const Element<Acc> batch[] = {load_element(index)};
-      row.absorb(batch, first_class + index, 1);
+    for (int pack = lane; pack < run.packs; pack += lanes) {
+      for_each_pack<false>(load_packs<true, false, 1>(run, pack), run, pack, visit);
     }
+    for_each_loose(run, visit);
+  }
+
+  // Writes the outputs of a batch that `for_each_batch` has visited.
+  template <int kCount>
+  __device__ __forceinline__ void store(int index, const Acc (&values)[kCount],
+                                        Logit* output) const {
+    if constexpr (kCount == kSize) {
+      if (misalignment(output + index) == 0) {
+        return Pack<Logit>::rounded(values).store_aligned(output + index);
+      }
+    }
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) write(output, index + i, values[i]);
+  }
+
+  __device__ __forceinline__ void write_zeros(Logit* output) const {
+    write_zeros(Peeled<Logit>(output, length, alignment), output);
   }
 
   // The packs follow the output's alignment.
@@ -135,12 +160,17 @@ struct PackWalk {
   }
 
   template <bool kPlain>
-  __device__ __forceinline__ void absorb_packs(Row<V>& row, const Peeled<Logit>& run) const {
+  __device__ __forceinline__ void absorb_packs(RowOf<V>& row, const Peeled<Logit>& run) const {
     constexpr int kPacks = kPlain ? kDepth : (kDepth + 1) / 2;
     XENT_NO_UNROLL
     for (int first = lane; first < run.packs; first += kPacks * lanes) {
       const auto loaded = load_packs<true, kPlain, kPacks>(run, first);
-      row.make_room_for(Pack<Logit>::max(loaded.logits));
+      if constexpr (V::Loss::kComparesRows) {
+        row.make_room_for(Pack<Logit>::max(loaded.logits),
+                          Pack<Target, kSize>::max(loaded.targets));
+      } else {
+        row.make_room_for(Pack<Logit>::max(loaded.logits));
+      }
       for_each_pack<kPlain>(loaded, run, first, [&](const auto& batch, int index) {
         row.add(batch, first_class + index);
       });
@@ -166,6 +196,17 @@ struct PackWalk {
         }
         Pack<Logit>::rounded(values).store_aligned(output + index);
       });
+    }
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_loose(const Peeled<Logit>& run,
+                                                 const Visit& visit) const {
+    XENT_NO_UNROLL
+    for (int i = lane; i < run.loose; i += lanes) {
+      const int index = run.loose_index(i);
+      const Element<Acc> batch[] = {load_element(index)};
+      visit(batch, index);
     }
   }
 

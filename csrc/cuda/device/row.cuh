@@ -16,13 +16,16 @@
 namespace xent::cuda {
 
 // The template argument of every kernel over rows: the dtypes, and the loss type.
-template <class LogitType, class LossType, class TargetType = LogitType, bool kForSlices = false>
+template <class LogitType, class LossType, class TargetType = LogitType, bool kForSlices = false,
+          bool kForLogProbs = false>
 struct Variant {
   using Logit = LogitType;
   using Target = TargetType;
   using Acc = Accumulator<Logit>;
   using Loss = LossType;
   static constexpr bool kSliced = kForSlices;
+  static constexpr bool kInFixedOrder = kForLogProbs;
+  static constexpr bool kMayGiveLogProbs = kForLogProbs || (kSliced && Loss::kIsGeneral);
 
   static __device__ __forceinline__ int first_class(const Problem& problem) {
     return kSliced ? problem.extras.first_class : 0;
@@ -52,7 +55,11 @@ class Row {
   __device__ __forceinline__ Row(const Job& job, const RowFormula& formula,
                                  const Output<Acc>& output, int64_t index, bool present,
                                  int64_t label)
-      : job_(job), formula_(formula), output_(output), index_(index), present_(present) {
+      : job_(job),
+        formula_(own_formula(job, formula, index, present)),
+        output_(output),
+        index_(index),
+        present_(present) {
     if (reads_labels<typename V::Loss>(problem())) {
       label_ = interpret_label<Acc>(problem(), label);
       if constexpr (V::kSliced) label_ = label_.within_slice(problem());
@@ -78,7 +85,8 @@ class Row {
   template <class Index>
   __device__ __forceinline__ void fetch(const typename V::Logit* logits, Index class_stride) {
     if (label_.index >= 0) label_logit_ = logits[label_.index * class_stride];
-    if (V::Loss::kMayUseRowArrays) sample_weight_ = own_value(arrays().sample_weight, 1);
+    const Acc sign = V::kMayGiveLogProbs ? sign_of_result<Acc>(problem().extras) : 1;
+    if (V::Loss::kMayUseRowArrays) sample_weight_ = own_value(arrays().sample_weight, sign);
   }
 
   // Starts the loads that `finish` needs. Call it while the row's own are in flight.
@@ -118,6 +126,17 @@ class Row {
   __device__ __forceinline__ void add(const Element<Acc> (&batch)[kCount], int first, int step) {
     const auto hide_label = [&](Acc(&terms)[kCount]) { hide(terms, label_.index - first, step); };
     formula_.add(record_, batch, hide_label, classes_from(first, step));
+  }
+
+  // Like `add`, and quicker unless the batch has the label or may have the row's max.
+  template <int kCount>
+  __device__ __forceinline__ void add_quickly(const Element<Acc> (&batch)[kCount], int first,
+                                              bool is_below_max) {
+    if (XENT_SELDOM(!is_below_max || static_cast<unsigned>(label_.index - first) < kCount)) {
+      add(batch, first, 1);
+    } else {
+      formula_.add_below_max(record_, batch);
+    }
   }
 
   template <bool kLabelIsMasked = false, int kCount>
@@ -217,6 +236,23 @@ class Row {
   }
 
  private:
+  // Only a row of log-probabilities may have a temperature, and so needs a copy of the formula.
+  using OwnFormula = std::conditional_t<V::kMayGiveLogProbs, RowFormula, const RowFormula&>;
+
+  static __device__ __forceinline__ OwnFormula own_formula(const Job& job,
+                                                           const RowFormula& formula,
+                                                           [[maybe_unused]] int64_t index,
+                                                           [[maybe_unused]] bool present) {
+    if constexpr (V::kMayGiveLogProbs) {
+      const RowArrays& arrays = job.problem.extras.rows;
+      if (arrays.temperature != nullptr && present) {
+        return formula.tempered(
+            read_temperature<Acc>(arrays, job.problem.layout.locate(index).position));
+      }
+    }
+    return formula;
+  }
+
   __device__ __forceinline__ const Problem& problem() const { return job_.problem; }
   __device__ __forceinline__ Offsets offsets() const { return problem().layout.locate(index_); }
 
@@ -261,7 +297,7 @@ class Row {
   }
 
   const Job& job_;
-  const RowFormula& formula_;
+  OwnFormula formula_;
   const Output<Acc>& output_;
   const int64_t index_;
   const bool present_;

@@ -35,7 +35,7 @@ class Epilogue {
       }
       if (stores()) store_boxes(warp_row, class_tile);
     };
-    if constexpr (Fragment::Loss::kHasRunTimeOptions) {
+    if constexpr (Fragment::Loss::kHasRunTimeOptions || kProfile == Profile::kCappedLogProbs) {
       // Two copies of this code would not fit the instruction cache.
       XENT_NO_UNROLL
       for (int half = 0; half < Accumulators::kHalves; ++half) {
@@ -68,7 +68,7 @@ class Epilogue {
     const float shift = !kStoresGradient && stores() ? problem().shifts[valid_row] : 0;
     const Label<float> label = gemm::label_of(problem(), valid_row);
     const bool kept = label.kept() && row == valid_row;
-    const typename Fragment::RowFormula formula(problem().loss);
+    const auto formula = gemm::formula_of<kProfile>(problem(), valid_row);
     const Fragment fragment(problem(), formula, classes_of(class_tile), label.index, logit_at);
     // An ignored row may hold NaN, which would reach the weight's gradient even at a scale of 0.
     const auto round = [&](int first, const float (&values)[gemm::kBatchSize]) {
@@ -80,8 +80,7 @@ class Epilogue {
 
     // Each branch starts with __syncwarp, so that the boxes are free and stmatrix has every lane.
     if constexpr (kStoresGradient) {
-      const gemm::FullFormula full_formula(problem().loss);
-      const gemm::RowGradient gradient(problem(), full_formula, valid_row, label);
+      const gemm::RowGradient gradient(problem(), valid_row, label);
       __syncwarp();
       fragment.differentiate(gradient.summary(), round);
     } else {

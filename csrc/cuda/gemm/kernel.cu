@@ -94,6 +94,8 @@ const void* gemm_kernel(const GemmPlan& plan) {
     case Profile::kScaled: return instance<Profile::kScaled>();
     case Profile::kCapped: return instance<Profile::kCapped>();
     case Profile::kStats: return instance<Profile::kStats>();
+    case Profile::kLogProbs: return instance<Profile::kLogProbs>();
+    case Profile::kCappedLogProbs: return instance<Profile::kCappedLogProbs>();
     case Profile::kSmoothed: return instance<Profile::kSmoothed>();
     default: return instance<Profile::kFull>();
   }

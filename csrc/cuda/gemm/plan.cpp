@@ -21,6 +21,8 @@ const char* name_of_epilogue(const GemmPlan& plan) {
     case Profile::kScaled: return "plain";
     case Profile::kCapped: return "capped";
     case Profile::kStats: return "stats";
+    case Profile::kLogProbs: return "log_probs";
+    case Profile::kCappedLogProbs: return "capped_log_probs";
     case Profile::kSmoothed: return "smoothed";
     default: return "full";
   }

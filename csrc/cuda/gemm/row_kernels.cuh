@@ -5,41 +5,12 @@
 #include <climits>
 
 #include "core/gemm/rows.h"
-#include "cuda/device/pack.cuh"
-#include "cuda/device/team.cuh"
+#include "cuda/device/row_warp.cuh"
 
 namespace xent::cuda {
 
-constexpr int kRowKernelThreads = 256;
-constexpr int kRowsPerBlock = kRowKernelThreads / kWarpSize;
-
-using BFloat16Pack = Pack<BFloat16>;
-constexpr int kBFloat16PackSize = kPackSize<BFloat16>;
 static_assert(gemm::kAlignment % kBFloat16PackSize == 0);
-
-struct RowWarp : WarpGroup {
-  static __device__ __forceinline__ int size() { return kWarpSize; }
-  static __device__ __forceinline__ int rank() { return threadIdx.x % kWarpSize; }
-  static __device__ __forceinline__ int64_t row() {
-    return int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.x / kWarpSize;
-  }
-};
-
-__device__ __forceinline__ float dot_product(const BFloat16* left, const BFloat16* right,
-                                             int length) {
-  float sum = 0;
-#pragma unroll 4
-  for (int at = RowWarp::rank() * kBFloat16PackSize; at < length;
-       at += kWarpSize * kBFloat16PackSize) {
-    BFloat16Pack of_left, of_right;
-    of_left.load_aligned(left + at);
-    of_right.load_aligned(right + at);
-    XENT_UNROLL
-    for (int i = 0; i < kBFloat16PackSize; ++i) sum += of_left[i] * of_right[i];
-  }
-  RowWarp{}.sum(sum);
-  return sum;
-}
+static_assert(gemm::kGroupClasses == kWarpSize * gemm::kTileClasses);
 
 // Runs before a forward GEMM.
 __global__ void __launch_bounds__(kRowKernelThreads)
@@ -76,8 +47,7 @@ __global__ void __launch_bounds__(kRowKernelThreads)
   const int64_t row = blockIdx.x;
   const Label<float> label = gemm::label_of(problem, row);
   if (!label.kept()) return;
-  const gemm::FullFormula formula(problem.loss);
-  const gemm::RowGradient gradient(problem, formula, row, label);
+  const gemm::RowGradient gradient(problem, row, label);
   const auto factors = gradient.factors();
   BFloat16* entries = problem.tile + row * problem.pitch;
   for (int first = threadIdx.x * kBFloat16PackSize; first < problem.pitch;
@@ -109,8 +79,7 @@ __global__ void __launch_bounds__(kRowKernelThreads)
   const Label<float> label = gemm::label_of(problem, row);
   float scale = 0;
   if (RowWarp::rank() == 0) {
-    const gemm::FullFormula formula(problem.loss);
-    if (label.kept()) scale = gemm::RowGradient(problem, formula, row, label).finish();
+    if (label.kept()) scale = gemm::RowGradient(problem, row, label).finish();
     gemm::write_row_scale(problem, row, scale);
   }
   if (problem.scaled_input == nullptr) return;

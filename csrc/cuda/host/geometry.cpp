@@ -4,7 +4,7 @@
 #include <limits>
 #include <sstream>
 
-#include "core/losses/cross_entropy.h"
+#include "core/losses/divergence.h"
 
 namespace xent::cuda {
 namespace {
@@ -29,16 +29,22 @@ bool every_array(const Problem& problem, const Test& test) {
 // compiled for.
 Profile compiled_profile(const Plan& plan, const Problem& problem) {
   const Profile least = profile_of(problem);
+  const bool takes_blocks =
+      (plan.kernel == Kernel::kStaged || plan.kernel == Kernel::kStreamed) && !plan.within_warp();
+  if (is_divergence(least)) {
+    const DType dtype = problem.logits.dtype;
+    const bool is_tuned = takes_blocks && problem.target.dtype == dtype && dtype != DType::kFloat64;
+    return is_tuned ? least : Profile::kAnyDivergence;
+  }
   if (least <= Profile::kLabel || least == Profile::kGeneral) return least;
   if (plan.kernel == Kernel::kStrided) return Profile::kGeneral;
+  if (problem.extras.gives_log_probs) return least;
   if (problem.is_slice()) return least <= Profile::kCapped ? least : Profile::kFull;
   // Branching over unused options costs kRegisterLoss 0.2 µs, so only it has kOnlySmoothed.
   if (plan.kernel == Kernel::kRegisterLoss) return may_scale(least) ? Profile::kFull : least;
   if (least == Profile::kOnlySmoothed) return Profile::kSmoothed;
   // kScaled, kCapped and kStats are for vocabularies, and compiled only for rows that take whole
   // blocks.
-  const bool takes_blocks =
-      (plan.kernel == Kernel::kStaged || plan.kernel == Kernel::kStreamed) && !plan.within_warp();
   if (spreads_mass(least) || takes_blocks) return least;
   return least == Profile::kScaled ? Profile::kSmoothed : Profile::kFull;
 }
@@ -46,6 +52,15 @@ Profile compiled_profile(const Plan& plan, const Problem& problem) {
 bool suits(const Plan& plan, const Problem& problem) {
   if (plan.kernel == Kernel::kStrided) return true;
   if (plan.profile == Profile::kGeneral) return false;
+  if (problem.is_divergence()) {
+    const DType dtype = problem.logits.dtype;
+    const bool is_usual =
+        problem.target.dtype == dtype || problem.target.dtype == accumulator_of(dtype);
+    if (!is_usual || (plan.kernel != Kernel::kStaged && plan.kernel != Kernel::kStreamed))
+      return false;
+  }
+  // A FixedOrderWalk takes whole rows.
+  if (problem.extras.gives_log_probs && problem.computes_loss() && plan.cluster > 1) return false;
   if (problem.is_slice()) {
     const bool one_type = problem.has_labels() || problem.target.dtype == problem.logits.dtype;
     if (plan.kernel != Kernel::kStreamed || !one_type) return false;
@@ -87,6 +102,12 @@ TeamShape shape_of_team(const Plan& plan) {
 
 template <class Acc>
 int64_t record_bytes(Profile profile) {
+  if (profile == Profile::kAnyDivergence) {
+    return sizeof(typename DivergenceFormula<Profile::kAnyDivergence, Acc>::RowRecord);
+  }
+  if (is_divergence(profile)) {
+    return sizeof(typename DivergenceFormula<Profile::kReverseKl, Acc>::RowRecord);
+  }
   return may_keep_stats(profile) ? sizeof(Record<CrossEntropy<Profile::kGeneral>, Acc>)
                                  : sizeof(Record<CrossEntropy<Profile::kDense>, Acc>);
 }
@@ -213,7 +234,7 @@ bool lay_out(Plan& plan, const Problem& problem, const Device& device) {
   const bool launchable = is_power_of_two(plan.threads) && is_power_of_two(plan.lanes) &&
                           is_power_of_two(plan.cluster) && plan.lanes <= plan.threads &&
                           plan.threads >= kWarpSize && plan.threads <= kMaxThreads &&
-                          plan.cluster <= (device.has_clusters ? kMaxCluster : 1);
+                          plan.cluster <= (device.has_clusters ? 2 * kMaxCluster : 1);
   if (!launchable || !suits(plan, problem)) return false;
 
   plan.team = shape_of_team(plan);
@@ -246,9 +267,24 @@ Plan lay_out_points(const Problem& problem) {
 }
 
 std::string to_string(const Plan& plan) {
-  static constexpr const char* kProfiles[] = {
-      "softmax",  "softmax_backward",  "label", "scaled", "capped", "stats", "only_smoothed",
-      "smoothed", "smoothed_weighted", "dense", "full",   "general"};
+  static constexpr const char* kProfiles[] = {"softmax",
+                                              "softmax_backward",
+                                              "forward_kl",
+                                              "reverse_kl",
+                                              "mixture",
+                                              "any_divergence",
+                                              "label",
+                                              "scaled",
+                                              "capped",
+                                              "stats",
+                                              "log_probs",
+                                              "capped_log_probs",
+                                              "only_smoothed",
+                                              "smoothed",
+                                              "smoothed_weighted",
+                                              "dense",
+                                              "full",
+                                              "general"};
   std::ostringstream text;
   text << "kernel=" << kKernelNames[static_cast<int>(plan.kernel)]
        << " profile=" << kProfiles[static_cast<int>(plan.profile)] << " threads=" << plan.threads

@@ -21,6 +21,10 @@ constexpr int64_t kAllBanksBytes = kWarpSize * kBankBytes;
 constexpr int64_t kBytesPerThread = 256;
 constexpr int64_t kBytesPerSummingThread = 2048;
 
+// The same for log-probabilities, in forward and in backward.
+constexpr int64_t kBytesPerFixedOrderThread = 1024;
+constexpr int64_t kBytesPerWritingThread = 512;
+
 // float64 is bound by arithmetic, so a thread gets the most that still lets three blocks fit a
 // multiprocessor. On 193 classes, 8 lanes take 1.3 and 16 take 1.5.
 constexpr int64_t kBytesPerFloat64Thread = 288;
@@ -121,6 +125,7 @@ class Planner {
     if (overrides_.kernel) return contiguous(*overrides_.kernel, 1);
 
     std::optional<Plan> plan;
+    if (problem_.extras.gives_log_probs && (plan = log_probs())) return plan;
     if (problem_.function != Function::kCrossEntropy) {
       plan = register_softmax();
       if (plan && !register_softmax_pays(*plan)) plan.reset();
@@ -141,7 +146,8 @@ class Planner {
   }
 
  private:
-  bool may_write() const { return problem_.pass != Pass::kLoss; }
+  // A divergence always reads its rows again, and has one plan for every pass.
+  bool may_write() const { return problem_.pass != Pass::kLoss || problem_.is_divergence(); }
   int64_t logit_bytes() const { return size_of(problem_.logits.dtype); }
   int64_t row_bytes() const { return problem_.classes * bytes_per_class(problem_); }
   bool is_float64() const { return problem_.logits.dtype == DType::kFloat64; }
@@ -260,6 +266,19 @@ class Planner {
       plan.threads = plan.within_warp() ? threads_for(plan.lanes) : plan.lanes;
       if (lay_out(plan, problem_, device_) && fit_together(plan, blocks)) return plan;
     }
+    return std::nullopt;
+  }
+
+  // Nothing here may depend on the rows or on the device, since the team fixes the order of the
+  // sums. Backward sums nothing.
+  std::optional<Plan> log_probs() const {
+    Plan plan;
+    plan.kernel = Kernel::kStreamed;
+    const int64_t bytes = may_write() ? kBytesPerWritingThread : kBytesPerFixedOrderThread;
+    const int64_t to_coalesce = std::min<int64_t>(row_bytes() / kBytesPerIdleThread, kWarpSize);
+    plan.lanes = fit(std::max(ceil_div(row_bytes(), bytes), to_coalesce), 1, kWidestTeam);
+    plan.threads = plan.within_warp() ? threads_for(plan.lanes) : plan.lanes;
+    if (lay_out(plan, problem_, device_)) return plan;
     return std::nullopt;
   }
 

@@ -11,6 +11,7 @@
 // still in cache, and rows too long for shared memory.
 #pragma once
 
+#include "cuda/device/fixed_order_walk.cuh"
 #include "cuda/device/pack_walk.cuh"
 #include "cuda/device/staging.cuh"
 
@@ -36,7 +37,7 @@ __global__ void __launch_bounds__(resident_threads(kStaged, sizeof(typename V::L
   using Acc = typename V::Acc;
   // 64 bytes a thread in flight, of all arrays together. More would spill registers.
   constexpr int kWeightedDepth = V::Loss::kHasRunTimeOptions ? 1 : 2;
-  constexpr int kDepth = V::Loss::kMayReadWeights ? kWeightedDepth : 4;
+  constexpr int kDepth = V::Loss::kMayReadWeights || V::Loss::kComparesRows ? kWeightedDepth : 4;
   const Problem& problem = job.problem;
   const Plan& plan = job.plan;
   const auto label_of = [&](int64_t index) {
@@ -59,7 +60,7 @@ __global__ void __launch_bounds__(resident_threads(kStaged, sizeof(typename V::L
   for (bool more = true; more;) {
     const int64_t index = first_row + team.index();
     const Offsets offsets = problem.layout.locate(index);
-    Row<V> row(job, formula, output, index, index < problem.rows, label);
+    RowOf<V> row(job, formula, output, index, index < problem.rows, label);
     const Logit* logits = problem.logits.as<Logit>() + offsets.logits;
     const Target* targets = problem.target.as<Target>() + offsets.target;
     PackWalk<V, kDepth> walk{problem, logits + first_class, targets + first_class, first_class,
@@ -83,9 +84,20 @@ __global__ void __launch_bounds__(resident_threads(kStaged, sizeof(typename V::L
       team.sync();
     }
 
-    walk.absorb(row);
-    row.finish(team, totals);
-    walk.write_output(row, problem.output.as<Logit>() + offsets.output + first_class);
+    const auto own_output = [&] {
+      return problem.output.as<Logit>() + offsets.output + first_class;
+    };
+    if constexpr (V::Loss::kComparesRows) {
+      row.run(walk, team, totals, own_output());
+    } else {
+      if constexpr (V::kInFixedOrder) {
+        FixedOrderWalk<V>{logits, length, plan.alignment, team.lane(), team.lanes()}.absorb(row);
+      } else {
+        walk.absorb(row);
+      }
+      row.finish(team, totals);
+      walk.write_output(row, own_output());
+    }
     // The next row's copies must not land on what another thread has yet to read.
     if (kStaged && more) team.sync();
   }

@@ -31,8 +31,8 @@ __global__ void __launch_bounds__(kMaxThreads) strided_rows(const __grid_constan
     const int64_t index = step * plan.tile_rows + team.index();
     const bool present = index < problem.rows;
     const Offsets offsets = problem.layout.locate(index);
-    Row<V> row(job, formula, output, index, present,
-               fetch_label<V>(problem, offsets.target, present));
+    RowOf<V> row(job, formula, output, index, present,
+                 fetch_label<V>(problem, offsets.target, present));
 
     const Typed logits{problem.logits.as<Logit>(), offsets.logits, problem.logits.class_stride};
     const Any targets{problem.target, offsets.target, problem.target.class_stride};
@@ -48,9 +48,13 @@ __global__ void __launch_bounds__(kMaxThreads) strided_rows(const __grid_constan
         element_walk<V>(problem, logits, targets, outputs, team.rank() * plan.lanes + team.lane(),
                         plan.cluster * plan.lanes);
     row.prepare(logits.array + logits.start, logits.stride);
-    walk.absorb(row);
-    row.finish(team, totals);
-    walk.write_output(row, problem.accumulate);
+    if constexpr (V::Loss::kComparesRows) {
+      row.run(walk, team, totals);
+    } else {
+      walk.absorb(row);
+      row.finish(team, totals);
+      walk.write_output(row, problem.accumulate);
+    }
   }
   team.close();
   reduce_loss(job, team, totals);

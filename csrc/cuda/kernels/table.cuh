@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/losses/cross_entropy.h"
+#include "core/losses/divergence.h"
 #include "core/losses/pointwise_losses.h"
 #include "core/losses/softmax.h"
 #include "cuda/kernels/contiguous.cuh"
@@ -85,6 +86,49 @@ const void* slice_kernel(const Plan& plan) {
       strided_rows<CrossEntropyVariant<T, Profile::kGeneral, T, true>>);
 }
 
+template <class T, Profile kProfile>
+const void* streamed_log_probs() {
+  using V = Variant<T, CrossEntropy<kProfile>, T, true, true>;
+  return reinterpret_cast<const void*>(contiguous_rows<V, Span::kAny, false>);
+}
+
+template <class T>
+const void* log_probs_kernel(const Plan& plan) {
+  if constexpr (sizeof(T) == 2) {
+    if (plan.profile == Profile::kCappedLogProbs)
+      return streamed_log_probs<T, Profile::kCappedLogProbs>();
+  }
+  if (plan.profile == Profile::kFull) return streamed_log_probs<T, Profile::kFull>();
+  return plan.profile == Profile::kLogProbs ? streamed_log_probs<T, Profile::kLogProbs>()
+                                            : slice_kernel<T>(plan);
+}
+
+template <class T, Profile kProfile, class Teacher = T>
+using DivergenceVariant =
+    Variant<T, Divergence<kProfile, sizeof(Teacher) == 2 && kProfile != Profile::kAnyDivergence>,
+            Teacher>;
+
+template <class T>
+const void* divergence_kernel(const Problem& problem, const Plan& plan) {
+  using Any = DivergenceVariant<T, Profile::kAnyDivergence>;
+  if (plan.kernel == Kernel::kStrided) return reinterpret_cast<const void*>(strided_rows<Any>);
+  if constexpr (sizeof(T) < 8) {
+    switch (plan.profile) {
+      case Profile::kForwardKl:
+        return contiguous_kernel<DivergenceVariant<T, Profile::kForwardKl>, Span::kBlock>(plan);
+      case Profile::kReverseKl:
+        return contiguous_kernel<DivergenceVariant<T, Profile::kReverseKl>, Span::kBlock>(plan);
+      case Profile::kMixture:
+        return contiguous_kernel<DivergenceVariant<T, Profile::kMixture>, Span::kBlock>(plan);
+      default: break;
+    }
+  }
+  using WithWideTeacher = DivergenceVariant<T, Profile::kAnyDivergence, Accumulator<T>>;
+  return problem.target.dtype == problem.logits.dtype
+             ? contiguous_kernel<Any, Span::kAny>(plan)
+             : contiguous_kernel<WithWideTeacher, Span::kAny>(plan);
+}
+
 template <class V, Span kSpan, int kUnits>
 const void* register_softmax_in_units(const Plan& plan) {
   return plan.in_packs ? reinterpret_cast<const void*>(register_softmax<V, kSpan, kUnits, true>)
@@ -127,6 +171,8 @@ const void* walking_kernel(const Problem& problem, const Plan& plan) {
     return plan.profile == Profile::kSoftmax ? softmax_kernel<Variant<T, Softmax>>(plan)
                                              : softmax_kernel<Variant<T, SoftmaxBackward>>(plan);
   }
+  if (problem.is_divergence()) return divergence_kernel<T>(problem, plan);
+  if (problem.extras.gives_log_probs) return log_probs_kernel<T>(plan);
   if (problem.is_slice()) return slice_kernel<T>(plan);
   if (plan.kernel == Kernel::kRegisterLoss) {
     if (plan.profile == Profile::kFull)

@@ -1,0 +1,193 @@
+// Log-probabilities of several ids in each row.
+//
+// The row is walked as for one label, which is the first id that counts, and whose upstream
+// gradient is the sum of all of theirs. That gives the row's record, and the gradient of every
+// class but the ids. The steps here do the rest, one id at a time.
+#pragma once
+
+#include <cstdint>
+
+#include "core/label.h"
+#include "core/losses/cross_entropy.h"
+#include "core/row_arrays.h"
+#include "core/slice.h"
+
+namespace xent {
+
+enum class IdStep : uint8_t {
+  kChooseLabels,  // writes each row's label: an id out of range if it has one
+  kGather,        // copies the logits of the ids that lie in this slice
+  kLogProbs,      // gathers too, and needs the records of whole rows
+  kScatter,       // writes the ids' entries of the gradient, to the output or else to `id_entries`
+};
+
+struct IdsProblem {
+  Problem loss;  // a slice with labels; it has no logits if there is a `linear_weight`
+  IdStep step = IdStep::kChooseLabels;
+
+  // These three are contiguous, with `count` values for each row, in the order of the rows' losses.
+  int64_t count = 0;
+  const int64_t* ids = nullptr;
+  void* id_logits = nullptr;  // this and the next are of the accumulator type
+  void* id_values = nullptr;  // the log-probabilities, or for kScatter their upstream gradients
+
+  // For kScatter, where an ignored id's upstream gradient must be 0.
+  bool ids_are_sorted = false;        // within each row, which saves a search for repeats
+  void* id_entries = nullptr;         // in the ids' shape, with 0 for a repeat
+  const float* row_scales = nullptr;  // what each row's entries are divided by; may be null
+
+  // With these, kGather makes each logit by a dot product (see gemm/problem.h).
+  int32_t hidden = 0;
+  const BFloat16* input = nullptr;
+  const BFloat16* linear_weight = nullptr;
+  const BFloat16* bias = nullptr;
+};
+
+// The `Group` is the threads that share a row. It has `size()`, `rank()` and `max(v)`.
+template <class Group>
+XENT_INLINE void choose_label(const IdsProblem& problem, int64_t row, const Group& group) {
+  const Offsets offsets = problem.loss.layout.locate(row);
+  const int64_t* ids = problem.ids + offsets.position * problem.count;
+  // An id's rank falls with its place, and is raised above all others if it is out of range.
+  int64_t best = 0;
+  for (int64_t place = group.rank(); place < problem.count; place += group.size()) {
+    const RowStatus status = interpret_label<float>(problem.loss, ids[place]).status;
+    if (status == RowStatus::kIgnored) continue;
+    const int64_t rank = (status == RowStatus::kKept ? 1 : 2) * problem.count - place;
+    best = rank > best ? rank : best;
+  }
+  best = static_cast<int64_t>(group.max(static_cast<double>(best)));
+  if (group.rank() != 0) return;
+  problem.loss.target.as<int64_t>()[offsets.target] =
+      best == 0 ? problem.loss.ignore_index : ids[(2 * problem.count - best) % problem.count];
+}
+
+// One id of one row.
+template <class Acc>
+class Id {
+ public:
+  XENT_INLINE Id(const IdsProblem& problem, int64_t row, int64_t place)
+      : problem_(problem),
+        loss_(problem.loss),
+        row_(loss_.layout.locate(row)),
+        first_(row_.position * problem.count),
+        at_(first_ + place),
+        id_(interpret_label<Acc>(loss_, problem.ids[at_]).within_slice(loss_)) {}
+
+  // The id's class, counted from the slice's first. It is −1 if the slice does not have it.
+  XENT_INLINE int32_t index() const { return id_.index; }
+  XENT_INLINE void set_logit(Acc logit) const { logits()[at_] = logit; }
+
+  XENT_INLINE void run() const {
+    if (problem_.step == IdStep::kScatter) return scatter();
+    if (index() >= 0) set_logit(read_label_logit(loss_, row_, id_));
+    if (problem_.step == IdStep::kGather) return;
+    const Label<Acc> label = read_label<Acc>(loss_, row_);
+    values()[at_] = id_.loss_given(label.loss_given(id_.kept() && label.kept() ? log_prob() : 0));
+  }
+
+ private:
+  using RowFormula = CrossEntropyFormula<Profile::kFull, Acc>;
+  using WholeRow = SliceRecord<typename RowFormula::RowRecord, Acc>;
+
+  // A class with a term above this has the row's max, if the other terms add up to less than ½.
+  static constexpr Acc kTermOfPeak = 0.75;
+
+  XENT_INLINE Acc* logits() const { return static_cast<Acc*>(problem_.id_logits); }
+  XENT_INLINE Acc* values() const { return static_cast<Acc*>(problem_.id_values); }
+  XENT_INLINE const RowArrays& arrays() const { return loss_.extras.rows; }
+  static XENT_INLINE Element<Acc> element_of(Acc logit) { return Element<Acc>::of(logit); }
+
+  XENT_INLINE RowFormula formula() const {
+    return RowFormula(loss_).tempered(read_temperature<Acc>(arrays(), row_.position));
+  }
+
+  XENT_INLINE WholeRow whole_row() const {
+    WholeRow whole{RowFormula::RowRecord::empty(), 0};
+    whole.load(loss_, row_.position);
+    return whole;
+  }
+
+  // Returns the row's summary, as seen from this id. The row's max may come from another kernel,
+  // which rounds a logit or a tanh differently. If it is a class's own, it is replaced with the
+  // value computed here, so that a confident row keeps its precision.
+  XENT_INLINE Summary<Acc> summarise(const RowFormula& formula, WholeRow whole,
+                                     const Upstream<Acc>& upstream) const {
+    const auto is_near = [&](Acc value, Acc max) XENT_INLINE_LAMBDA {
+      return Math<Acc>::exp(value - max, formula.rate()) > kTermOfPeak;
+    };
+    const Acc of_label = formula.value_of(whole.label_logit);
+    const bool is_alone = whole.record.peaks == 0 && 2 * whole.record.rest < 1;
+    if (is_alone && is_near(of_label, whole.record.max)) whole.record.max = of_label;
+    Summary<Acc> row = formula.summarise(whole.record, element_of(whole.label_logit), upstream);
+    const Acc own = formula.value_of(logits()[at_]);
+    if (own > row.max || (is_confident(row) && is_near(own, row.max))) row.max = own;
+    return row;
+  }
+
+  static XENT_INLINE bool is_confident(const Summary<Acc>& row) { return 2 * row.rest < 1; }
+
+  XENT_INLINE Acc log_prob() const {
+    const RowFormula formula = this->formula();
+    const WholeRow whole = whole_row();
+    return -formula.loss(whole.record, summarise(formula, whole, {}), element_of(logits()[at_]));
+  }
+
+  XENT_INLINE void scatter() const {
+    const bool is_listed = problem_.id_entries != nullptr;
+    const bool is_wanted = is_listed ? id_.kept() : index() >= 0;
+    Acc own = 0;
+    const bool writes = is_wanted && read_label<Acc>(loss_, row_).kept() && sum_repeats(own);
+    const Acc value = writes ? entry(own) : 0;
+    if (is_listed) {
+      static_cast<Acc*>(problem_.id_entries)[at_] = value;
+    } else if (writes) {
+      const auto scale = static_cast<Acc>(read_row(problem_.row_scales, row_.position, 1.0F));
+      write(loss_.output, row_.output + index() * loss_.output.class_stride,
+            scale == 0 ? 0 : value / scale);
+    }
+  }
+
+  // Adds up the upstream gradients of this id and its repeats. Returns false if it is not the
+  // first.
+  XENT_INLINE bool sum_repeats(Acc& sum) const {
+    const int64_t* ids = problem_.ids;
+    const int64_t id = ids[at_];
+    const int64_t end = first_ + problem_.count;
+    const bool sorted = problem_.ids_are_sorted;
+    for (int64_t at = sorted && at_ > first_ ? at_ - 1 : first_; at < end; ++at) {
+      if (sorted && ids[at] > id) break;
+      if (ids[at] != id) continue;
+      if (at < at_) return false;
+      sum += values()[at];
+    }
+    return true;
+  }
+
+  // Returns the gradient of the id's logit, where `own` is the sum over its repeats.
+  XENT_INLINE Acc entry(Acc own) const {
+    const RowFormula formula = this->formula();
+    const WholeRow whole = whole_row();
+    const Element<Acc> element = element_of(logits()[at_]);
+    const Summary<Acc> row =
+        summarise(formula, whole, read_upstream(arrays(), row_.position, -own));
+    Acc of_others = static_cast<Acc>(loss_.upstream.at(row_.upstream)) - own;
+    if (is_confident(row) && row.max == formula.value_of(element.logit)) {
+      of_others = 0;  // the difference would lose them, and here they are most of the entry
+      for (int64_t at = first_; at < first_ + problem_.count; ++at) {
+        of_others += problem_.ids[at] != problem_.ids[at_] ? values()[at] : 0;
+      }
+    }
+    return formula.label_output(row, element) +
+           formula.output(summarise(formula, whole, {-of_others, 0, 0}), element);
+  }
+
+  const IdsProblem& problem_;
+  const Problem& loss_;
+  Offsets row_;
+  int64_t first_;  // the row's first place among all ids
+  int64_t at_;
+  Label<Acc> id_;
+};
+
+}  // namespace xent

@@ -1,0 +1,413 @@
+// The divergence of a student's softmax S from a teacher's T: the loss of one row, and its
+// gradient.
+//
+// With ℓ = log(S/T) and M = β·T + (1 − β)·S, these are the terms of the loss and the gradient of z:
+//
+//   β = 0, KL(T‖S)    S − T − T·ℓ                          S − T
+//   β = 1, KL(S‖T)    T − S + S·ℓ                          S·(ℓ − Σ S·ℓ)
+//   the mixture       β·T·log(T/M) + (1 − β)·S·log(S/M)    (1 − β)·S·(u − Σ S·u), u = log(S/M)
+//
+// S − T sums to 0, and is there to make every term of order ℓ² and never negative. So nothing
+// cancels as the student nears the teacher, and an error in the logsumexps enters only squared. A
+// series gives the terms of small ℓ. They need both logsumexps, so a walk sums the loss in its last
+// pass over the row, in which it also writes the gradient.
+#pragma once
+
+#include <cmath>
+
+#include "core/losses/cross_entropy.h"
+#include "core/losses/softmax.h"
+
+namespace xent {
+
+template <Profile kProfile, class V, bool kOn16Bit = false>
+class DivergenceFormula;
+
+// The loss type of a divergence. An element's target is the teacher's logit.
+template <Profile kProfile, bool kOn16Bit = false>
+struct Divergence : LossTraits {
+  static_assert(is_divergence(kProfile));
+  static constexpr bool kMayReadTargets = true;
+  static constexpr bool kComparesRows = true;
+  static constexpr bool kHasRunTimeOptions = kProfile == Profile::kAnyDivergence;
+  static constexpr bool kMayKeepStats = kHasRunTimeOptions;
+  static constexpr bool kMayCap = kHasRunTimeOptions;
+
+  template <class V>
+  using Formula = DivergenceFormula<kProfile, V, kOn16Bit>;
+};
+
+// What multiplies differences of v in each model's row (see transform.h).
+template <class V>
+struct Rates {
+  V student;
+  V teacher;
+  bool are_equal;
+
+  // Returns how z of the student moves against z of the teacher, if their v move by these amounts.
+  XENT_INLINE V difference(V of_student, V of_teacher) const {
+    return are_equal ? (of_student - of_teacher) * student
+                     : of_student * student - of_teacher * teacher;
+  }
+};
+
+// The records of both rows. Only the reverse KL has the third sum.
+template <class StudentLoss, bool kHasCross, class V>
+struct PairRecord {
+  Record<StudentLoss, V> student;
+  Record<Softmax, V> teacher;
+  V cross;  // Σ of the student's term times the difference of the two z, each less its max
+
+  static XENT_INLINE PairRecord empty() {
+    return {Record<StudentLoss, V>::empty(), Record<Softmax, V>::empty(), V{}};
+  }
+
+  template <class Visit>
+  XENT_INLINE void with_fields(const Visit& visit) {
+    student.with_fields([&](auto&... of_student) XENT_INLINE_LAMBDA {
+      teacher.with_fields([&](auto&... of_teacher) XENT_INLINE_LAMBDA {
+        if constexpr (kHasCross) {
+          visit(of_student..., of_teacher..., cross);
+        } else {
+          visit(of_student..., of_teacher...);
+        }
+      });
+    });
+  }
+
+  XENT_INLINE void make_room_for(V of_student, V of_teacher, const Rates<V>& rates) {
+    const V student_max = Math<V>::max(of_student, student.max);
+    const V teacher_max = Math<V>::max(of_teacher, teacher.max);
+    if constexpr (kHasCross) {
+      const V shift = student.max - student_max;
+      const V moved = add_term(cross, student.rest + student.peaks,
+                               rates.difference(shift, teacher.max - teacher_max));
+      cross = add_term(V{}, Math<V>::exp(shift, rates.student), moved);
+    }
+    student.rebase(student_max, rates.student);
+    teacher.rebase(teacher_max, rates.teacher);
+  }
+
+  XENT_INLINE void merge(PairRecord other, const Rates<V>& rates) {
+    make_room_for(other.student.max, other.teacher.max, rates);
+    other.make_room_for(student.max, teacher.max, rates);
+    student.add_sums(other.student);
+    teacher.add_sums(other.teacher);
+    cross += other.cross;
+  }
+
+  template <class Group>
+  XENT_INLINE void merge_across(const Group& group, const Rates<V>& rates) {
+    make_room_for(group.max(student.max), group.max(teacher.max), rates);
+    student.add_sums_across(group);
+    teacher.add_sums_across(group);
+    if constexpr (kHasCross) group.sum(cross);
+  }
+};
+
+// A walk uses this formula in this order:
+//   1. `make_room_for` and `add` sum both rows into a record, and `summarise` makes a RowSummary.
+//   2. If `needs_baseline`, and it wants the gradient, the row's `baseline` is the sum of
+//      `baseline_terms`.
+//   3. `outputs` gives the gradient, and the row's loss is the sum of what that returns.
+template <Profile kProfile, class V, bool kOn16Bit>
+class DivergenceFormula {
+  static constexpr bool kIsAny = kProfile == Profile::kAnyDivergence;
+  // The stats are those of a cross-entropy without a label.
+  using StatsFormula = CrossEntropyFormula<Profile::kFull, V>;
+  using StudentLoss = std::conditional_t<kIsAny, typename StatsFormula::Loss, Softmax>;
+  using Scalar = typename Math<V>::Scalar;
+
+ public:
+  using RowRecord = PairRecord<StudentLoss, kIsAny || kProfile == Profile::kReverseKl, V>;
+
+  struct RowSummary {
+    V student_max;
+    V teacher_max;
+    V student_log2_sum;
+    V teacher_log2_sum;
+    V log_sum_gap;  // the student's log of its sum, less the teacher's
+    V baseline;     // what the gradient subtracts, so that it sums to 0
+    V scale;        // the loss's upstream gradient, times the transform's slope
+    Summary<V> stats;
+  };
+
+  XENT_INLINE explicit DivergenceFormula(const Problem& problem)
+      : student_(problem.extras),
+        teacher_(problem.divergence.teacher),
+        beta_(splat<V>(problem.divergence.beta)),
+        one_minus_beta_(splat<V>(1 - problem.divergence.beta)),
+        problem_(problem) {}
+
+  XENT_INLINE Rates<V> rate() const {
+    if constexpr (!kIsAny) return {student_.rate(), student_.rate(), true};
+    return {student_.rate(), teacher_.rate(),
+            problem_.extras.rate == problem_.divergence.teacher.rate};
+  }
+
+  XENT_INLINE void make_room_for(RowRecord& record, V logit, V teacher_logit) const {
+    record.make_room_for(student_.value_of(logit), teacher_.value_of(teacher_logit), rate());
+  }
+
+  // `class_of(i)` must return the class of element i, in rising order.
+  template <int kCount, class ClassOf>
+  XENT_INLINE void add(RowRecord& record, const Element<V> (&batch)[kCount],
+                       [[maybe_unused]] const ClassOf& class_of) const {
+    const auto pairs = pairs_of(batch, record.student.max, record.teacher.max);
+    V terms[kCount];
+    V teacher_terms[kCount];
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      terms[i] = Math<V>::exp(pairs.student[i], rate().student);
+      teacher_terms[i] = Math<V>::exp(pairs.teacher[i], rate().teacher);
+    }
+    record.student.add_terms(terms);
+    record.teacher.add_terms(teacher_terms);
+    if (is(Profile::kReverseKl)) {
+      V cross{};
+      XENT_UNROLL
+      for (int i = 0; i < kCount; ++i) cross = add_term(cross, terms[i], pairs.gaps[i]);
+      record.cross += cross;
+    }
+    if constexpr (kIsAny) {
+      if (problem_.extras.keeps_stats) {
+        record.student.add_stats(batch, terms, pairs.student, class_of);
+      }
+    }
+  }
+
+  template <int kCount, class ClassOf>
+  XENT_INLINE void absorb(RowRecord& record, const Element<V> (&batch)[kCount],
+                          const ClassOf& class_of) const {
+    V max = splat<V>(-INFINITY);
+    V teacher_max = max;
+    XENT_UNROLL
+    for (const Element<V>& element : batch) {
+      max = Math<V>::max(element.logit, max);
+      teacher_max = Math<V>::max(element.target, teacher_max);
+    }
+    make_room_for(record, max, teacher_max);
+    add(record, batch, class_of);
+  }
+
+  XENT_INLINE RowSummary summarise(const RowRecord& record, const Upstream<V>& upstream) const {
+    const V rest = record.student.rest + (record.student.peaks - 1);
+    const V teacher_rest = record.teacher.rest + (record.teacher.peaks - 1);
+    const V log_sum = Math<V>::log1p(rest);
+    const V teacher_log_sum = Math<V>::log1p(teacher_rest);
+    // The log of a ratio near 1 is more accurate than a difference of logs.
+    const V excess = (rest - teacher_rest) / (1 + teacher_rest);
+    const V gap = 2 * Math<V>::abs(excess) < 1 ? Math<V>::log1p(excess) : log_sum - teacher_log_sum;
+
+    RowSummary row{};
+    row.student_max = record.student.max;
+    row.teacher_max = record.teacher.max;
+    row.student_log2_sum = log_sum * kLog2E;
+    row.teacher_log2_sum = teacher_log_sum * kLog2E;
+    row.log_sum_gap = gap;
+    if (is(Profile::kReverseKl)) row.baseline = record.cross / (1 + rest);
+    // The last term passes a NaN in either row on to every gradient.
+    row.scale = upstream.loss * student_.shared_slope() + 0 * gap;
+    if (is(Profile::kMixture)) row.scale *= one_minus_beta_;
+    if constexpr (kIsAny) {
+      const V absent = splat<V>(-INFINITY);
+      row.stats = StatsFormula(problem_).summarise(record.student, {absent, V{}, V{}, absent},
+                                                   {V{}, upstream.logsumexp, upstream.entropy});
+    }
+    return row;
+  }
+
+  XENT_INLINE V logsumexp(const RowSummary& row) const {
+    return StatsFormula(problem_).logsumexp(row.stats);
+  }
+
+  XENT_INLINE V entropy(const RowSummary& row) const {
+    return StatsFormula(problem_).entropy(row.stats);
+  }
+
+  XENT_INLINE bool needs_baseline() const { return is(Profile::kMixture); }
+
+  template <int kCount>
+  XENT_INLINE V baseline_terms(const RowSummary& row, const Element<V> (&batch)[kCount]) const {
+    const auto pairs = pairs_of(batch, row.student_max, row.teacher_max);
+    V sum{};
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const V student = probability(pairs.student[i], rate().student, row.student_log2_sum);
+      sum += student * log_over_mixture(bounded(pairs.gaps[i] - row.log_sum_gap));
+    }
+    return sum;
+  }
+
+  // Computes the gradient of a batch, and returns the batch's part of the loss.
+  template <int kCount>
+  XENT_INLINE V outputs(const RowSummary& row, const Element<V> (&batch)[kCount],
+                        V (&values)[kCount]) const {
+    const auto pairs = pairs_of(batch, row.student_max, row.teacher_max);
+    V loss{};
+    const auto for_each_class = [&](const auto& result_of) XENT_INLINE_LAMBDA {
+      XENT_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const Result result = result_of(
+            probability(pairs.student[i], rate().student, row.student_log2_sum),
+            probability(pairs.teacher[i], rate().teacher, row.teacher_log2_sum), pairs.gaps[i]);
+        loss += result.term;
+        values[i] = result.gradient * row.scale * pairs.slopes[i];
+      }
+    };
+    if (is(Profile::kForwardKl)) {
+      for_each_class([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
+        return kl(teacher, student, gap - row.log_sum_gap);
+      });
+    } else if (is(Profile::kReverseKl)) {
+      for_each_class([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
+        return Result{kl(student, teacher, row.log_sum_gap - gap).term,
+                      add_term(V{}, student, gap - row.baseline)};
+      });
+    } else {
+      for_each_class([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
+        return mixture(student, teacher, bounded(gap - row.log_sum_gap), row.baseline);
+      });
+    }
+    if constexpr (kIsAny) add_gradient_of_stats(row, batch, values);
+    return loss;
+  }
+
+ private:
+  static constexpr bool kSingle = sizeof(Scalar) == 4;
+  static constexpr Scalar kLog2E = Exponential<Scalar>::kLog2E;
+  // Below this |ℓ|, five terms of a series are more accurate than the closed form.
+  static constexpr auto kSeriesLimit = static_cast<Scalar>(kSingle ? 0.3 : 0.005);
+  // Beyond this |ℓ| the smaller probability adds nothing to the mixture, and exp(−ℓ) may overflow.
+  static constexpr Scalar kLargestLogRatio = kSingle ? 80 : 700;
+
+  template <int kCount>
+  struct Pairs {
+    V student[kCount];  // these two are v − max
+    V teacher[kCount];
+    V gaps[kCount];  // ℓ, before the gap between the logs of the sums is taken off
+    V slopes[kCount];
+  };
+
+  struct Result {
+    V term;
+    V gradient;
+  };
+
+  XENT_INLINE bool is(Profile kind) const {
+    return (kIsAny ? kind_of_divergence(problem_) : kProfile) == kind;
+  }
+
+  template <int kCount>
+  XENT_INLINE Pairs<kCount> pairs_of(const Element<V> (&batch)[kCount], V student_max,
+                                     V teacher_max) const {
+    V logits[kCount];
+    V teacher_logits[kCount];
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      logits[i] = batch[i].logit;
+      teacher_logits[i] = batch[i].target;
+    }
+    const auto student = student_.of(logits);
+    const auto teacher = teacher_.of(teacher_logits);
+    Pairs<kCount> pairs;
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const V floor = kIsAny ? batch[i].floor : -V{};
+      pairs.student[i] = student.values[i] + floor - student_max;
+      pairs.teacher[i] = teacher.values[i] + floor - teacher_max;
+      pairs.slopes[i] = student.slopes[i];
+      pairs.gaps[i] = rate().difference(pairs.student[i], pairs.teacher[i]);
+      // A logit less its max may be rounded, unless both have 16 bits. Close logits subtract
+      // exactly.
+      if (!kOn16Bit && rate().are_equal) {
+        const V offset = student_max - teacher_max;
+        const V exact = rate().difference(student.values[i] - teacher.values[i], offset);
+        pairs.gaps[i] = Math<V>::abs(offset) < 1 ? exact : pairs.gaps[i];
+      }
+    }
+    return pairs;
+  }
+
+  static XENT_INLINE V probability(V shift, V rate, V log2_sum) {
+    return Math<V>::exp2(Math<V>::multiply_add(shift, rate * kLog2E, -log2_sum));
+  }
+
+  // The term of KL(P‖Q) and Q − P, for log_ratio = log(Q/P).
+  static XENT_INLINE Result kl(V p, V q, V log_ratio) {
+    const V linear = add_term(-V{}, p, log_ratio);
+    const V series = linear * log_ratio *
+                     horner<Scalar>(log_ratio, Scalar{1} / 720, 1.0 / 120, 1.0 / 24, 1.0 / 6, 0.5);
+    const auto is_small = Math<V>::abs(log_ratio) < kSeriesLimit;
+    return {is_small ? series : (q - p) - linear, is_small ? linear + series : q - p};
+  }
+
+  // A class that both rows mask has an ℓ of NaN, which becomes finite too.
+  static XENT_INLINE V bounded(V log_ratio) {
+    const V least = splat<V>(-kLargestLogRatio);
+    return -Math<V>::max(-Math<V>::max(log_ratio, least), least);
+  }
+
+  // M/S = 1 − β + β·exp(−ℓ) is the moment generating function of a coin with the odds β. So both of
+  // the mixture's series have that coin's cumulants in their coefficients.
+  struct Cumulants {
+    V second, third, fourth, fifth, sixth;
+  };
+
+  XENT_INLINE Cumulants cumulants() const {
+    const V second = beta_ * one_minus_beta_;
+    const V third = second * (one_minus_beta_ - beta_);
+    return {second, third, second * (1 - 6 * second), third * (1 - 12 * second),
+            second * (1 + second * (120 * second - 30))};
+  }
+
+  static XENT_INLINE V over(V value, int divisor) { return value * (Scalar{1} / divisor); }
+
+  // Returns log(S/M).
+  XENT_INLINE V log_over_mixture(V log_ratio) const {
+    const Cumulants k = cumulants();
+    const V x = -log_ratio;
+    const V series = (((over(k.fifth, 120) * x + over(k.fourth, 24)) * x + over(k.third, 6)) * x +
+                      over(k.second, 2)) *
+                         x +
+                     beta_;
+    const V closed = -Math<V>::quick_log(one_minus_beta_ + beta_ * Math<V>::exp2(x * kLog2E));
+    return Math<V>::abs(x) < kSeriesLimit ? series * log_ratio : closed;
+  }
+
+  XENT_INLINE Result mixture(V student, V teacher, V log_ratio, V baseline) const {
+    const Cumulants k = cumulants();
+    const V x = -log_ratio;
+    const V series = (((over(k.sixth, 144) * x + over(k.fifth, 30)) * x + over(k.fourth, 8)) * x +
+                      over(k.third, 3)) *
+                         x +
+                     over(k.second, 2);
+    const V log_share = log_over_mixture(log_ratio);
+    const V from_teacher = beta_ * teacher;
+    const V mixed = from_teacher + one_minus_beta_ * student;
+    return {Math<V>::abs(x) < kSeriesLimit ? mixed * (series * x * x)
+                                           : mixed * log_share + from_teacher * x,
+            student * (log_share - baseline)};
+  }
+
+  template <int kCount>
+  XENT_INLINE void add_gradient_of_stats(const RowSummary& row, const Element<V> (&batch)[kCount],
+                                         V (&values)[kCount]) const {
+    const RowArrays& arrays = problem_.extras.rows;
+    if (arrays.logsumexp_upstream == nullptr && arrays.entropy_upstream == nullptr) return;
+    const StatsFormula formula(problem_);
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      values[i] += formula.output(row.stats, {batch[i].logit, V{}, V{}, batch[i].floor});
+    }
+  }
+
+  using ModelTransform = Transform<kIsAny ? Profile::kFull : Profile::kScaled, V>;
+  ModelTransform student_;
+  ModelTransform teacher_;
+  V beta_;
+  V one_minus_beta_;
+  const Problem& problem_;
+};
+
+}  // namespace xent

@@ -1,0 +1,155 @@
+// One thread's view of a student's row and its teacher's. It takes the place of a Row for a loss
+// type that compares rows, and makes all the passes over them itself (see losses/divergence.h).
+#pragma once
+
+#include "cuda/device/row.cuh"
+
+namespace xent::cuda {
+
+template <class V>
+class RowPair {
+ public:
+  using Acc = typename V::Acc;
+  using RowFormula = Formula<typename V::Loss, Acc>;
+
+  // A row that is not `present` lies past the last. Its threads only take part in barriers and
+  // shuffles.
+  __device__ __forceinline__ RowPair(const Job& job, const RowFormula& formula,
+                                     const Output<Acc>& output, int64_t index, bool present,
+                                     int64_t /*label*/)
+      : problem_(job.problem),
+        formula_(formula),
+        output_(output),
+        index_(index),
+        present_(present),
+        kept_(present && is_unmasked(problem_, offsets().position)) {}
+
+  __device__ __forceinline__ bool kept() const { return kept_; }
+  __device__ __forceinline__ bool sums() const { return kept_; }
+
+  // Starts the load of the upstream gradient. Call it while the row's own are in flight.
+  template <class Index>
+  __device__ __forceinline__ void prepare(const typename V::Logit* /*logits*/, Index /*stride*/) {
+    const bool has_own = scales_each_row(problem_) && kept_;
+    scale_ = has_own ? scale_of_row<Acc>(problem_, offsets()) : output_.scale;
+  }
+
+  // A walk's `absorb` calls these three, as it calls a Row's.
+  __device__ __forceinline__ void make_room_for(Acc logit, Acc teacher_logit) {
+    formula_.make_room_for(record_, logit, teacher_logit);
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void add(const Element<Acc> (&batch)[kCount], int first) {
+    formula_.add(record_, batch, [first](int i) { return first + i; });
+  }
+
+  template <bool = false, int kCount>
+  __device__ __forceinline__ void absorb(const Element<Acc> (&batch)[kCount], int first, int step) {
+    formula_.absorb(record_, batch, [first, step](int i) { return first + i * step; });
+  }
+
+  // `output` is whatever the walk's `store` and `write_zeros` take beside their values.
+  template <class Walk, Span kSpan, class... Out>
+  __device__ __forceinline__ void run(const Walk& walk, Team<kSpan>& team, Totals& totals,
+                                      Out... output) {
+    Acc loss = 0;
+    // A block's threads agree on whether their row counts, so together they can skip the merges.
+    if (kSpan != Span::kBlock || kept_) {
+      walk.absorb(*this);
+      team.merge(record_, formula_.rate());
+      auto summary = formula_.summarise(record_, upstream());
+      if (team.leads()) write_row_stats(summary);
+      if (formula_.needs_baseline() && output_.wanted) {
+        const Acc own = sum(walk, [&](const auto& batch, int /*first*/) {
+          return formula_.baseline_terms(summary, batch);
+        });
+        summary.baseline = sum_across(team, own);
+      }
+      loss = sum(walk, [&](const auto& batch, int first) {
+        Acc values[std::extent_v<std::remove_reference_t<decltype(batch)>>];
+        const Acc terms = formula_.outputs(summary, batch, values);
+        if (output_.wanted) walk.store(first, values, output...);
+        return terms;
+      });
+      if (problem_.computes_loss()) loss = sum_across(team, loss);
+    } else if (team.leads()) {
+      write_row_stats({});
+    }
+    if (present_ && !kept_ && output_.wanted) walk.write_zeros(output...);
+
+    if (!team.leads() || !present_ || !problem_.computes_loss()) return;
+    if (problem_.reduction == Reduction::kNone) {
+      write(problem_.loss, offsets().position, loss);
+    } else {
+      totals.loss += loss;
+    }
+  }
+
+ private:
+  using RowRecord = typename RowFormula::RowRecord;
+
+  // One sum, in a record of the usual size. A team's two buffers would overlap otherwise.
+  struct OneSum {
+    RowRecord room;
+
+    static __device__ __forceinline__ OneSum empty() { return {}; }
+    __device__ __forceinline__ void merge(const OneSum& other) { room.cross += other.room.cross; }
+
+    template <class Visit>
+    __device__ __forceinline__ void with_fields(const Visit& visit) {
+      visit(room.cross);
+    }
+
+    template <class Group>
+    __device__ __forceinline__ void merge_across(const Group& group) {
+      group.sum(room.cross);
+    }
+  };
+
+  __device__ __forceinline__ Offsets offsets() const { return problem_.layout.locate(index_); }
+
+  template <class Walk, class Terms>
+  __device__ __forceinline__ Acc sum(const Walk& walk, const Terms& terms_of) const {
+    Acc sum = 0;
+    if (kept_) walk.for_each_batch([&](const auto& batch, int at) { sum += terms_of(batch, at); });
+    return sum;
+  }
+
+  template <Span kSpan>
+  static __device__ __forceinline__ Acc sum_across(Team<kSpan>& team, Acc own) {
+    OneSum sum = OneSum::empty();
+    sum.room.cross = own;
+    team.merge(sum);
+    return sum.room.cross;
+  }
+
+  __device__ __forceinline__ Upstream<Acc> upstream() const {
+    if (!V::Loss::kMayKeepStats || !kept_) return {scale_, 0, 0};
+    return read_upstream(problem_.extras.rows, offsets().position, scale_);
+  }
+
+  __device__ __forceinline__ void write_row_stats(
+      const typename RowFormula::RowSummary& summary) const {
+    if constexpr (V::Loss::kMayKeepStats) {
+      if (problem_.extras.rows.argmax == nullptr || !present_) return;
+      const RowStats<Acc> stats{formula_.logsumexp(summary), formula_.entropy(summary),
+                                record_.student.argmax.index()};
+      write_stats(problem_.extras.rows, offsets().position, kept_ ? stats : RowStats<Acc>{});
+    }
+  }
+
+  const Problem& problem_;
+  const RowFormula& formula_;
+  const Output<Acc>& output_;
+  const int64_t index_;
+  const bool present_;
+  const bool kept_;
+  Acc scale_ = 0;
+  RowRecord record_ = RowRecord::empty();
+};
+
+template <class V>
+using RowOf = std::conditional_t<V::Loss::kComparesRows, RowPair<V>, Row<V>>;
+
+}  // namespace xent::cuda

@@ -1,0 +1,11 @@
+// The steps of core/ids.h on the GPU. This needs no CUDA header.
+#pragma once
+
+#include "core/ids.h"
+
+namespace xent::cuda {
+
+// Queues one step on `stream`, a cudaStream_t of the current device.
+void run_ids(const IdsProblem& problem, void* stream);
+
+}  // namespace xent::cuda

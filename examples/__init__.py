@@ -1,0 +1,1 @@
+"""Programs that the `make demo` targets run."""

@@ -1,0 +1,1 @@
+"""Divergences of a student from a teacher, from logits and from hidden states."""

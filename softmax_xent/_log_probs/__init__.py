@@ -1,0 +1,1 @@
+"""Log-probabilities of given ids, from logits and from hidden states."""

@@ -1,0 +1,197 @@
+"""The public functions for log-probabilities."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
+
+from torch import Tensor
+
+from softmax_xent._linear import checks as linear_checks
+from softmax_xent._linear import options as linear
+from softmax_xent._log_probs.checks import check_arguments
+from softmax_xent._log_probs.linear_op import linear_log_probs_op
+from softmax_xent._log_probs.op import Settings, log_probs_op
+from softmax_xent._runtime import storage
+from softmax_xent._runtime.checks import metadata
+from softmax_xent._runtime.symbolic import is_known
+from softmax_xent._stats import RowStats, with_stats
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class _SharedKeywords(TypedDict, total=False):
+    temperature: float | Tensor
+    ignore_index: int
+    logit_scale: float
+    softcap: float | None
+
+
+class Keywords(_SharedKeywords, total=False):
+    """For type checkers: the keywords of `log_probs`, but for `return_stats`."""
+
+    dim: int
+    inplace_backward: bool
+
+
+class LinearKeywords(_SharedKeywords, total=False):
+    """The same for `linear_log_probs`."""
+
+    linear_bias: Tensor | None
+    memory_limit: int | None
+    skip_ignored: bool
+
+
+@overload
+def log_probs(
+    input: Tensor, target: Tensor, *,
+    return_stats: Literal[False] = ..., **keywords: "Unpack[Keywords]",
+) -> Tensor: ...  # fmt: skip
+@overload
+def log_probs(
+    input: Tensor, target: Tensor, *, return_stats: Literal[True], **keywords: "Unpack[Keywords]"
+) -> tuple[Tensor, RowStats]: ...
+@overload
+def log_probs(
+    input: Tensor, target: Tensor, *, return_stats: bool, **keywords: "Unpack[Keywords]"
+) -> Any: ...
+def log_probs(
+    input: Tensor,
+    target: Tensor,
+    *,
+    dim: int = -1,
+    temperature: float | Tensor = 1.0,
+    ignore_index: int = -100,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    inplace_backward: bool = False,
+    return_stats: bool = False,
+) -> Any:
+    """Computes log softmax(z / temperature) at `target`, for the scaled and capped logits z.
+
+    With the classes on the last axis, a row's bits depend on that row alone: not on the batch, nor
+    on whether a gradient or the stats are wanted.
+
+    Args:
+        input: The logits, with the classes on the axis `dim`.
+        target: One class id for each row, in the shape of `input` without its class axis. Or K ids
+            for each row, in the class axis's place, as in `torch.gather`. Ids may repeat.
+        dim: The class axis.
+        temperature: A positive number, or a tensor that broadcasts to the rows. A tensor may
+            require a gradient.
+        ignore_index: This id gives 0. A row with no other id is not read, and gets no gradient.
+        logit_scale: Multiplies the logits.
+        softcap: After the scale, replaces each logit z by softcap·tanh(z / softcap).
+        inplace_backward: Lets backward overwrite `input` with its gradient, where that is safe.
+        return_stats: Also returns the tempered softmax's logsumexp, entropy and argmax.
+
+    Returns:
+        The log-probabilities in the shape of `target`, as float32, or float64 for float64 logits.
+        With `return_stats`, the pair of them and a `RowStats`.
+
+    Raises:
+        IndexError: An id is out of range. On a GPU its row's results are NaN instead, and the next
+            call or `check_labels` raises.
+        ValueError: `target` has another shape, or a temperature is not positive and finite. In a
+            tensor on a GPU, such a temperature gives NaN instead.
+    """
+    options, temperatures = check_arguments(
+        input, metadata("input", input), target, dim, temperature, ignore_index, logit_scale,
+        softcap, return_stats, inplace_backward,
+    )  # fmt: skip
+    input = with_adjacent_classes(input, options.dim)
+    results = with_ids_last(
+        lambda ids: log_probs_op(Settings(options), input, ids, temperatures),
+        target, input.dim(), options.dim,
+    )  # fmt: skip
+    return with_stats(results) if return_stats else results[0]
+
+
+@overload
+def linear_log_probs(
+    input: Tensor, linear_weight: Tensor, target: Tensor, *,
+    return_stats: Literal[False] = ..., **keywords: "Unpack[LinearKeywords]",
+) -> Tensor: ...  # fmt: skip
+@overload
+def linear_log_probs(
+    input: Tensor, linear_weight: Tensor, target: Tensor, *,
+    return_stats: Literal[True], **keywords: "Unpack[LinearKeywords]",
+) -> tuple[Tensor, RowStats]: ...  # fmt: skip
+@overload
+def linear_log_probs(
+    input: Tensor, linear_weight: Tensor, target: Tensor, *,
+    return_stats: bool, **keywords: "Unpack[LinearKeywords]",
+) -> Any: ...  # fmt: skip
+def linear_log_probs(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    temperature: float | Tensor = 1.0,
+    ignore_index: int = -100,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    return_stats: bool = False,
+    memory_limit: int | None = None,
+    skip_ignored: bool = True,
+) -> Any:
+    """Computes `log_probs` of a linear layer's output, without holding all its logits.
+
+    On our own GEMM, a row's bits depend on that row alone: not on the batch or `memory_limit`, nor
+    on whether a gradient or the stats are wanted.
+
+    Args:
+        input: The hidden states, of shape (..., H).
+        linear_weight: The layer's weight, of shape (C, H) for C classes.
+        target: Class ids, of shape (...) or (..., K).
+        linear_bias: The layer's bias, of shape (C,).
+        memory_limit: The most bytes of workspace, as in `linear_cross_entropy`.
+        skip_ignored: Lets a large eager call wait for the GPU once, to leave ignored rows out of
+            its GEMMs.
+
+    The other arguments are those of `log_probs`.
+
+    Returns:
+        The log-probabilities in the shape of `target`, as float32, or float64 for float64 operands.
+        With `return_stats`, the pair of them and a `RowStats`.
+
+    Raises:
+        IndexError: An id is out of range. On a GPU the next call or `check_labels` raises it.
+        ValueError: `memory_limit` is too small for any tile, or as in `log_probs`.
+    """
+    logits = linear_checks.check_plain_layer(input, linear_weight, linear_bias)
+    options, temperatures = check_arguments(
+        input, logits, target, -1, temperature, ignore_index, logit_scale, softcap, return_stats
+    )
+    memory = linear_checks.check_memory_options(memory_limit, skip_ignored)
+    settings = linear.Settings(logits[1], *memory, options)
+    layer = input, linear_weight, linear_bias
+    results = with_ids_last(
+        lambda ids: linear_log_probs_op(settings, *layer, ids, temperatures),
+        target, input.dim(), options.dim,
+    )  # fmt: skip
+    return with_stats(results) if return_stats else results[0]
+
+
+def with_adjacent_classes(input: Tensor, dim: int) -> Tensor:
+    """Copies logits whose last axis is strided, since another kernel would sum in another order."""
+    if dim < input.dim() - 1 or input.stride(dim) == 1:
+        return input
+    storage.check(input=input)
+    return input.contiguous()
+
+
+def with_ids_last(
+    run: Callable[[Tensor], Sequence[Tensor]], target: Tensor, rank: int, dim: int
+) -> Sequence[Tensor]:
+    """Runs an Op, which takes several ids on the last axis, and a lone id on none."""
+    if target.dim() < rank:
+        return run(target)
+    storage.check(target=target)
+    if is_known(target.shape[dim] == 1):
+        result, *stats = run(target.squeeze(dim))
+        return result.unsqueeze(dim), *stats
+    if dim == rank - 1:
+        return run(target)
+    result, *stats = run(target.movedim(dim, -1))
+    return result.movedim(-1, dim), *stats

@@ -1,0 +1,116 @@
+"""Log-probabilities over sharded classes: each rank's checks, and the call."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softmax_xent._cross_entropy.options import Options
+from softmax_xent._linear import checks as linear_checks
+from softmax_xent._linear import options as linear
+from softmax_xent._log_probs import functional
+from softmax_xent._log_probs.checks import check_arguments
+from softmax_xent._log_probs.op import Settings
+from softmax_xent._parallel import agreement, op
+from softmax_xent._parallel.shard import Shard, warning_of_bad_labels
+from softmax_xent._runtime import checks, storage
+from softmax_xent._runtime.checks import Metadata
+from softmax_xent._stats import with_stats
+
+_SIGNATURE = inspect.signature(functional.log_probs)
+_LINEAR_SIGNATURE = inspect.signature(functional.linear_log_probs)
+
+
+def of_logits(
+    input: Tensor,
+    target: Tensor,
+    classes: int,
+    offset: int | None,
+    group: Any,
+    given: dict[str, Any],
+) -> Any:
+    def check() -> tuple[tuple[Settings, Tensor | None], agreement.Call]:
+        keywords = _with_defaults(_SIGNATURE, input, target, **given)
+        checks.check_tensor("input", input, input)
+        dim = checks.class_axis(checks.as_integer("dim", keywords["dim"]), input.dim())
+        shard = Shard.of(input.shape[dim], classes, offset, group)
+        whole = _with_all_classes(checks.metadata("input", input), dim, shard)
+        options, temperature = check_arguments(input, whole, target, **keywords)
+        storage.check(target=target)
+        op.check_plain(input, target, temperature)
+        call = agreement.Call(shard, input, target, None, options, temperature=temperature)
+        return (Settings(options, shard), temperature), call
+
+    settings, temperature = agreement.check_on_all_ranks(check, group, input)
+    logits = functional.with_adjacent_classes(input, settings.options.dim)
+
+    def run(ids: Tensor) -> Sequence[Tensor]:
+        return op.sharded_log_probs_op.run_eager(settings, (logits, ids, temperature))
+
+    return _results(run, input, target, classes, settings.options, given)
+
+
+def of_layer(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    classes: int,
+    offset: int | None,
+    group: Any,
+    given: dict[str, Any],
+) -> Any:
+    bias = given.get("linear_bias")
+
+    def check() -> tuple[tuple[linear.Settings, Tensor | None], agreement.Call]:
+        keywords = _with_defaults(_LINEAR_SIGNATURE, input, weight, target, **given)
+        logits = linear_checks.check_plain_layer(input, weight, keywords.pop("linear_bias"))
+        memory = keywords.pop("memory_limit"), keywords.pop("skip_ignored")
+        shard = Shard.of(len(weight), classes, offset, group)
+        whole = _with_all_classes(logits, input.dim() - 1, shard)
+        options, temperature = check_arguments(input, whole, target, -1, **keywords)
+        storage.check(input=input, linear_weight=weight, linear_bias=bias, target=target)
+        op.check_plain(input, weight, bias, target, temperature)
+        limit, skips = linear_checks.check_memory_options(*memory)
+        settings = linear.Settings(logits[1], limit, skips, options, shard)
+        operands = linear.Operands(input, weight, bias, target, None, None, None)
+        ids = target.shape[-1] if target.dim() == input.dim() else None
+        call = op.describe_linear_call(operands, settings, ids)._replace(temperature=temperature)
+        return (settings, temperature), call
+
+    settings, temperature = agreement.check_on_all_ranks(check, group, input)
+
+    def run(ids: Tensor) -> Sequence[Tensor]:
+        tensors = input, weight, bias, ids, temperature
+        return op.sharded_linear_log_probs_op.run_eager(settings, tensors)
+
+    return _results(run, input, target, classes, settings.options, given)
+
+
+def _with_defaults(signature: inspect.Signature, *tensors: Any, **given: Any) -> dict[str, Any]:
+    call = signature.bind(*tensors, **given)
+    call.apply_defaults()
+    return call.kwargs
+
+
+def _with_all_classes(logits: Metadata, dim: int, shard: Shard) -> Metadata:
+    shape = logits[0]
+    return torch.Size([*shape[:dim], shard.all_classes, *shape[dim + 1 :]]), *logits[1:]
+
+
+def _results(
+    run: Callable[[Tensor], Sequence[Tensor]],
+    input: Tensor,
+    target: Tensor,
+    classes: int,
+    options: Options,
+    given: dict[str, Any],
+) -> Any:
+    # To the check of the labels, each id is a row of its own.
+    logits = input.new_empty(()).expand(*target.shape, classes)
+    results = warning_of_bad_labels(
+        lambda ids: functional.with_ids_last(run, ids, input.dim(), options.dim),
+        logits, target, options._replace(dim=target.dim()),
+    )  # fmt: skip
+    return with_stats(results) if given.get("return_stats") else results[0]

@@ -1,0 +1,102 @@
+"""Log-probabilities over sharded classes, on real processes, against the unsharded result."""
+
+import itertools
+
+import pytest
+import torch
+from linear_oracle import cut_into, error, layer, on_own_gemm
+from log_probs_oracle import check, ids_for, in_torch
+from oracle import peaked
+from test_distributed import own_slice
+from torch import distributed as dist
+
+from softmax_xent import distributed
+
+LAYOUTS = ["chunks", "uneven", "one_empty"]
+
+
+class SumOverRanks(torch.autograd.Function):
+    """Gives every rank the gradient of all the ranks' slices."""
+
+    @staticmethod
+    def forward(ctx, whole):
+        return whole.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        dist.all_reduce(grad := grad.contiguous().clone())
+        return grad
+
+
+def on_logits(device):
+    with torch.device(device):
+        for layout, count, dim in itertools.product(LAYOUTS, [None, 4], [0, -1]):
+            input = peaked((37, 37), torch.bfloat16 if dim else torch.float64)
+            own, sharding = own_slice(37, layout)
+
+            def function(whole, target, own=own, sharding=sharding, dim=dim, **options):
+                part = SumOverRanks.apply(whole).movedim(dim, 0)[own].movedim(0, dim)
+                return distributed.log_probs(part, target, dim=dim, **sharding, **options)
+
+            options = {"dim": dim, "temperature": torch.rand(37) + 0.7, "softcap": 20.0}
+            check(input, ids_for(input, count, dim), True, function, **options)
+            check(input, ids_for(input, count, dim), False, function, dim=dim)
+
+
+def test_on_logits(ranks, planned_device):
+    ranks.run(on_logits, planned_device)
+
+
+def on_a_layer(device, dtype, own_gemm):
+    with torch.device(device), on_own_gemm(own_gemm):
+        for layout, count, sides in itertools.product(LAYOUTS, [None, 4], [(None, None), (5, 7)]):
+            input, weight, bias, _ = layer((2, 9), 16, 37, dtype)
+            target = ids_for(input.detach() @ weight.detach().T, count)
+            temperature = (torch.rand(9) + 0.7).requires_grad_()
+            (own, sharding), leaves = own_slice(37, layout), (input, weight, bias, temperature)
+            with cut_into(*sides):
+                result, stats = distributed.linear_log_probs(
+                    input, SumOverRanks.apply(weight)[own], target, temperature=temperature,
+                    linear_bias=SumOverRanks.apply(bias)[own], return_stats=True, **sharding,
+                )  # fmt: skip
+                ours = [result, stats.logsumexp, stats.entropy]
+                upstreams = [torch.randn_like(each) for each in ours]
+                ours += torch.autograd.grad(ours, leaves, upstreams)
+            wide = [leaf.detach().double().requires_grad_() for leaf in leaves]
+            expected = [*in_torch(wide[0] @ wide[1].T + wide[2], target, temperature=wide[3])]
+            expected += torch.autograd.grad(expected, wide, [u.double() for u in upstreams])
+            for actual, wanted in zip(ours, expected, strict=True):
+                assert error(actual, wanted) < (4e-3 if actual.itemsize == 2 else 1e-5)
+
+
+def test_on_a_layer(ranks, planned_device):
+    ranks.run(on_a_layer, planned_device, torch.float32, False)
+
+
+def test_on_our_own_gemm(ranks, own_gemm):
+    ranks.run(on_a_layer, own_gemm, torch.bfloat16, True)
+
+
+def faults(device):
+    own, sharding = own_slice(12, "chunks")
+    logits, is_first = peaked((3, 12))[:, own], dist.get_rank() == 0
+    with pytest.raises(ValueError, match="agree on the number of ids in each row"):
+        distributed.log_probs(logits, torch.zeros(3, 2 + is_first, dtype=torch.int64), **sharding)
+    labels = torch.zeros(3, dtype=torch.int64)
+    with pytest.raises(ValueError, match="agree on whether temperature needs a gradient"):
+        distributed.log_probs(
+            logits, labels, temperature=torch.ones(3, requires_grad=is_first), **sharding
+        )
+    with pytest.raises(ValueError, match="temperature must be positive"):
+        distributed.log_probs(logits, labels, temperature=float(is_first), **sharding)
+    with pytest.raises(ValueError, match="temperature must be positive"):
+        distributed.log_probs(
+            logits, labels, temperature=torch.full((3,), float(is_first)), **sharding
+        )
+    with pytest.warns(RuntimeWarning, match="12"):
+        result = distributed.log_probs(logits, torch.tensor([[0, 1], [2, 12], [3, 4]]), **sharding)
+    assert result[:, 1].isnan().tolist() == [False, True, False]
+
+
+def test_a_fault_on_one_rank_leaves_none_waiting(ranks):
+    ranks.run(faults, "cpu")
