@@ -248,7 +248,9 @@ SUITES = {
         replace(_POLICY, name="policy-64-ids", ids=64),
         replace(_FROZEN, name="policy-frozen-head-64-ids", objective="policy", ids=64),
     ]),
-    "log-probs": Suite("Log-probabilities", "cuda", "events", _log_probs(_LLAMA3, _VOCABULARIES[2])),
+    "log-probs": Suite("Log-probabilities", "cuda", "events", _log_probs(
+        _LLAMA3, _VOCABULARIES[2]
+    )),
     "distillation": Suite("Divergences", "cuda", "events", _divergences((4096, 151936), BF16)),
     "linear-distillation": Suite("Divergences from hidden states", "cuda", "events", [
         replace(_DISTILL, name=f"linear-{name}", beta=beta) for name, beta in _BETAS.items()

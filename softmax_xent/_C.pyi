@@ -49,7 +49,7 @@ class IdStep:
     CHOOSE_LABELS: int
     GATHER: int
     LOG_PROBS: int
-    SCATTER: int
+    ENTRIES: int
 
 class Sharing:
     ALL: int

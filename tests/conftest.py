@@ -7,7 +7,7 @@ import pytest
 import torch
 from linear_oracle import CUTS, cut_into, on_own_gemm
 from oracle import guesses_made, without_a_guess
-from plans import PLANS, SOFTMAX_PLANS
+from plans import DIVERGENCE_PLANS, PLANS, SOFTMAX_PLANS
 from ranks import Ranks
 
 import softmax_xent
@@ -52,6 +52,7 @@ def _under_each(plans):
 
 
 device = _under_each(PLANS)
+divergence_device = _under_each(DIVERGENCE_PLANS)
 softmax_device = _under_each(SOFTMAX_PLANS)
 # A pointwise plan knows only whether to guess, and how many blocks it may have.
 pointwise_device = _under_each({n: PLANS[n] for n in ("planned", "as_if_large", "staged_block")})

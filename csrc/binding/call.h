@@ -52,7 +52,8 @@ struct Call {
   std::optional<Tensor> input, target, weight, pos_weight, normalizer, upstream;
   std::optional<Tensor> state, loss, output;
   std::optional<Tensor> sample_weight, temperature, mask;
-  std::optional<Tensor> largest_entry, logsumexp_upstream, entropy_upstream;
+  std::optional<Tensor> logsumexp_upstream, entropy_upstream;
+  std::optional<Tensor> entry_classes, entry_values, largest_entry;
   std::optional<Tensor> bare_loss, logsumexp, entropy, argmax;
   std::optional<Tensor> slice_records, other_slice_records;
 
@@ -65,7 +66,7 @@ struct Call {
   // With `ids`, the call is an IdsProblem.
   IdStep step = IdStep::kChooseLabels;
   bool ids_are_sorted = false;
-  std::optional<Tensor> ids, id_logits, id_values, id_entries;
+  std::optional<Tensor> ids, id_logits, id_values;
 
   // With `factors`, the call is a PrescaleProblem. `output` and `row_scales` are then its
   // `upstreams` and `inverses`.

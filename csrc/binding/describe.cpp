@@ -58,13 +58,19 @@ void describe_rows(const Call& call, const Describer& describer, Problem& proble
   extras.rows = {data(call.sample_weight, "sample_weight", false, wide),
                  data(call.temperature, "temperature", false, wide),
                  describer.typed<const uint8_t>(call.mask, "mask", problem.rows),
-                 data(call.largest_entry, "largest_entry", false, wide),
                  data(call.logsumexp_upstream, "logsumexp_upstream", false, wide),
                  data(call.entropy_upstream, "entropy_upstream", false, wide),
                  data(call.bare_loss, "bare_loss", true, wide),
                  data(call.logsumexp, "logsumexp", true, wide),
                  data(call.entropy, "entropy", true, wide),
                  static_cast<int64_t*>(data(call.argmax, "argmax", true, DType::kInt64))};
+  if (call.entry_classes) {
+    const int64_t count = call.entry_classes->size(call.entry_classes->dim() - 1);
+    extras.entries = {
+        count, describer.typed<int32_t>(call.entry_classes, "entry_classes", problem.rows * count),
+        data(given(call.entry_values, "entry_values"), "entry_values", true, wide, count),
+        describer.typed<const float>(call.largest_entry, "largest_entry", problem.rows)};
+  }
   extras.slice_records = data(call.slice_records, "slice_records", true, wide, kSliceRecordValues);
   if (call.other_slice_records && problem.rows > 0) {
     const int64_t slices = call.other_slice_records->numel() / (problem.rows * kSliceRecordValues);
@@ -303,20 +309,18 @@ IdsProblem describe_ids(const Settings& settings, const Call& call) {
   }
   require(loss.target.dtype == DType::kInt64 && call.target->is_contiguous(), "target");
   require(step < IdStep::kLogProbs || call.slice_records, "slice_records");
-  require(step != IdStep::kScatter || call.output || call.id_entries, "output");
   require(call.ids->dim() > 0 && (step == IdStep::kChooseLabels || call.id_logits), "ids");
   require(step < IdStep::kLogProbs || call.id_values, "id_values");
 
   problem.count = call.ids->size(call.ids->dim() - 1);
   const int64_t length = loss.rows * problem.count;
   const DType wide = accumulator_of(loss.logits.dtype);
-  const bool writes = step != IdStep::kScatter;
+  const bool writes = step != IdStep::kEntries;
+  require(writes || loss.extras.entries.count == problem.count, "entry_classes");
   problem.ids = describer.typed<const int64_t>(call.ids, "ids", length);
   problem.id_logits = describer.data(call.id_logits, "id_logits", wide, length, writes);
   problem.id_values = describer.data(call.id_values, "id_values", wide, length, writes);
-  problem.id_entries = describer.data(call.id_entries, "id_entries", wide, length, true);
   problem.ids_are_sorted = call.ids_are_sorted;
-  problem.row_scales = describer.typed<const float>(call.row_scales, "row_scales", loss.rows);
   return problem;
 }
 

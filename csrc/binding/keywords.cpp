@@ -43,7 +43,8 @@ const std::unordered_map<std::string_view, std::optional<Tensor> Call::*> kTenso
     {"ids", &Call::ids},
     {"id_logits", &Call::id_logits},
     {"id_values", &Call::id_values},
-    {"id_entries", &Call::id_entries},
+    {"entry_classes", &Call::entry_classes},
+    {"entry_values", &Call::entry_values},
     {"factors", &Call::factors},
     {"masses", &Call::masses},
     {"other_bounds", &Call::other_bounds},
@@ -78,7 +79,7 @@ void read_number(std::string_view name, py::handle value, Call& call) {
   } else if (name == "source") {
     call.source = checked_enum("source", value.cast<int64_t>(), gemm::Source::kExact);
   } else if (name == "step") {
-    call.step = checked_enum("step", value.cast<int64_t>(), IdStep::kScatter);
+    call.step = checked_enum("step", value.cast<int64_t>(), IdStep::kEntries);
   } else if (name == "ids_are_sorted") {
     call.ids_are_sorted = value.cast<bool>();
   } else if (name == "sharing") {

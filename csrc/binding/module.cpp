@@ -137,7 +137,7 @@ void export_enums(py::module_& module) {
                       {{"CHOOSE_LABELS", IdStep::kChooseLabels},
                        {"GATHER", IdStep::kGather},
                        {"LOG_PROBS", IdStep::kLogProbs},
-                       {"SCATTER", IdStep::kScatter}});
+                       {"ENTRIES", IdStep::kEntries}});
   export_enum<Sharing>(
       module, "Sharing",
       {{"ALL", Sharing::kAll}, {"NEAR", Sharing::kNear}, {"NONE", Sharing::kNone}});

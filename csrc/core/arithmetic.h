@@ -117,6 +117,17 @@ struct Math {
     return std::log(x);
   }
 
+  // The same in base 2, for an x that is not subnormal.
+  static XENT_INLINE V quick_log2(V x) {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_same_v<V, float>) {
+      asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+      return x;
+    } else
+#endif
+      return std::log2(x);
+  }
+
   // Accurate to 2 ulp, for a divisor between 1 and 2^126.
   static XENT_INLINE V divide(V dividend, V divisor) {
 #ifdef __CUDA_ARCH__

@@ -47,6 +47,8 @@ inline constexpr DType kDTypeOf<Half> = DType::kFloat16;
 template <>
 inline constexpr DType kDTypeOf<BFloat16> = DType::kBFloat16;
 template <>
+inline constexpr DType kDTypeOf<int32_t> = DType::kInt32;
+template <>
 inline constexpr DType kDTypeOf<int64_t> = DType::kInt64;
 template <>
 inline constexpr DType kDTypeOf<uint8_t> = DType::kUInt8;

@@ -18,7 +18,7 @@ enum class IdStep : uint8_t {
   kChooseLabels,  // writes each row's label: an id out of range if it has one
   kGather,        // copies the logits of the ids that lie in this slice
   kLogProbs,      // gathers too, and needs the records of whole rows
-  kScatter,       // writes the ids' entries of the gradient, to the output or else to `id_entries`
+  kEntries,       // fills the loss's IdEntries, from the records of whole rows
 };
 
 struct IdsProblem {
@@ -29,12 +29,9 @@ struct IdsProblem {
   int64_t count = 0;
   const int64_t* ids = nullptr;
   void* id_logits = nullptr;  // this and the next are of the accumulator type
-  void* id_values = nullptr;  // the log-probabilities, or for kScatter their upstream gradients
-
-  // For kScatter, where an ignored id's upstream gradient must be 0.
-  bool ids_are_sorted = false;        // within each row, which saves a search for repeats
-  void* id_entries = nullptr;         // in the ids' shape, with 0 for a repeat
-  const float* row_scales = nullptr;  // what each row's entries are divided by; may be null
+  // The log-probabilities. For kEntries their upstream gradients, with 0 for an ignored id.
+  void* id_values = nullptr;
+  bool ids_are_sorted = false;  // within each row, which saves a search for repeats
 
   // With these, kGather makes each logit by a dot product (see gemm/problem.h).
   int32_t hidden = 0;
@@ -79,7 +76,7 @@ class Id {
   XENT_INLINE void set_logit(Acc logit) const { logits()[at_] = logit; }
 
   XENT_INLINE void run() const {
-    if (problem_.step == IdStep::kScatter) return scatter();
+    if (problem_.step == IdStep::kEntries) return write_entry();
     if (index() >= 0) set_logit(read_label_logit(loss_, row_, id_));
     if (problem_.step == IdStep::kGather) return;
     const Label<Acc> label = read_label<Acc>(loss_, row_);
@@ -133,19 +130,11 @@ class Id {
     return -formula.loss(whole.record, summarise(formula, whole, {}), element_of(logits()[at_]));
   }
 
-  XENT_INLINE void scatter() const {
-    const bool is_listed = problem_.id_entries != nullptr;
-    const bool is_wanted = is_listed ? id_.kept() : index() >= 0;
+  XENT_INLINE void write_entry() const {
     Acc own = 0;
-    const bool writes = is_wanted && read_label<Acc>(loss_, row_).kept() && sum_repeats(own);
-    const Acc value = writes ? entry(own) : 0;
-    if (is_listed) {
-      static_cast<Acc*>(problem_.id_entries)[at_] = value;
-    } else if (writes) {
-      const auto scale = static_cast<Acc>(read_row(problem_.row_scales, row_.position, 1.0F));
-      write(loss_.output, row_.output + index() * loss_.output.class_stride,
-            scale == 0 ? 0 : value / scale);
-    }
+    const bool writes = id_.kept() && read_label<Acc>(loss_, row_).kept() && sum_repeats(own);
+    loss_.extras.entries.classes[at_] = writes ? static_cast<int32_t>(problem_.ids[at_]) : -1;
+    static_cast<Acc*>(loss_.extras.entries.values)[at_] = writes ? entry(own) : 0;
   }
 
   // Adds up the upstream gradients of this id and its repeats. Returns false if it is not the

@@ -92,14 +92,20 @@ struct RowArrays {
   const void* sample_weight = nullptr;
   const void* temperature = nullptr;  // divides z; only a slice may have it
   const uint8_t* mask = nullptr;      // 0 in a divergence's ignored rows
-  // With several ids in a row, their gradient of the largest magnitude (see ids.h).
-  const void* largest_entry = nullptr;
   const void* logsumexp_upstream = nullptr;
   const void* entropy_upstream = nullptr;
   void* bare_loss = nullptr;  // the loss before the sample weight, for that weight's gradient
   void* logsumexp = nullptr;  // the three stats are all given, or none
   void* entropy = nullptr;
   int64_t* argmax = nullptr;
+};
+
+// The gradients of several ids in each row, which replace those of a walk (see ids.h).
+struct IdEntries {
+  int64_t count = 0;               // for each row
+  int32_t* classes = nullptr;      // −1 where there is nothing to write
+  void* values = nullptr;          // of the accumulator type
+  const float* largest = nullptr;  // each row's value of the largest magnitude, for the GEMM
 };
 
 // The softmax takes z = rate·v, where v is the logit x, or under a cap tanh(steepness·x / 2).
@@ -124,6 +130,7 @@ struct Extras : ScaleAndCap {
   bool gives_log_probs = false;
   bool keeps_stats = false;  // the same in forward and backward, so that both take one kernel
   RowArrays rows;
+  IdEntries entries;
 
   // These four are for a slice of the classes (see slice.h).
   int32_t first_class = 0;

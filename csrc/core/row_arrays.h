@@ -37,6 +37,20 @@ XENT_INLINE Upstream<Acc> read_upstream(const RowArrays& arrays, int64_t positio
           read_row(arrays.entropy_upstream, position, Acc{0})};
 }
 
+// Calls `visit(index, value)` with one thread's share of a kept row's IdEntries that lie in the
+// `length` classes from `first` on. The index counts from `first`.
+template <class Acc, class Visit>
+XENT_INLINE void for_each_id_entry(const Extras& extras, int64_t position, int32_t first,
+                                   int32_t length, int rank, int threads, const Visit& visit) {
+  const IdEntries& entries = extras.entries;
+  XENT_NO_UNROLL
+  for (int64_t place = rank; place < entries.count; place += threads) {
+    const int64_t at = position * entries.count + place;
+    const int32_t index = entries.classes[at] - (extras.first_class + first);
+    if (index >= 0 && index < length) visit(index, static_cast<const Acc*>(entries.values)[at]);
+  }
+}
+
 // Whether a divergence's row counts.
 XENT_INLINE bool is_unmasked(const Problem& problem, int64_t position) {
   return problem.classes > 0 && read_row(problem.extras.rows.mask, position, uint8_t{1}) != 0;

@@ -194,6 +194,12 @@ class AlongClasses {
       if (label >= first && label < first + length) values[label - first] = label_output;
       chunks_.finish_output(row, first, values);
     }
+    if constexpr (Loss::kMayTakeSlices) {
+      const auto write_entry = [&](int32_t index, Acc value) XENT_INLINE_LAMBDA {
+        write(problem_.output, row.output + index * problem_.output.class_stride, value);
+      };
+      for_each_id_entry<Acc>(problem_.extras, row.position, 0, problem_.classes, 0, 1, write_entry);
+    }
   }
 
   const Problem& problem_;

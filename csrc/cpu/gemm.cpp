@@ -102,6 +102,7 @@ void backward(const GemmProblem& problem, int64_t row) {
   const Label<float> label = label_of(problem, row);
   const float scale = label.kept() ? finish_kept_row(problem, row, label) : 0;
   write_row_scale(problem, row, scale);
+  if (label.kept()) write_id_entries(problem, row, scale, OneThread{});
   for (int32_t i = 0; problem.scaled_input != nullptr && i < problem.hidden; ++i) {
     const int64_t at = row * problem.hidden + i;
     write(problem.scaled_input, at, label.kept() ? scale * widen(problem.input[at]) : 0);

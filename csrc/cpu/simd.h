@@ -88,7 +88,7 @@ struct VectorMath {
     return x < 0 ? kNaN - V{} : result;
   }
 
-  static XENT_INLINE V quick_log(V x) { return log(x); }
+  static XENT_INLINE V quick_log2(V x) { return log(x) * Exponential<T>::kLog2E; }
 
   static XENT_INLINE V log1p(V x) {
     const V sum = x + 1;

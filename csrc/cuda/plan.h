@@ -28,10 +28,12 @@ constexpr int kMaxRegisterThreads = 512;
 constexpr int kSoftmaxUnits = 4;
 
 // The threads of kStaged or kStreamed that a multiprocessor has registers for. At 1024 threads,
-// float64, a cap and the stats spill in their inner loops, and staging leaves no L1 to spill to.
-XENT_INLINE constexpr int resident_threads(bool staged, int element_bytes, bool has_cap_or_stats) {
+// float64, a cap and the stats spill in their inner loops. Staging leaves no L1 to spill to, and
+// neither does the stream of a fixed-order sum.
+XENT_INLINE constexpr int resident_threads(bool fills_l1, int element_bytes,
+                                           bool has_cap_or_stats) {
   const bool heavy = element_bytes == 8 || has_cap_or_stats;
-  return staged && heavy ? 768 : kMaxThreads;
+  return fills_l1 && heavy ? 768 : kMaxThreads;
 }
 
 // The threads in a block of a pointwise kernel, and the packs of each array that a thread loads at

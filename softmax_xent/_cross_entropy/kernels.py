@@ -32,7 +32,11 @@ class Extras(NamedTuple):
 
     logsumexp_upstream: Tensor | None = None
     entropy_upstream: Tensor | None = None
-    largest_entry: Tensor | None = None  # of several ids' gradients, for our GEMM
+
+    # The gradients of several ids in each row (see `IdEntries` in csrc/core/problem.h).
+    entry_classes: Tensor | None = None
+    entry_values: Tensor | None = None
+    largest_entry: Tensor | None = None
 
     # For logits that are a slice of the classes (see csrc/core/slice.h).
     slice_records: Tensor | None = None

@@ -86,6 +86,14 @@ class LinearDistillation(Op[Settings]):
         values = op.values_of_schema(student.options)
         return student.dtype, teacher_dtype, student.memory_limit, *values
 
+    def on_dtensors(self, settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
+        from softmax_xent._parallel import dtensor_post_training  # slow to import
+
+        results: Sequence[Tensor] = dtensor_post_training.linear_distillation_loss(
+            settings, tensors
+        )
+        return results
+
     def _describe(
         self, settings: Settings, tensors: Tensors, needs: Sequence[bool]
     ) -> tuple[Operands, Operands, Sizes]:

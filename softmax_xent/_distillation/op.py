@@ -98,6 +98,12 @@ class Distillation(Op[Options]):
     def flatten_options(self, options: Options) -> Sequence[object]:
         return values_of_schema(options)
 
+    def on_dtensors(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
+        from softmax_xent._parallel import dtensor_post_training  # slow to import
+
+        results: Sequence[Tensor] = dtensor_post_training.distillation_loss(options, tensors)
+        return results
+
     def state_size(self, options: Options) -> int:
         return int(options.reduction == MEAN)  # the mean's factor
 

@@ -117,7 +117,7 @@ class LogitPasses(Passes):
                 factors, _, inverses, *_ = prescale.of_each_row(rows, *tile_call)
                 sums.input_scale[tile.rows] = inverses[:-1]
             kernels.backward(Pass.GRADIENT, *call, factors, state, options, own_extras, logits)
-            sums.add_to_input(tile, matrix)
+            self._add_to_input(tile, matrix, sums)
 
         if is_16_bit and not self._sizes.is_reduced:
             sums.input_scale = torch.empty_like(losses)
@@ -209,9 +209,17 @@ class LogitPasses(Passes):
     def _add(self, tile: Tile, grad: Tensor, sums: Sums, chosen: Prescale | None) -> None:
         if self._needs.linear_weight:
             input = chosen.weighted_input(tile.input, tile.rows) if chosen else tile.input
-            has_ignored = self._labels is not None and not self._sizes.may_skip
-            sums.add_to_weight(tile, grad, without_nans(input) if has_ignored else input)
+            input = without_nans(input) if self._has_ignored_rows() else input
+            sums.add_to_weight(tile, grad, input)
         if self._needs.linear_bias:
             sums.add_to_bias(tile, grad, chosen.weighted_ones(tile.rows) if chosen else None)
         if self._needs.input:
-            sums.add_to_input(tile, grad)
+            self._add_to_input(tile, grad, sums)
+
+    def _add_to_input(self, tile: Tile, grad: Tensor, sums: Sums) -> None:
+        if self._tiling.pads_classes and self._has_ignored_rows():
+            grad[:, tile.layer.width :].zero_()  # a NaN in an ignored row has reached the padding
+        sums.add_to_input(tile, grad)
+
+    def _has_ignored_rows(self) -> bool:
+        return self._labels is not None and not self._sizes.may_skip

@@ -42,7 +42,6 @@ class Rows(NamedTuple):
     labels: Tensor | None
     losses: Tensor | None = None  # these two are known only after forward
     entropy: Tensor | None = None
-    upstream_size: Tensor | None = None  # the sum of the magnitudes of several ids' upstreams
 
 
 class Prescale(NamedTuple):
@@ -57,10 +56,10 @@ class Prescale(NamedTuple):
     is_shared: bool  # whether all tokens have the same factor
 
     def applied_to(self, extras: Extras) -> Extras:
-        """Multiplies the upstream gradients of the stats."""
-        of_stats = extras.logsumexp_upstream, extras.entropy_upstream
-        scaled = [each if each is None else (each * self.factors[:-1]).float() for each in of_stats]
-        return extras.with_upstreams(scaled)
+        """Multiplies the upstream gradients of the stats, and the gradients of several ids."""
+        arrays = extras.logsumexp_upstream, extras.entropy_upstream, extras.entry_values
+        *of_stats, entries = (a if a is None else (a * self.factors[:-1]).float() for a in arrays)
+        return extras.with_upstreams(of_stats)._replace(entry_values=entries)
 
     def ratios(self, rows: slice = slice(0, -1)) -> Tensor:
         """Returns the shared factor over each token's own, which is a power of two."""
@@ -174,9 +173,11 @@ def _bounds(
         if losses is not None:  # z_loss·logsumexp² is at most the loss
             slope = torch.fmin(slope, 2 * (options.z_loss * weights * losses.abs().double()).sqrt())
         others.append(scale * slope)
-    for upstream in extras.logsumexp_upstream, rows.upstream_size:
-        if upstream is not None:
-            others.append(upstream.abs().double())
+    if extras.logsumexp_upstream is not None:
+        others.append(extras.logsumexp_upstream.abs().double())
+    if extras.entry_values is not None:  # these are gradients of the logits, and not of z
+        size = extras.entry_values.abs().sum(1, keepdim=True).double() / options.logit_scale
+        others.append(size if extras.temperature is None else size * extras.temperature)
     if extras.entropy_upstream is not None and rows.entropy is not None:
         # |p·(log p + H)| is at most H.
         others.append(extras.entropy_upstream.abs() * rows.entropy.double().clamp(_LEAST_ENTROPY))

@@ -36,9 +36,6 @@ class Ids(NamedTuple):
 
     ids: Tensor
     id_logits: Tensor
-    # Backward has these: the ids' upstream gradients, and their sum in each row.
-    id_values: Tensor | None = None
-    upstream: Tensor | None = None
 
     @classmethod
     def of(cls, ids: Tensor, dtype: torch.dtype, is_sharded: bool) -> "Ids":
@@ -46,16 +43,7 @@ class Ids(NamedTuple):
         return cls(ids, (ids.new_zeros if is_sharded else ids.new_empty)(ids.shape, dtype=dtype))
 
     def of_rows(self, rows: slice) -> "Ids":
-        return Ids._make(tensor if tensor is None else tensor[rows] for tensor in self)
-
-    def with_upstream(self, upstream: Tensor, ignore_index: int) -> "Ids":
-        ids, logits = self.ids, self.id_logits
-        storage.check(upstream=upstream)
-        values = upstream.where(ids != ignore_index, 0).contiguous()
-        if ids.shape[-1] > _MOST_UNSORTED:
-            ids, order = ids.sort(stable=True)
-            logits, values = logits.gather(-1, order), values.gather(-1, order)
-        return Ids(ids, logits, values, values.sum(-1))
+        return Ids(self.ids[rows], self.id_logits[rows])
 
     def gather(
         self,
@@ -70,41 +58,29 @@ class Ids(NamedTuple):
 
     def log_probs(self, logits: Tensor, labels: Tensor, options: Options, extras: Extras) -> Tensor:
         """Gathers from `logits` first. The records in `extras` must be those of whole rows."""
-        ids = self._replace(id_values=torch.empty_like(self.id_logits))
-        ids._run(Pass.LOSS, IdStep.LOG_PROBS, logits, labels, options, extras)
-        assert ids.id_values is not None
-        return ids.id_values
+        results = torch.empty_like(self.id_logits)
+        self._run(Pass.LOSS, IdStep.LOG_PROBS, logits, labels, options, extras, id_values=results)
+        return results
 
-    def scatter(
-        self,
-        grad: Tensor,
-        labels: Tensor,
-        options: Options,
-        extras: Extras,
-        row_scales: Tensor | None = None,
-    ) -> None:
-        """Writes the ids' entries of a slice of the gradient, divided by any `row_scales`."""
-        self._scatter(grad, labels, options, extras, output=grad, row_scales=row_scales)
-
-    def largest_entries(self, labels: Tensor, options: Options, extras: Extras) -> Tensor:
-        """Returns each row's entry of the largest magnitude. The rows must have one axis."""
-        entries = torch.empty_like(self.id_logits)
-        self._scatter(entries[:, :0], labels, options, extras, id_entries=entries)
-        if entries.numel() == 0:
-            return entries.new_zeros(len(entries))
-        return entries.gather(1, entries.abs().argmax(1, keepdim=True)).view(-1)
-
-    def _scatter(
-        self,
-        like: Tensor,
-        labels: Tensor,
-        options: Options,
-        extras: Extras,
-        **fields: Tensor | None,
-    ) -> None:
-        are_sorted = self.ids.shape[-1] > _MOST_UNSORTED
-        call = Pass.GRADIENT, IdStep.SCATTER, like, labels, options, extras
-        self._run(*call, ids_are_sorted=are_sorted, **fields)
+    def for_backward(
+        self, upstream: Tensor, labels: Tensor, options: Options, extras: Extras
+    ) -> tuple[Tensor, Extras]:
+        """Returns each row's upstream gradient, and `extras` with the ids' own gradients. Its
+        records must be those of whole rows."""
+        storage.check(upstream=upstream)
+        (ids, logits), sorts = self, self.ids.shape[-1] > _MOST_UNSORTED
+        upstream = upstream.where(ids != options.ignore_index, 0).contiguous()
+        if sorts:
+            ids, order = ids.sort(stable=True)
+            logits, upstream = logits.gather(-1, order), upstream.gather(-1, order)
+        classes, total = torch.empty_like(ids, dtype=torch.int32), upstream.sum(-1)
+        extras = extras._replace(entry_classes=classes, entry_values=torch.empty_like(logits))
+        options = options._replace(dim=labels.dim())
+        Ids(ids, logits)._run(
+            Pass.GRADIENT, IdStep.ENTRIES, logits[..., :0], labels, options, extras,
+            id_values=upstream, upstream=total, ids_are_sorted=sorts,
+        )  # fmt: skip
+        return total, extras
 
     def _run(
         self,

@@ -111,6 +111,12 @@ class LinearLogProbs(Op[Settings]):
     def flatten_options(self, settings: Settings) -> Sequence[object]:
         return settings.dtype, settings.memory_limit, *op.values_of_schema(settings.options)
 
+    def on_dtensors(self, settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
+        from softmax_xent._parallel import dtensor_post_training  # slow to import
+
+        results: Sequence[Tensor] = dtensor_post_training.linear_log_probs(settings, tensors)
+        return results
+
     def check_labels(self, settings: Settings, tensors: Tensors) -> Tensors:
         target = checked_labels(tensors[3], tensors[1].shape[0], settings.options.ignore_index)
         return *tensors[:3], target, tensors[4]

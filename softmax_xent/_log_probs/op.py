@@ -130,19 +130,17 @@ class LogProbs(Op[Settings]):
         if not needs[0]:
             return None, None, grad_temperature
 
-        upstream, labels, ids = upstreams[0], target, None
+        upstream, labels = upstreams[0], target
         if upstream is None:
             upstream = saved.records.new_zeros(()).expand(target.shape)
         if saved.id_logits is not None:
-            ids = Ids(as_ids(target), saved.id_logits).with_upstream(upstream, options.ignore_index)
-            upstream, labels = ids.upstream, saved.labels
+            ids, labels = Ids(as_ids(target), saved.id_logits), saved.labels
+            upstream, extras = ids.for_backward(upstream, labels, options, extras)
         no_state = input.new_empty(0, dtype=torch.float64)
         grad = in_place.output_for(input, saved.inplace, upstreams)
         kernels.backward(
             Pass.GRADIENT, input, labels, None, upstream, no_state, options, extras, grad
         )
-        if ids is not None:
-            ids.scatter(grad, labels, options, extras)
         return grad, None, grad_temperature
 
     def fake(self, settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
@@ -153,6 +151,12 @@ class LogProbs(Op[Settings]):
 
     def flatten_options(self, settings: Settings) -> Sequence[object]:
         return values_of_schema(settings.options)
+
+    def on_dtensors(self, settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
+        from softmax_xent._parallel import dtensor_post_training  # slow to import
+
+        results: Sequence[Tensor] = dtensor_post_training.log_probs(settings.options, tensors)
+        return results
 
     def check_labels(self, settings: Settings, tensors: Tensors) -> Tensors:
         (input, target, temperature), options = tensors, settings.options

@@ -1,19 +1,19 @@
 """The linear form's passes, with a temperature for each row and with several ids in each."""
 
+from typing import Any
+
 from torch import Tensor
 
-from softmax_xent._C import Pass
 from softmax_xent._cross_entropy.kernels import Extras
 from softmax_xent._cross_entropy.options import Options
 from softmax_xent._linear.exponential_passes import ExponentialPasses
 from softmax_xent._linear.logit_passes import LogitPasses
 from softmax_xent._linear.options import Operands, Settings
 from softmax_xent._linear.passes import Passes, Walked
-from softmax_xent._linear.prescale import Prescale, Rows
 from softmax_xent._linear.saved import Saved
-from softmax_xent._linear.sums import Sums
 from softmax_xent._linear.tiles import Tile, part
 from softmax_xent._log_probs.ids import Ids
+from softmax_xent._runtime import storage
 
 
 def passes_of(
@@ -37,42 +37,53 @@ def passes_of(
 
 
 class _WithIds(Passes):
-    """A subclass gathers the ids' logits from each tile, and scatters their gradients into it."""
+    """A subclass gathers the ids' logits from each tile in forward."""
+
+    _gathered: Ids | None = None  # during forward
+    _upstream: Tensor | None = None  # of the kept rows' ids, during backward
 
     def take_ids(self, ids: Tensor) -> None:
-        kept, self._shape = self._saved.kept, ids.shape
-        ids = ids.view(self._sizes.tokens, ids.shape[-1])
-        self._kept_ids = ids if kept is None else ids.index_select(0, kept)
+        self._shape = ids.shape
+        self._ids = self._of_kept_ids(ids)
 
     def forward(self, may_keep: bool) -> list[Tensor]:
-        shard, wide = self._settings.shard, self._options.loss_dtype
-        self._ids = Ids.of(self._kept_ids, wide, shard is not None)
-        self._is_gathering = True
+        shard = self._settings.shard
+        ids = self._gathered = Ids.of(self._ids, self._options.loss_dtype, shard is not None)
         _, *stats = super().forward(may_keep)
-        self._saved.id_logits = self._ids.id_logits
-        if shard:
-            shard.all_reduce(self._ids.id_logits)
-        nothing = self._ids.id_logits[:, :0]
-        results = self._ids.log_probs(nothing, *self._on_whole_rows(self._extras))
+        self._saved.id_logits = shard.all_reduce(ids.id_logits) if shard else ids.id_logits
+        results = ids.log_probs(ids.id_logits[:, :0], *self._on_whole_rows(self._extras))
         return [self._of_all(results, 0, self._shape), *stats]
 
     def backward(self, upstream: Tensor | None, *of_stats: Tensor | None) -> list[Tensor | None]:
-        id_logits, kept = self._saved.id_logits, self._saved.kept
-        assert id_logits is not None
-        self._has_upstream = upstream is not None
-        if upstream is None:
-            upstream = id_logits.new_zeros(()).expand(self._shape)
-        upstream = upstream.reshape(self._sizes.tokens, self._shape[-1])
-        upstream = upstream if kept is None else upstream.index_select(0, kept)
-        ids = Ids(self._kept_ids, id_logits).with_upstream(upstream, self._options.ignore_index)
-        self._ids, self._is_gathering = ids, False
+        if upstream is not None:
+            storage.check(upstream=upstream)
+            self._upstream = self._of_kept_ids(upstream)
         return super().backward(None, *of_stats)
 
     def _walk_backward(self, upstream: Tensor | None, extras: Extras) -> Walked:
-        assert self._ids.upstream is not None
-        self._backward_extras = extras
-        upstream = self._ids.upstream.view(self._row_shape) if self._has_upstream else None
-        return super()._walk_backward(upstream, extras)
+        if self._upstream is None:  # the stats' gradient is the same as with one id
+            return super()._walk_backward(None, extras)
+        assert self._saved.id_logits is not None
+        ids = Ids(self._ids, self._saved.id_logits)
+        total, of_ids = ids.for_backward(self._upstream, *self._on_whole_rows(extras))
+        values = of_ids.entry_values
+        assert values is not None
+        extras = extras._replace(entry_classes=of_ids.entry_classes, entry_values=values)
+        if self._sizes.own_gemm and values.numel():
+            largest = values.gather(1, values.abs().argmax(1, keepdim=True))
+            extras = extras._replace(largest_entry=largest)
+        return super()._walk_backward(total.view(self._row_shape), extras)
+
+    def _gather(self, tile: Tile, input: Tensor, **layer: Tensor | int | None) -> None:
+        if self._gathered is not None:
+            labels, options, _ = self._on_whole_rows(self._extras)
+            extras = self._extras_of(tile, self._extras, self._saved.slice_records)
+            ids = self._gathered.of_rows(tile.rows)
+            ids.gather(input, part(labels, tile.rows), options, extras, **layer)
+
+    def _of_kept_ids(self, values: Tensor) -> Tensor:
+        kept, values = self._saved.kept, values.reshape(self._sizes.tokens, self._shape[-1])
+        return values if kept is None else values.index_select(0, kept)
 
     def _on_whole_rows(self, extras: Extras) -> tuple[Tensor, Options, Extras]:
         assert self._labels is not None
@@ -80,63 +91,25 @@ class _WithIds(Passes):
         extras = extras._replace(slice_records=records, all_classes=classes)
         return self._labels.view(-1), self._options._replace(dim=1), extras
 
-    def _arguments_of_ids(self, tile: Tile, extras: Extras) -> tuple[Ids, Tensor, Extras]:
-        assert self._labels is not None
-        return (
-            self._ids.of_rows(tile.rows),
-            part(self._labels, tile.rows).view(-1),
-            self._extras_of(tile, extras, self._saved.slice_records),
-        )
-
-    def _scatter(self, tile: Tile, row_scales: Tensor | None) -> None:
-        ids, labels, extras = self._arguments_of_ids(tile, self._backward_extras)
-        grad = self._tiles.matrix(tile)[:, : tile.layer.width]
-        ids.scatter(grad, labels, self._options._replace(dim=1), extras, row_scales)
-
 
 class _IdsOnExponentials(_WithIds, ExponentialPasses):
     """No logit is stored, so a dot product gives each id's."""
 
-    def _walk_backward(self, upstream: Tensor | None, extras: Extras) -> Walked:
-        largest = self._ids.largest_entries(*self._on_whole_rows(extras))
-        return super()._walk_backward(upstream, extras._replace(largest_entry=largest))
-
-    def _run(
-        self,
-        which_pass: int,
-        tile: Tile,
-        extras: Extras,
-        tile_matrix: Tensor | None,
-        shifts: Tensor | None,
-        **fields: Tensor | int | None,
-    ) -> None:
-        super()._run(which_pass, tile, extras, tile_matrix, shifts, **fields)
-        if which_pass == Pass.GRADIENT:
-            row_scales = fields["row_scales"]
-            assert isinstance(row_scales, Tensor)
-            self._scatter(tile, row_scales)
-        else:
-            ids, labels, extras = self._arguments_of_ids(tile, self._extras)
-            ids.gather(
-                tile.input, labels, self._options, extras, linear_weight=tile.layer.weight,
-                linear_bias=tile.layer.bias, classes=tile.layer.width,
-            )  # fmt: skip
+    def _run(self, which_pass: int, tile: Tile, *arguments: Any, **fields: Any) -> None:
+        super()._run(which_pass, tile, *arguments, **fields)
+        layer = tile.layer
+        self._gather(
+            tile,
+            tile.input,
+            linear_weight=layer.weight,
+            linear_bias=layer.bias,
+            classes=layer.width,
+        )
 
 
 class _IdsOnLogits(_WithIds, LogitPasses):
     def _arguments(
         self, tile: Tile, matrix: Tensor, extras: Extras
     ) -> tuple[Tensor, Tensor, Extras]:
-        if self._is_gathering:
-            ids, labels, of_ids = self._arguments_of_ids(tile, self._extras)
-            ids.gather(matrix[:, : tile.layer.width], labels, self._tile_options, of_ids)
+        self._gather(tile, matrix[:, : tile.layer.width])
         return super()._arguments(tile, matrix, extras)
-
-    def _prescale(self, sums: Sums, rows: Rows) -> Prescale:
-        assert self._ids.id_values is not None
-        sizes = self._ids.id_values.abs().sum(1, keepdim=True)
-        return super()._prescale(sums, rows._replace(upstream_size=sizes))
-
-    def _add(self, tile: Tile, grad: Tensor, sums: Sums, chosen: Prescale | None) -> None:
-        self._scatter(tile, None if chosen is None else chosen.inverses[tile.rows])
-        super()._add(tile, grad, sums, chosen)

@@ -27,7 +27,7 @@ def check_values(temperature: Tensor | None, labels: Tensor, ignore_index: int) 
     """A GPU cannot raise without a wait, so there such a row's results are NaN."""
     if temperature is None or not temperature.is_cpu:
         return
-    bad = temperature[~is_usable(temperature) & (labels.long() != ignore_index)]
+    bad = temperature.masked_select(~is_usable(temperature) & (labels.long() != ignore_index))
     if bad.numel():
         raise ValueError(f"temperature must be positive and finite, but holds {bad[0].item()}")
 

@@ -39,21 +39,21 @@ class _SumOverRanks(torch.autograd.Function):
         return upstream, None
 
 
-def _whole(tensor: Tensor | None) -> Any:
+def whole(tensor: Tensor | None) -> Any:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _with_whole_labels(target: Tensor) -> Any:
-    return target if target.is_floating_point() else _whole(target)
+    return target if target.is_floating_point() else whole(target)
 
 
-def _split_axes(tensor: Tensor, mesh: Any) -> list[int | None]:
+def split_axes(tensor: Tensor, mesh: Any) -> list[int | None]:
     """Returns, for each axis of the mesh, the tensor's axis that it splits by a plain `Shard`."""
     placements = tensor.placements if isinstance(tensor, DTensor) else [Replicate()] * mesh.ndim
     return [p.dim % tensor.dim() if type(p) is dtensor.Shard else None for p in placements]
 
 
-class _Layout:
+class Layout:
     """Which axis of the logits each axis of the mesh splits."""
 
     def __init__(
@@ -69,7 +69,11 @@ class _Layout:
         self._logits = torch.empty((), dtype=logits.dtype, device=logits.device).expand(
             logits.shape
         )
-        self._row_axes = [axis for axis in range(logits.dim()) if axis != dim]
+        self.row_axes = [axis for axis in range(logits.dim()) if axis != dim]
+        self.row_shape = row_shape(logits.shape, dim)
+        self._groups = [
+            mesh.get_group(at) for at, s in enumerate(self._splits) if s in self.row_axes
+        ]
 
     def local(self, tensor: Tensor | None, axes: Sequence[int | None]) -> Any:
         """Returns this rank's part of a tensor whose axes correspond to `axes` of the logits."""
@@ -83,7 +87,7 @@ class _Layout:
         # Ranks with other rows have other parts of the gradient. Those with other classes add up
         # their parts within the loss.
         of_grad = [
-            Partial() if placement == Replicate() and split in self._row_axes else placement
+            Partial() if placement == Replicate() and split in self.row_axes else placement
             for placement, split in zip(placements, self._splits, strict=True)
         ]
         if list(tensor.placements) != placements:
@@ -103,30 +107,32 @@ class _Layout:
         """Calls `run` with this rank's parts of the four tensors and the options, and returns its
         results as DTensors. Labels in `target` must be whole."""
         options, soft = self._options, target.is_floating_point()
-        groups = [
-            self._mesh.get_group(at) for at, s in enumerate(self._splits) if s in self._row_axes
-        ]
         wide = options._replace(
             loss_dtype=torch.promote_types(options.loss_dtype, accumulator(self._logits.dtype))
         )
         own_weight, own_sample_weight = (
             self.local(weight, [None]),
-            self.local(sample_weight, self._row_axes),
+            self.local(sample_weight, self.row_axes),
         )
 
         def on_all_ranks(target: Tensor) -> Sequence[Tensor]:
-            divisor = _whole(normalizer)
-            if groups:  # on a GPU, this is also how every rank learns of a bad label
+            divisor = whole(normalizer)
+            if self._groups:  # on a GPU, this is also how every rank learns of a bad label
                 plain = options._replace(smoothing=0.0)
                 factor = kernels.count_labels(self._logits, target, own_weight, None, plain)[0]
                 divisor = 1 / factor if divisor is None and options.reduction == MEAN else divisor
-            part = self.local(target, range(self._logits.dim()) if soft else self._row_axes)
+            part = self.local(target, range(self._logits.dim()) if soft else self.row_axes)
             loss, *stats = run(part, own_weight, divisor, own_sample_weight, wide)
-            for group in groups if options.reduction != NONE else ():
-                loss = _SumOverRanks.apply(loss, group)
-            return [self._as_dtensor(result) for result in (loss.to(options.loss_dtype), *stats)]
+            loss = loss if options.reduction == NONE else self.sum_over_rows(loss)
+            return [self.as_dtensor(result) for result in (loss.to(options.loss_dtype), *stats)]
 
         return warning_of_bad_labels(on_all_ranks, self._logits, target, options)
+
+    def sum_over_rows(self, loss: Tensor) -> Tensor:
+        """Adds the losses of the ranks that have other rows."""
+        for group in self._groups:
+            loss = _SumOverRanks.apply(loss, group)
+        return loss
 
     def shard(self, classes: int, describe: Callable[[Shard], Call]) -> Shard | None:
         """Returns the shard of this rank's `classes` once the ranks agree on the call, or None if
@@ -147,16 +153,18 @@ class _Layout:
             for split in self._splits
         ]
 
-    def _as_dtensor(self, result: Tensor) -> Tensor:
-        shape = torch.Size(row_shape(self._logits.shape, self._options.dim) if result.dim() else ())
+    def as_dtensor(self, result: Tensor) -> Tensor:
+        """Takes a scalar, or a result that starts with this rank's rows."""
+        rows = self.row_shape if result.dim() else ()
+        shape = torch.Size([*rows, *result.shape[len(rows) :]])
         strides = torch.empty(shape, device="meta").stride()
-        placements = self._placements(self._row_axes if result.dim() else [])
+        placements = self._placements(self.row_axes if result.dim() else [])
         return DTensor.from_local(
             result, self._mesh, placements, run_check=False, shape=shape, stride=strides
         )
 
 
-def _mesh_of(*tensors: Tensor | None) -> Any:
+def mesh_of(*tensors: Tensor | None) -> Any:
     return next(tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor))
 
 
@@ -169,8 +177,8 @@ def cross_entropy(
     normalizer: Tensor | None,
     sample_weight: Tensor | None,
 ) -> Sequence[Tensor]:
-    mesh = _mesh_of(input, target, weight, normalizer, sample_weight)
-    layout = _Layout(mesh, _split_axes(input, mesh), input, options)
+    mesh = mesh_of(input, target, weight, normalizer, sample_weight)
+    layout = Layout(mesh, split_axes(input, mesh), input, options)
     logits = layout.local(input, range(input.dim()))
     target = _with_whole_labels(target)
     shard = layout.shard(
@@ -189,18 +197,31 @@ def cross_entropy(
     return layout.results(run, target, weight, normalizer, sample_weight)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def linear_cross_entropy(settings: Settings, operands: Operands) -> Sequence[Tensor]:
-    mesh, dim = _mesh_of(*operands), settings.options.dim
+def layout_of_layer(
+    mesh: Any, input: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings
+) -> tuple[Layout, tuple[Tensor, Tensor, Tensor | None]]:
+    """Also returns this rank's parts of the three tensors."""
+    dim = settings.options.dim
     # A split of the classes wins over one of the tokens, as a sequence-parallel input needs.
     splits = [
         dim if of_weight == 0 else None if of_input == dim else of_input
-        for of_input, of_weight in zip(*(_split_axes(t, mesh) for t in operands[:2]), strict=True)
+        for of_input, of_weight in zip(
+            split_axes(input, mesh), split_axes(weight, mesh), strict=True
+        )
     ]
-    logits = logits_like(operands.input, operands.linear_weight, settings.dtype)
-    layout = _Layout(mesh, splits, logits, settings.options)
-    input = layout.local(operands.input, range(dim))
-    linear_weight, linear_bias = (layout.local(tensor, [dim]) for tensor in operands[1:3])
+    layout = Layout(mesh, splits, logits_like(input, weight, settings.dtype), settings.options)
+    return layout, (
+        layout.local(input, range(dim)),
+        layout.local(weight, [dim]),
+        layout.local(bias, [dim]),
+    )
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def linear_cross_entropy(settings: Settings, operands: Operands) -> Sequence[Tensor]:
+    layout, (input, linear_weight, linear_bias) = layout_of_layer(
+        mesh_of(*operands), *operands[:3], settings
+    )
     target = _with_whole_labels(operands.target)
     layer = operands._replace(input=input, linear_weight=linear_weight, target=target)
     shard = layout.shard(
@@ -238,7 +259,7 @@ def loss_and_grad(
     wide = options._replace(loss_dtype=accumulator(input.dtype))
     with torch.enable_grad():
         (loss,) = cross_entropy(wide, leaf, *others)
-        (grad,) = torch.autograd.grad(loss.to_local().sum() * _whole(scale), leaf)
+        (grad,) = torch.autograd.grad(loss.to_local().sum() * whole(scale), leaf)
     if out is not None:
         grad = out.add_(grad) if accumulate else out.copy_(grad)
     return loss.detach().to(options.loss_dtype), grad

@@ -13,8 +13,9 @@ from softmax_xent._linear import options as linear
 from softmax_xent._log_probs import functional
 from softmax_xent._log_probs.checks import check_arguments
 from softmax_xent._log_probs.op import Settings
+from softmax_xent._log_probs.temperature import check_values
 from softmax_xent._parallel import agreement, op
-from softmax_xent._parallel.shard import Shard, warning_of_bad_labels
+from softmax_xent._parallel.shard import Shard, warning_of_bad_ids
 from softmax_xent._runtime import checks, storage
 from softmax_xent._runtime.checks import Metadata
 from softmax_xent._stats import with_stats
@@ -39,6 +40,7 @@ def of_logits(
         whole = _with_all_classes(checks.metadata("input", input), dim, shard)
         options, temperature = check_arguments(input, whole, target, **keywords)
         storage.check(target=target)
+        _check_temperature(temperature, target, options)
         op.check_plain(input, target, temperature)
         call = agreement.Call(shard, input, target, None, options, temperature=temperature)
         return (Settings(options, shard), temperature), call
@@ -71,6 +73,7 @@ def of_layer(
         whole = _with_all_classes(logits, input.dim() - 1, shard)
         options, temperature = check_arguments(input, whole, target, -1, **keywords)
         storage.check(input=input, linear_weight=weight, linear_bias=bias, target=target)
+        _check_temperature(temperature, target, options)
         op.check_plain(input, weight, bias, target, temperature)
         limit, skips = linear_checks.check_memory_options(*memory)
         settings = linear.Settings(logits[1], limit, skips, options, shard)
@@ -86,6 +89,17 @@ def of_layer(
         return op.sharded_linear_log_probs_op.run_eager(settings, tensors)
 
     return _results(run, input, target, classes, settings.options, given)
+
+
+def _check_temperature(temperature: Tensor | None, target: Tensor, options: Options) -> None:
+    """The Op checks this too, but by then other ranks are waiting."""
+    if temperature is not None:
+        has_ids = target.dim() > temperature.dim()
+        check_values(
+            temperature.unsqueeze(options.dim) if has_ids else temperature,
+            target,
+            options.ignore_index,
+        )
 
 
 def _with_defaults(signature: inspect.Signature, *tensors: Any, **given: Any) -> dict[str, Any]:
@@ -107,10 +121,8 @@ def _results(
     options: Options,
     given: dict[str, Any],
 ) -> Any:
-    # To the check of the labels, each id is a row of its own.
-    logits = input.new_empty(()).expand(*target.shape, classes)
-    results = warning_of_bad_labels(
+    results = warning_of_bad_ids(
         lambda ids: functional.with_ids_last(run, ids, input.dim(), options.dim),
-        logits, target, options._replace(dim=target.dim()),
+        target, classes, options,
     )  # fmt: skip
     return with_stats(results) if given.get("return_stats") else results[0]

@@ -116,3 +116,11 @@ def warning_of_bad_labels(
                 nans = type(loss).from_local(nans, loss.device_mesh)  # type: ignore[attr-defined]
             return loss + nans, *stats
     return run(target)
+
+
+def warning_of_bad_ids(
+    run: Callable[[Tensor], Sequence[Tensor]], target: Tensor, classes: int, options: Options
+) -> Sequence[Tensor]:
+    """The same for log-probabilities. To the check, each id is a row of its own."""
+    logits = target.new_empty((), dtype=torch.float32).expand(*target.shape, classes)
+    return warning_of_bad_labels(run, logits, target, options._replace(dim=target.dim()))

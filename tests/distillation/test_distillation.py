@@ -41,7 +41,7 @@ def value_and_gradient(function, student, teacher, **options):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_every_shape(device, dtype):
+def test_every_shape(divergence_device, dtype):
     # One class; less than a pack for each lane; odd rows; and several packs for each thread.
     for shape, beta in itertools.product([(3, 1), (37, 19), (5, 1027), (3, 9001)], BETAS[:3]):
         input, teacher = pair(shape, dtype)
@@ -60,7 +60,7 @@ def test_every_option(planned_device, beta, function, reduction):
         check(input, teacher, mask=mask_for(input), normalizer=11, **options)
 
 
-def test_the_stats_in_every_kernel(device):
+def test_the_stats_in_every_kernel(divergence_device):
     input, teacher = pair((5, 1027), torch.bfloat16)
     mask = mask_for(input)
     check(input, teacher, stats=True, beta=0.5, mask=mask, reduction="none")
@@ -75,14 +75,14 @@ def test_a_teacher_of_another_dtype(planned_device, dtypes):
 
 
 @pytest.mark.parametrize("dim", [0, 1, -1])
-def test_any_axis_and_any_strides(device, dim):
+def test_any_axis_and_any_strides(divergence_device, dim):
     whole, teacher = pair((7, 41, 22), torch.bfloat16)
     check(whole, teacher, dim=dim, mask=mask_for(whole, dim), reduction="none")
     check(whole[1:, :-1, 1:], teacher[1:, 1:, 1:].contiguous(), dim=dim, beta=0.5)
     check(whole.transpose(0, 2), teacher[:1].expand(7, -1, -1).transpose(0, 2), dim=dim, beta=1.0)
 
 
-def test_long_rows_that_are_aligned_differently(device):
+def test_long_rows_that_are_aligned_differently(divergence_device):
     whole, teacher = pair((4, 5008), torch.bfloat16)
     check(whole[:, 1:-6], teacher[:, 2:-5], beta=0.5)
 
@@ -93,13 +93,13 @@ def test_a_lone_row_and_many_axes(planned_device):
 
 
 @EITHER_PATH
-def test_which_way_the_kl_goes(device, function):
+def test_which_way_the_kl_goes(divergence_device, function):
     for beta, expected in (0, 0.061554), (1, 0.076667), (0.5, 0.016874):
         assert_near(function(torch.tensor(X[0]), torch.tensor([0.0, 0, 2]), beta=beta), expected)
 
 
 @EITHER_PATH
-def test_a_class_that_only_the_student_masks(device, function):
+def test_a_class_that_only_the_student_masks(divergence_device, function):
     for beta, loss, grad in (
         (0, math.inf, [0.5, -0.5]),
         (1, 0.693147, [0, 0]),
@@ -112,7 +112,7 @@ def test_a_class_that_only_the_student_masks(device, function):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("beta", BETAS[:3])
-def test_hard_rows(device, dtype, beta):
+def test_hard_rows(divergence_device, dtype, beta):
     input, teacher = pair((9, 2500), dtype)
     mask = torch.arange(9) != 1
     input[0, 77] = teacher[0, 77] = 45
@@ -147,7 +147,7 @@ def test_the_student_is_the_teacher(planned_device, beta, function, dtype):
 
 @EVERY_BETA
 @pytest.mark.parametrize("confidence", [0, 25])
-def test_relative_accuracy_as_the_student_nears_the_teacher(device, beta, confidence):
+def test_relative_accuracy_as_the_student_nears_the_teacher(divergence_device, beta, confidence):
     """A plain float32 formula is off by 1e-7, which is all of the last rows' loss."""
     gaps = torch.tensor([1, 0.3, 0.1, 1e-2, 1e-3, 1e-4])
     teacher = torch.randn(len(gaps), 3001) * 2
@@ -157,15 +157,16 @@ def test_relative_accuracy_as_the_student_nears_the_teacher(device, beta, confid
     (expected, _), *_, (expected_grad, _) = exact(
         input, teacher, [torch.ones(6)], beta=beta, reduction="none"
     )
+    probabilities = teacher.double().softmax(1)
     if confidence:  # float64 would cancel too, so the last rows take the loss's leading term
-        probabilities = teacher.double().softmax(1)
         differences = input.double() - teacher.double()
         centred = differences - (probabilities * differences).sum(1, keepdim=True)
         expected[-2:] = ((beta * (1 - beta) or 1) / 2 * probabilities * centred**2).sum(1)[-2:]
     assert ((loss / expected - 1).abs() < (2e-3 if confidence else 2e-5)).all()
     # Each exponential is off by its exponent times 2⁻²⁴, and the gradient is their difference.
-    allowed = (confidence + 10) * 2**-23 / gaps + 1e-5
-    assert ((grad - expected_grad).norm(dim=1) < allowed * expected_grad.norm(dim=1)).all()
+    sizes = torch.minimum(probabilities, 1 - probabilities).norm(dim=1)
+    allowed = (confidence + 10) * 2**-23 * sizes + 1e-5 * expected_grad.norm(dim=1)
+    assert ((grad - expected_grad).norm(dim=1) < allowed).all()
 
 
 @EVERY_BETA
@@ -231,7 +232,7 @@ def test_forward_writes_the_gradient_for_a_guess(planned_device):
 
 
 @EVERY_BETA
-def test_inplace_backward_overwrites_the_logits(device, beta):
+def test_inplace_backward_overwrites_the_logits(divergence_device, beta):
     leaf, teacher = pair((4, 3000))
     expected = value_and_gradient(distillation_loss, leaf, teacher, beta=beta)[1]
     logits = leaf.requires_grad_() * 1

@@ -8,8 +8,11 @@ from linear_oracle import cut_into, error, layer, on_own_gemm
 from log_probs_oracle import check, ids_for, in_torch
 from oracle import peaked
 from test_distributed import own_slice
+from test_dtensor import compare_with_whole, meshes, on_mesh
 from torch import distributed as dist
+from torch.distributed.tensor import Replicate, Shard
 
+import softmax_xent as sx
 from softmax_xent import distributed
 
 LAYOUTS = ["chunks", "uneven", "one_empty"]
@@ -100,3 +103,45 @@ def faults(device):
 
 def test_a_fault_on_one_rank_leaves_none_waiting(ranks):
     ranks.run(faults, "cpu")
+
+
+def on_dtensors(device):
+    """The classes are split, or the batch, or both."""
+    with torch.device(device):
+        input, weight, _, _ = layer((5, 4), 6, 11, torch.float64)
+        teacher = [tensor.detach() for tensor in layer((5, 4), 3, 11, torch.float64)[:2]]
+        logits = (input @ weight.T).detach().requires_grad_()
+        temperature, mask = torch.rand(4).double() + 0.5, torch.rand(5, 4) < 0.7
+        targets = ids_for(logits), ids_for(logits, 3)
+    for mesh in meshes(device):
+        for axes in [[2], [0], [1]] if mesh.ndim == 1 else [[0, 2]]:
+            spread = on_mesh(logits, mesh, [Shard(axis) for axis in axes])
+            head = (
+                on_mesh(input, mesh, [Shard(axis) if axis < 2 else Replicate() for axis in axes]),
+                on_mesh(weight, mesh, [Shard(0) if axis == 2 else Replicate() for axis in axes]),
+            )
+            options = {"temperature": temperature, "return_stats": True}
+            for target in targets:
+                compare_with_whole(sx.log_probs, (spread, target), (logits, target), options)
+                compare_with_whole(
+                    sx.linear_log_probs, (*head, target), (input, weight, target), options
+                )
+            for options in (
+                {},
+                {"mask": mask, "beta": 0.5},
+                {"reduction": "none", "return_stats": True},
+            ):
+                target = teacher[0] @ teacher[1].T
+                compare_with_whole(
+                    sx.distillation_loss, (spread, target), (logits, target), options
+                )
+                compare_with_whole(
+                    sx.linear_distillation_loss,
+                    (*head, *teacher),
+                    (input, weight, *teacher),
+                    options,
+                )
+
+
+def test_log_probs_and_divergences_of_dtensors(ranks):
+    ranks.run(on_dtensors, "cpu")

@@ -38,6 +38,10 @@ PLANS = {
     "strided_lanes": {"kernel": "strided", "lanes": 16, "cluster": 1, "max_clusters": 2},
     "strided_cluster": {"kernel": "strided", "lanes": 32, "threads": 128, "cluster": 4},
 }
+# A divergence may also take a cluster of twice the portable size.
+DIVERGENCE_PLANS = {
+    name: plan for name, plan in PLANS.items() if not name.startswith(("register_loss", "tiled"))
+} | {"staged_large_cluster": {"kernel": "staged", "lanes": 64, "cluster": 16, "max_clusters": 2}}
 SOFTMAX_PLANS = {
     name: plan for name, plan in PLANS.items() if not name.startswith("register_loss")
 } | {

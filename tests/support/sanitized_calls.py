@@ -8,7 +8,7 @@ import torch
 from linear_oracle import cut_into, layer
 from log_probs_oracle import ids_for
 from oracle import FLOATS, labels_for, peaked, probabilities_for
-from plans import PLANS, SOFTMAX_PLANS
+from plans import DIVERGENCE_PLANS, PLANS, SOFTMAX_PLANS
 
 import softmax_xent
 from softmax_xent import _C, check_labels, cross_entropy, linear_cross_entropy, loss_and_grad
@@ -151,7 +151,7 @@ def run_post_training():
         run_log_probs(
             shape, FLOATS[number % 4], number % 3, [None, 5, 300][number // 2 % 3], options
         )
-    plans = [plan for name, plan in PLANS.items() if name.startswith(("staged", "stre", "stri"))]
+    plans = [plan for plan in DIVERGENCE_PLANS.values() if "kernel" in plan]
     for number, (plan, shape) in enumerate(itertools.product(plans, SHAPES[1:6:2])):
         plan = plan | {"lanes": 64, "threads": 64} if plan["lanes"] > 64 else plan
         beta = [0.0, 1.0, 0.5][number // 3 % 3]

@@ -178,11 +178,10 @@ class RowGradient {
     return {logit, 0, weight, -0.0F};
   }
 
-  // With several ids, the largest of their gradients stands in. ids.h writes their entries
-  // afterwards.
+  // With several ids, the largest of their gradients stands in, and `write_id_entries` follows.
   XENT_INLINE float label_gradient() const {
-    const void* of_ids = problem_.loss.extras.rows.largest_entry;
-    if (of_ids != nullptr) return read_row(of_ids, row_, 0.0F);
+    const float* of_ids = problem_.loss.extras.entries.largest;
+    if (of_ids != nullptr) return of_ids[row_];
     return formula_.label_output(summary_, label_element(label_, whole_.label_logit));
   }
 
@@ -227,6 +226,16 @@ class RowGradient {
   FullSliceRecord whole_{FullRecord::empty(), 0};
   Summary<float> summary_{};
 };
+
+template <class Group>
+XENT_INLINE void write_id_entries(const GemmProblem& problem, int64_t row, float scale,
+                                  const Group& group) {
+  const auto write_entry = [&](int32_t index, float value) XENT_INLINE_LAMBDA {
+    write(problem.tile, row * problem.pitch + index, scale == 0 ? 0 : value / scale);
+  };
+  for_each_id_entry<float>(problem.loss.extras, row, 0, problem.loss.classes, group.rank(),
+                           group.size(), write_entry);
+}
 
 // Writes a row's scale, and what the bias's gradient needs of it.
 XENT_INLINE void write_row_scale(const GemmProblem& problem, int64_t row, float scale) {

@@ -44,10 +44,10 @@ struct Rates {
   V teacher;
   bool are_equal;
 
-  // Returns how z of the student moves against z of the teacher, if their v move by these amounts.
+  // Returns how z of the student moves against z of the teacher if their v move by these amounts,
+  // over the student's rate.
   XENT_INLINE V difference(V of_student, V of_teacher) const {
-    return are_equal ? (of_student - of_teacher) * student
-                     : of_student * student - of_teacher * teacher;
+    return of_student - (are_equal ? of_teacher : of_teacher * (teacher / student));
   }
 };
 
@@ -56,7 +56,7 @@ template <class StudentLoss, bool kHasCross, class V>
 struct PairRecord {
   Record<StudentLoss, V> student;
   Record<Softmax, V> teacher;
-  V cross;  // Σ of the student's term times the difference of the two z, each less its max
+  V cross;  // Σ of the student's term times the `difference` of both v − max
 
   static XENT_INLINE PairRecord empty() {
     return {Record<StudentLoss, V>::empty(), Record<Softmax, V>::empty(), V{}};
@@ -64,8 +64,14 @@ struct PairRecord {
 
   template <class Visit>
   XENT_INLINE void with_fields(const Visit& visit) {
-    student.with_fields([&](auto&... of_student) XENT_INLINE_LAMBDA {
-      teacher.with_fields([&](auto&... of_teacher) XENT_INLINE_LAMBDA {
+    with_all_but_max([&](auto&... others)
+                         XENT_INLINE_LAMBDA { visit(student.max, teacher.max, others...); });
+  }
+
+  template <class Visit>
+  XENT_INLINE void with_all_but_max(const Visit& visit) {
+    student.with_all_but_max([&](auto&... of_student) XENT_INLINE_LAMBDA {
+      teacher.with_all_but_max([&](auto&... of_teacher) XENT_INLINE_LAMBDA {
         if constexpr (kHasCross) {
           visit(of_student..., of_teacher..., cross);
         } else {
@@ -91,6 +97,10 @@ struct PairRecord {
   XENT_INLINE void merge(PairRecord other, const Rates<V>& rates) {
     make_room_for(other.student.max, other.teacher.max, rates);
     other.make_room_for(student.max, teacher.max, rates);
+    add_sums(other);
+  }
+
+  XENT_INLINE void add_sums(const PairRecord& other) {
     student.add_sums(other.student);
     teacher.add_sums(other.teacher);
     cross += other.cross;
@@ -99,6 +109,11 @@ struct PairRecord {
   template <class Group>
   XENT_INLINE void merge_across(const Group& group, const Rates<V>& rates) {
     make_room_for(group.max(student.max), group.max(teacher.max), rates);
+    add_sums_across(group);
+  }
+
+  template <class Group>
+  XENT_INLINE void add_sums_across(const Group& group) {
     student.add_sums_across(group);
     teacher.add_sums_across(group);
     if constexpr (kHasCross) group.sum(cross);
@@ -149,8 +164,15 @@ class DivergenceFormula {
     record.make_room_for(student_.value_of(logit), teacher_.value_of(teacher_logit), rate());
   }
 
-  // `class_of(i)` must return the class of element i, in rising order.
-  template <int kCount, class ClassOf>
+  // For a walk that finds the largest logits of both rows before it adds any.
+  XENT_INLINE void set_max(RowRecord& record, V logit, V teacher_logit) const {
+    record.student.max = Math<V>::max(student_.value_of(logit), lowest<V>());
+    record.teacher.max = Math<V>::max(teacher_.value_of(teacher_logit), lowest<V>());
+  }
+
+  // `class_of(i)` must return the class of element i, in rising order. Without `kMayPeak`, both
+  // logits of each element must lie below their row's largest.
+  template <bool kMayPeak = true, int kCount, class ClassOf>
   XENT_INLINE void add(RowRecord& record, const Element<V> (&batch)[kCount],
                        [[maybe_unused]] const ClassOf& class_of) const {
     const auto pairs = pairs_of(batch, record.student.max, record.teacher.max);
@@ -161,8 +183,8 @@ class DivergenceFormula {
       terms[i] = Math<V>::exp(pairs.student[i], rate().student);
       teacher_terms[i] = Math<V>::exp(pairs.teacher[i], rate().teacher);
     }
-    record.student.add_terms(terms);
-    record.teacher.add_terms(teacher_terms);
+    record.student.template add_terms<kMayPeak>(terms);
+    record.teacher.template add_terms<kMayPeak>(teacher_terms);
     if (is(Profile::kReverseKl)) {
       V cross{};
       XENT_UNROLL
@@ -170,9 +192,9 @@ class DivergenceFormula {
       record.cross += cross;
     }
     if constexpr (kIsAny) {
-      if (problem_.extras.keeps_stats) {
-        record.student.add_stats(batch, terms, pairs.student, class_of);
-      }
+      if (!problem_.extras.keeps_stats) return;
+      kMayPeak ? record.student.add_stats(batch, terms, pairs.student, class_of)
+               : record.student.add_moment(terms, pairs.student);
     }
   }
 
@@ -208,7 +230,8 @@ class DivergenceFormula {
     if (is(Profile::kReverseKl)) row.baseline = record.cross / (1 + rest);
     // The last term passes a NaN in either row on to every gradient.
     row.scale = upstream.loss * student_.shared_slope() + 0 * gap;
-    if (is(Profile::kMixture)) row.scale *= one_minus_beta_;
+    if (is(Profile::kReverseKl)) row.scale *= rate().student;
+    if (is(Profile::kMixture)) row.scale *= one_minus_beta_ * static_cast<Scalar>(kLn2);
     if constexpr (kIsAny) {
       const V absent = splat<V>(-INFINITY);
       row.stats = StatsFormula(problem_).summarise(record.student, {absent, V{}, V{}, absent},
@@ -234,7 +257,9 @@ class DivergenceFormula {
     XENT_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const V student = probability(pairs.student[i], rate().student, row.student_log2_sum);
-      sum += student * log_over_mixture(bounded(pairs.gaps[i] - row.log_sum_gap));
+      const V odds = -Math<V>::max(-log2_odds(row, pairs.gaps[i]), splat<V>(-kLargestLog2Odds));
+      const V mixed = one_minus_beta_ + beta_ * Math<V>::exp2(odds);
+      sum += student * log2_over_mixture(odds, -Math<V>::quick_log2(mixed));
     }
     return sum;
   }
@@ -257,17 +282,18 @@ class DivergenceFormula {
     };
     if (is(Profile::kForwardKl)) {
       for_each_class([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
-        return kl(teacher, student, gap - row.log_sum_gap);
+        return kl(teacher, student, gap * rate().student - row.log_sum_gap);
       });
     } else if (is(Profile::kReverseKl)) {
       for_each_class([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
-        return Result{kl(student, teacher, row.log_sum_gap - gap).term,
+        return Result{kl(student, teacher, row.log_sum_gap - gap * rate().student).term,
                       add_term(V{}, student, gap - row.baseline)};
       });
     } else {
       for_each_class([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
-        return mixture(student, teacher, bounded(gap - row.log_sum_gap), row.baseline);
+        return mixture(student, teacher, log2_odds(row, gap), row.baseline);
       });
+      loss *= static_cast<Scalar>(kLn2);
     }
     if constexpr (kIsAny) add_gradient_of_stats(row, batch, values);
     return loss;
@@ -278,14 +304,17 @@ class DivergenceFormula {
   static constexpr Scalar kLog2E = Exponential<Scalar>::kLog2E;
   // Below this |ℓ|, five terms of a series are more accurate than the closed form.
   static constexpr auto kSeriesLimit = static_cast<Scalar>(kSingle ? 0.3 : 0.005);
-  // Beyond this |ℓ| the smaller probability adds nothing to the mixture, and exp(−ℓ) may overflow.
-  static constexpr Scalar kLargestLogRatio = kSingle ? 80 : 700;
+  // The same for three terms of log(S/M), which is only of first order in ℓ.
+  static constexpr auto kShortSeriesLimit = static_cast<Scalar>(kSingle ? 0.05 : 5e-5);
+  // Beyond these odds the smaller probability adds nothing to the mixture, and 2^odds may overflow.
+  // The bound also makes the NaN of a class that both rows mask finite.
+  static constexpr Scalar kLargestLog2Odds = kSingle ? 120 : 1000;
 
   template <int kCount>
   struct Pairs {
     V student[kCount];  // these two are v − max
     V teacher[kCount];
-    V gaps[kCount];  // ℓ, before the gap between the logs of the sums is taken off
+    V gaps[kCount];  // their `difference`, which is ℓ but for a factor and the logs of the sums
     V slopes[kCount];
   };
 
@@ -342,52 +371,47 @@ class DivergenceFormula {
     return {is_small ? series : (q - p) - linear, is_small ? linear + series : q - p};
   }
 
-  // A class that both rows mask has an ℓ of NaN, which becomes finite too.
-  static XENT_INLINE V bounded(V log_ratio) {
-    const V least = splat<V>(-kLargestLogRatio);
-    return -Math<V>::max(-Math<V>::max(log_ratio, least), least);
+  // Returns log₂(T/S). The mixture is worked out in bits, as a GPU's exponential and logarithm are.
+  XENT_INLINE V log2_odds(const RowSummary& row, V gap) const {
+    return row.log_sum_gap * kLog2E - gap * (rate().student * kLog2E);
   }
 
-  // M/S = 1 − β + β·exp(−ℓ) is the moment generating function of a coin with the odds β. So both of
-  // the mixture's series have that coin's cumulants in their coefficients.
-  struct Cumulants {
-    V second, third, fourth, fifth, sixth;
-  };
-
-  XENT_INLINE Cumulants cumulants() const {
-    const V second = beta_ * one_minus_beta_;
-    const V third = second * (one_minus_beta_ - beta_);
-    return {second, third, second * (1 - 6 * second), third * (1 - 12 * second),
-            second * (1 + second * (120 * second - 30))};
+  // M/S = 1 − β + β·exp(−ℓ) is the moment generating function of a coin with the odds β. So both
+  // series have that coin's cumulants in their coefficients. This returns the one of an order, over
+  // `divisor`, for a series in bits.
+  template <int kOrder>
+  XENT_INLINE V coefficient(int divisor) const {
+    const V variance = beta_ * one_minus_beta_;
+    V cumulant = kOrder % 2 == 0 ? variance : variance * (one_minus_beta_ - beta_);
+    if (kOrder == 4) cumulant *= 1 - 6 * variance;
+    if (kOrder == 5) cumulant *= 1 - 12 * variance;
+    if (kOrder == 6) cumulant *= 1 + variance * (120 * variance - 30);
+    double factor = 1.0 / divisor;
+    for (int order = 1; order < kOrder; ++order) factor *= kLn2;
+    return cumulant * static_cast<Scalar>(factor);
   }
 
-  static XENT_INLINE V over(V value, int divisor) { return value * (Scalar{1} / divisor); }
-
-  // Returns log(S/M).
-  XENT_INLINE V log_over_mixture(V log_ratio) const {
-    const Cumulants k = cumulants();
-    const V x = -log_ratio;
-    const V series = (((over(k.fifth, 120) * x + over(k.fourth, 24)) * x + over(k.third, 6)) * x +
-                      over(k.second, 2)) *
-                         x +
-                     beta_;
-    const V closed = -Math<V>::quick_log(one_minus_beta_ + beta_ * Math<V>::exp2(x * kLog2E));
-    return Math<V>::abs(x) < kSeriesLimit ? series * log_ratio : closed;
+  // Returns log₂(S/M), given its closed form.
+  XENT_INLINE V log2_over_mixture(V odds, V closed) const {
+    const V series = (coefficient<3>(6) * odds + coefficient<2>(2)) * odds + beta_;
+    return Math<V>::abs(odds) < kShortSeriesLimit * kLog2E ? -series * odds : closed;
   }
 
-  XENT_INLINE Result mixture(V student, V teacher, V log_ratio, V baseline) const {
-    const Cumulants k = cumulants();
-    const V x = -log_ratio;
-    const V series = (((over(k.sixth, 144) * x + over(k.fifth, 30)) * x + over(k.fourth, 8)) * x +
-                      over(k.third, 3)) *
-                         x +
-                     over(k.second, 2);
-    const V log_share = log_over_mixture(log_ratio);
+  XENT_INLINE Result mixture(V student, V teacher, V odds, V baseline) const {
+    const V high = (coefficient<6>(144) * odds + coefficient<5>(30)) * odds + coefficient<4>(8);
+    const V series = ((high * odds + coefficient<3>(3)) * odds + coefficient<2>(2)) * odds * odds;
     const V from_teacher = beta_ * teacher;
-    const V mixed = from_teacher + one_minus_beta_ * student;
-    return {Math<V>::abs(x) < kSeriesLimit ? mixed * (series * x * x)
-                                           : mixed * log_share + from_teacher * x,
-            student * (log_share - baseline)};
+    const V from_student = one_minus_beta_ * student;
+    const V mixed = from_teacher + from_student;
+    // M is taken over the larger of S and T, so that large odds cancel nowhere.
+    const V distance = -Math<V>::max(-Math<V>::abs(odds), splat<V>(-kLargestLog2Odds));
+    const V ratio = Math<V>::exp2(-distance);
+    const V log2_mixed = Math<V>::quick_log2(odds > 0 ? beta_ + one_minus_beta_ * ratio
+                                                      : one_minus_beta_ + beta_ * ratio);
+    const V closed = -(mixed * log2_mixed + (odds > 0 ? from_student : from_teacher) * distance);
+    const V log2_share = log2_over_mixture(odds, odds > 0 ? -log2_mixed - distance : -log2_mixed);
+    return {Math<V>::abs(odds) < kSeriesLimit * kLog2E ? mixed * series : closed,
+            student * (log2_share - baseline)};
   }
 
   template <int kCount>

@@ -36,14 +36,36 @@ struct PackWalk {
         run, [&](const auto& batch, int index) { row.absorb(batch, first_class + index, 1); });
   }
 
+  // Returns the largest logit and the largest target among this thread's elements.
+  __device__ __forceinline__ Element<Acc> largest() const {
+    const Peeled<Logit> run(logits, length, alignment);
+    Element<Acc> largest{-INFINITY, -INFINITY};
+    const auto cover = [&](Acc logit, Acc target) {
+      largest = {Math<Acc>::max(logit, largest.logit), Math<Acc>::max(target, largest.target)};
+    };
+    const auto cover_packs = [&](const auto& loaded) {
+      cover(Pack<Logit>::max(loaded.logits), Pack<Target, kSize>::max(loaded.targets));
+    };
+    XENT_NO_UNROLL
+    for (int first = lane; first < run.packs; first += kDepth * lanes) {
+      cover_packs(others_are_plain(run) ? load_packs<true, true, kDepth>(run, first)
+                                        : load_packs<true, false, kDepth>(run, first));
+    }
+    for_each_loose(run, [&](const auto& batch, int) { cover(batch[0].logit, batch[0].target); });
+    return largest;
+  }
+
   // Calls `visit(batch, index)` with every element. These packs follow the logits' alignment too,
   // since a visit may add to a sum.
   template <class Visit>
   __device__ __forceinline__ void for_each_batch(const Visit& visit) const {
     const Peeled<Logit> run(logits, length, alignment);
+    const bool is_plain = others_are_plain(run);
     XENT_NO_UNROLL
     for (int pack = lane; pack < run.packs; pack += lanes) {
-      for_each_pack<false>(load_packs<true, false, 1>(run, pack), run, pack, visit);
+      const auto loaded = XENT_SELDOM(!is_plain) ? load_packs<true, false, 1>(run, pack)
+                                                 : load_packs<true, true, 1>(run, pack);
+      for_each_pack<true>(loaded, run, pack, visit);
     }
     for_each_loose(run, visit);
   }

@@ -15,17 +15,25 @@
 
 namespace xent::cuda {
 
+// A kernel for log-probabilities is compiled for one pass, since both would spill registers.
+enum class LogProbsPass : uint8_t { kNone, kForward, kBackward };
+
 // The template argument of every kernel over rows: the dtypes, and the loss type.
 template <class LogitType, class LossType, class TargetType = LogitType, bool kForSlices = false,
-          bool kForLogProbs = false>
+          LogProbsPass kPass = LogProbsPass::kNone>
 struct Variant {
   using Logit = LogitType;
   using Target = TargetType;
   using Acc = Accumulator<Logit>;
   using Loss = LossType;
   static constexpr bool kSliced = kForSlices;
-  static constexpr bool kInFixedOrder = kForLogProbs;
-  static constexpr bool kMayGiveLogProbs = kForLogProbs || (kSliced && Loss::kIsGeneral);
+  static constexpr LogProbsPass kLogProbsPass = kPass;
+  static constexpr bool kMayGiveLogProbs =
+      kPass != LogProbsPass::kNone || (kSliced && Loss::kIsGeneral);
+
+  static __device__ __forceinline__ bool computes_loss(const Problem& problem) {
+    return kPass == LogProbsPass::kNone ? problem.computes_loss() : kPass == LogProbsPass::kForward;
+  }
 
   static __device__ __forceinline__ int first_class(const Problem& problem) {
     return kSliced ? problem.extras.first_class : 0;
@@ -73,7 +81,7 @@ class Row {
   __device__ __forceinline__ Acc weight() const { return label_.weight; }
 
   __device__ __forceinline__ bool sums() const {
-    return kept() && (!V::kSliced || problem().computes_loss());
+    return kept() && (!V::kSliced || V::computes_loss(problem()));
   }
 
   // An ignored row's output is zeros, which need no write if they would be added.
@@ -151,18 +159,18 @@ class Row {
   __device__ __forceinline__ void finish(Team<kSpan>& team, Totals& totals) {
     // A block's threads agree on whether their row counts, so together they can skip the merge.
     if (kSpan != Span::kBlock || kept()) {
-      if (!V::kSliced || problem().computes_loss()) {
+      if (!V::kSliced || V::computes_loss(problem())) {
         // The merge must wait for the label's logit, which another thread may overwrite after it.
         if (V::Loss::kMayHaveLabels && kSpan != Span::kThread) make_room_for(at_label().logit);
         team.merge(record_, formula_.rate());
       }
       // In forward, the stored record is read and then replaced, so only one thread may do it.
-      if (V::kSliced && kept() && (team.leads() || !problem().computes_loss())) join_slices();
+      if (V::kSliced && kept() && (team.leads() || !V::computes_loss(problem()))) join_slices();
       rescale(scale_);
     }
-    if (!team.leads() || !present_ || !problem().computes_loss()) return;
+    if (!team.leads() || !present_ || !V::computes_loss(problem())) return;
     const Acc value = row_results();
-    if (problem().reduction == Reduction::kNone) {
+    if (V::kLogProbsPass != LogProbsPass::kNone || problem().reduction == Reduction::kNone) {
       write(problem().loss, offsets().position, value);
     } else {
       totals.loss += value;
@@ -233,6 +241,23 @@ class Row {
 
   __device__ __forceinline__ Acc label_output() const {
     return formula_.label_output(summary_, at_label());
+  }
+
+  // Overwrites the outputs of several ids, among the `length` classes from `first` on. The team
+  // must have written all of those from this block.
+  template <Span kSpan>
+  __device__ __forceinline__ void write_id_entries(const Team<kSpan>& team, int first,
+                                                   int length) const {
+    if (!V::kMayGiveLogProbs || problem().extras.entries.count == 0) return;
+    team.sync();
+    if (!kept()) return;
+    const Offsets row = offsets();
+    const Operand& output = problem().output;
+    for_each_id_entry<Acc>(problem().extras, row.position, first, length, team.lane(), team.lanes(),
+                           [&](int index, Acc value) {
+                             write(output.as<typename V::Logit>(),
+                                   row.output + (first + index) * output.class_stride, value);
+                           });
   }
 
  private:

@@ -50,14 +50,18 @@ class RowPair {
   }
 
   // `output` is whatever the walk's `store` and `write_zeros` take beside their values.
-  template <class Walk, Span kSpan, class... Out>
+  template <bool kStaged, class Walk, Span kSpan, class... Out>
   __device__ __forceinline__ void run(const Walk& walk, Team<kSpan>& team, Totals& totals,
                                       Out... output) {
     Acc loss = 0;
     // A block's threads agree on whether their row counts, so together they can skip the merges.
     if (kSpan != Span::kBlock || kept_) {
-      walk.absorb(*this);
-      team.merge(record_, formula_.rate());
+      if constexpr (kStaged) {
+        sum_under_max(walk, team);
+      } else {
+        walk.absorb(*this);
+        team.merge(record_, formula_.rate());
+      }
       auto summary = formula_.summarise(record_, upstream());
       if (team.leads()) write_row_stats(summary);
       if (formula_.needs_baseline() && output_.wanted) {
@@ -89,7 +93,38 @@ class RowPair {
  private:
   using RowRecord = typename RowFormula::RowRecord;
 
-  // One sum, in a record of the usual size. A team's two buffers would overlap otherwise.
+  // These two take as much room as a whole record. A team's two buffers would overlap otherwise.
+  struct Largest {
+    RowRecord room = RowRecord::empty();
+
+    static __device__ __forceinline__ Largest empty() { return of(-INFINITY, -INFINITY); }
+
+    static __device__ __forceinline__ Largest of(Acc logit, Acc teacher_logit) {
+      Largest largest;
+      largest.room.student.max = logit;
+      largest.room.teacher.max = teacher_logit;
+      return largest;
+    }
+
+    __device__ __forceinline__ Acc logit() const { return room.student.max; }
+    __device__ __forceinline__ Acc teacher_logit() const { return room.teacher.max; }
+
+    __device__ __forceinline__ void merge(const Largest& other) {
+      *this = of(Math<Acc>::max(other.logit(), logit()),
+                 Math<Acc>::max(other.teacher_logit(), teacher_logit()));
+    }
+
+    template <class Visit>
+    __device__ __forceinline__ void with_fields(const Visit& visit) {
+      visit(room.student.max, room.teacher.max);
+    }
+
+    template <class Group>
+    __device__ __forceinline__ void merge_across(const Group& group) {
+      *this = of(group.max(logit()), group.max(teacher_logit()));
+    }
+  };
+
   struct OneSum {
     RowRecord room;
 
@@ -108,6 +143,32 @@ class RowPair {
   };
 
   __device__ __forceinline__ Offsets offsets() const { return problem_.layout.locate(index_); }
+
+  // Rows in shared memory are cheap to read again, so this finds their largest logits first. Then
+  // no sum is rebased, and only the warps that hold such a logit count peaks.
+  template <class Walk, Span kSpan>
+  __device__ __forceinline__ void sum_under_max(const Walk& walk, Team<kSpan>& team) {
+    const Element<Acc> own = kept_ ? walk.largest() : Element<Acc>{};
+    auto largest = Largest::of(own.logit, own.target);
+    team.merge(largest);
+    formula_.set_max(record_, largest.logit(), largest.teacher_logit());
+
+    const auto add_all = [&](auto may_peak) {
+      walk.for_each_batch([&](const auto& batch, int first) {
+        formula_.template add<decltype(may_peak)::value>(record_, batch,
+                                                         [first](int i) { return first + i; });
+      });
+    };
+    // Within a warp, a row's bits must not depend on the other teams' rows.
+    bool may_peak = own.logit == largest.logit() || own.target == largest.teacher_logit();
+    if (kSpan == Span::kBlock || team.lanes() >= kWarpSize) may_peak = __any_sync(~0U, may_peak);
+    if (kept_) may_peak ? add_all(std::true_type{}) : add_all(std::false_type{});
+
+    SumsOnly<RowRecord> sums{record_};
+    team.merge(sums);
+    record_ = sums.record;
+    formula_.set_max(record_, largest.logit(), largest.teacher_logit());
+  }
 
   template <class Walk, class Terms>
   __device__ __forceinline__ Acc sum(const Walk& walk, const Terms& terms_of) const {

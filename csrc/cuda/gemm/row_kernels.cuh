@@ -82,9 +82,11 @@ __global__ void __launch_bounds__(kRowKernelThreads)
     if (label.kept()) scale = gemm::RowGradient(problem, row, label).finish();
     gemm::write_row_scale(problem, row, scale);
   }
+  __syncwarp();  // an id's entry must land after the label's
+  scale = __shfl_sync(~0U, scale, 0);
+  if (label.kept()) gemm::write_id_entries(problem, row, scale, RowWarp{});
   if (problem.scaled_input == nullptr) return;
 
-  scale = __shfl_sync(~0U, scale, 0);
   const BFloat16* __restrict__ input = problem.input + row * problem.hidden;
   BFloat16* __restrict__ scaled = problem.scaled_input + row * problem.hidden;
 #pragma unroll 4

@@ -50,6 +50,10 @@ Profile compiled_profile(const Plan& plan, const Problem& problem) {
 }
 
 bool suits(const Plan& plan, const Problem& problem) {
+  // A FixedOrderWalk takes whole rows, and the ids' entries need one block to own each class's run.
+  const bool gives_log_probs = problem.extras.gives_log_probs;
+  const bool needs_one_block = problem.computes_loss() || plan.kernel == Kernel::kStrided;
+  if (gives_log_probs && needs_one_block && plan.cluster > 1) return false;
   if (plan.kernel == Kernel::kStrided) return true;
   if (plan.profile == Profile::kGeneral) return false;
   if (problem.is_divergence()) {
@@ -59,11 +63,12 @@ bool suits(const Plan& plan, const Problem& problem) {
     if (!is_usual || (plan.kernel != Kernel::kStaged && plan.kernel != Kernel::kStreamed))
       return false;
   }
-  // A FixedOrderWalk takes whole rows.
-  if (problem.extras.gives_log_probs && problem.computes_loss() && plan.cluster > 1) return false;
   if (problem.is_slice()) {
     const bool one_type = problem.has_labels() || problem.target.dtype == problem.logits.dtype;
-    if (plan.kernel != Kernel::kStreamed || !one_type) return false;
+    const bool may_stage = gives_log_probs && !problem.computes_loss() && !plan.within_warp();
+    const bool is_compiled =
+        plan.kernel == Kernel::kStreamed || (plan.kernel == Kernel::kStaged && may_stage);
+    if (!is_compiled || !one_type) return false;
   }
   const bool contiguous = every_array(problem, [](int64_t across, int64_t) { return across == 1; });
   if (plan.kernel == Kernel::kRegisterSoftmax) {
@@ -77,7 +82,9 @@ bool suits(const Plan& plan, const Problem& problem) {
            problem.reduction != Reduction::kNone && (plan.within_warp() || plan.lanes >= kWarpSize);
   }
   if (plan.kernel != Kernel::kTiled) {
-    const int most = resident_threads(plan.kernel == Kernel::kStaged, size_of(problem.logits.dtype),
+    const bool in_fixed_order = gives_log_probs && problem.computes_loss();
+    const int most = resident_threads(plan.kernel == Kernel::kStaged || in_fixed_order,
+                                      size_of(problem.logits.dtype),
                                       may_cap(plan.profile) || may_keep_stats(plan.profile));
     return contiguous && plan.threads <= most && (plan.within_warp() || plan.lanes == plan.threads);
   }
@@ -234,7 +241,7 @@ bool lay_out(Plan& plan, const Problem& problem, const Device& device) {
   const bool launchable = is_power_of_two(plan.threads) && is_power_of_two(plan.lanes) &&
                           is_power_of_two(plan.cluster) && plan.lanes <= plan.threads &&
                           plan.threads >= kWarpSize && plan.threads <= kMaxThreads &&
-                          plan.cluster <= (device.has_clusters ? 2 * kMaxCluster : 1);
+                          plan.cluster <= (device.has_clusters ? device.largest_cluster : 1);
   if (!launchable || !suits(plan, problem)) return false;
 
   plan.team = shape_of_team(plan);

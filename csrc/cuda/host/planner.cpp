@@ -21,9 +21,9 @@ constexpr int64_t kAllBanksBytes = kWarpSize * kBankBytes;
 constexpr int64_t kBytesPerThread = 256;
 constexpr int64_t kBytesPerSummingThread = 2048;
 
-// The same for log-probabilities, in forward and in backward.
-constexpr int64_t kBytesPerFixedOrderThread = 1024;
-constexpr int64_t kBytesPerWritingThread = 512;
+// A divergence spends more on each row and is bound by arithmetic, so a thread gets the most that
+// leaves enough warps. On 151936 bfloat16, 16 blocks of 128 threads are 20% faster than of 256.
+constexpr int64_t kBytesPerDivergenceThread = 448;
 
 // float64 is bound by arithmetic, so a thread gets the most that still lets three blocks fit a
 // multiprocessor. On 193 classes, 8 lanes take 1.3 and 16 take 1.5.
@@ -125,8 +125,9 @@ class Planner {
     if (overrides_.kernel) return contiguous(*overrides_.kernel, 1);
 
     std::optional<Plan> plan;
-    if (problem_.extras.gives_log_probs && (plan = log_probs())) return plan;
-    if (problem_.function != Function::kCrossEntropy) {
+    if (gives_log_probs() && !may_write()) {
+      plan = in_fixed_order();
+    } else if (problem_.function != Function::kCrossEntropy) {
       plan = register_softmax();
       if (plan && !register_softmax_pays(*plan)) plan.reset();
     } else if (fits_cache() && problem_.rows <= kMaxRegisterLossRows && !overrides_.as_if_large) {
@@ -150,6 +151,7 @@ class Planner {
   bool may_write() const { return problem_.pass != Pass::kLoss || problem_.is_divergence(); }
   int64_t logit_bytes() const { return size_of(problem_.logits.dtype); }
   int64_t row_bytes() const { return problem_.classes * bytes_per_class(problem_); }
+  bool gives_log_probs() const { return problem_.extras.gives_log_probs; }
   bool is_float64() const { return problem_.logits.dtype == DType::kFloat64; }
   bool fits_cache() const { return cuda::fits_cache(problem_); }
   int largest_cluster() const { return device_.has_clusters ? kMaxCluster : 1; }
@@ -235,7 +237,7 @@ class Planner {
 
   // A long row that is read twice needs the widest team, so that few are in L2 at a time.
   bool rereads_long_rows(Kernel kernel) const {
-    return kernel == Kernel::kStreamed && may_write() && !fits_cache() &&
+    return kernel == Kernel::kStreamed && may_write() && !fits_cache() && !gives_log_probs() &&
            row_bytes() >= kMaxThreads * kBytesPerThread / 2;
   }
 
@@ -246,6 +248,9 @@ class Planner {
     };
     const int fewest = cluster > 1 ? kWarpSize : coalescing_lanes();
     if (!may_write()) return fit(lanes_at(kBytesPerSummingThread), fewest, kWidestTeam);
+    if (problem_.is_divergence() && kernel == Kernel::kStaged) {
+      return fit(lanes_at(kBytesPerDivergenceThread), fewest, kWidestTeam);
+    }
     if (is_float64() && kernel == Kernel::kStaged) {
       return fit(lanes_at(kBytesPerFloat64Thread), fewest,
                  blocks > 1 ? kBlockThreads : kWidestTeam);
@@ -258,7 +263,10 @@ class Planner {
     const int smallest = rereads_long_rows(kernel)
                              ? largest_cluster()
                              : cluster_for_few(problem_.rows, kBlockThreads / 2);
-    for (int cluster = smallest; cluster <= largest_cluster(); cluster *= 2) {
+    // A divergence stages two rows, so it may need more than the portable number of blocks.
+    const bool needs_most = problem_.is_divergence() && device_.has_clusters;
+    const int largest = needs_most ? device_.largest_cluster : largest_cluster();
+    for (int cluster = smallest; cluster <= largest; cluster *= 2) {
       Plan plan;
       plan.kernel = kernel;
       plan.cluster = overrides_.cluster.value_or(cluster);
@@ -270,13 +278,13 @@ class Planner {
   }
 
   // Nothing here may depend on the rows or on the device, since the team fixes the order of the
-  // sums. Backward sums nothing.
-  std::optional<Plan> log_probs() const {
+  // sums.
+  std::optional<Plan> in_fixed_order() const {
     Plan plan;
     plan.kernel = Kernel::kStreamed;
-    const int64_t bytes = may_write() ? kBytesPerWritingThread : kBytesPerFixedOrderThread;
     const int64_t to_coalesce = std::min<int64_t>(row_bytes() / kBytesPerIdleThread, kWarpSize);
-    plan.lanes = fit(std::max(ceil_div(row_bytes(), bytes), to_coalesce), 1, kWidestTeam);
+    plan.lanes =
+        fit(std::max(ceil_div(row_bytes(), kBytesPerSummingThread), to_coalesce), 1, kWidestTeam);
     plan.threads = plan.within_warp() ? threads_for(plan.lanes) : plan.lanes;
     if (lay_out(plan, problem_, device_)) return plan;
     return std::nullopt;
@@ -401,6 +409,11 @@ class Planner {
     return little_padding && (plan.within_warp() || (is_float64() && plan.in_packs));
   }
 
+  int strided_cluster(int rows_per_block, int lanes) const {
+    const auto teams = ceil_div<int64_t>(problem_.rows, rows_per_block);
+    return gives_log_probs() ? 1 : cluster_for_few(teams, lanes);
+  }
+
   // For an inner axis of less than a sector. A warp's accesses are coalesced only if it takes all
   // the columns: 1.35 against 2.7 on 128 classes of 4 float32.
   std::optional<Plan> narrow_columns() const {
@@ -415,7 +428,7 @@ class Planner {
         std::min(kWarpSize / neighbours, problem_.classes / kClassesPerCoalescingLane));
     plan.lanes = fit(lanes, 1, kMaxThreads / neighbours);
     plan.threads = std::max(plan.lanes * neighbours, kWarpSize);
-    plan.cluster = cluster_for_few(ceil_div<int64_t>(problem_.rows, neighbours), plan.lanes);
+    plan.cluster = strided_cluster(neighbours, plan.lanes);
     if (plan.lanes > 1 && lay_out(plan, problem_, device_)) return plan;
     return std::nullopt;
   }
@@ -426,7 +439,7 @@ class Planner {
     plan.columns = has_inner_class_axis();
     const int neighbours = plan.columns ? fit(inner().size, 1, kWarpSize) : 1;
     const int widest = plan.columns ? kMaxThreads / neighbours : kWidestTeam;
-    const int cluster = cluster_for_few(ceil_div<int64_t>(problem_.rows, neighbours), widest);
+    const int cluster = strided_cluster(neighbours, widest);
     // Unless the rows are columns, only lanes along the classes coalesce the accesses.
     const int64_t lanes =
         std::max<int64_t>(team_size(kBytesPerThread) / cluster,

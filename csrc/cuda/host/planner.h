@@ -18,6 +18,7 @@ struct Device {
   // These two need both Hopper or later, and code that was compiled for it.
   bool has_clusters = false;
   bool overlaps_launches = false;
+  int largest_cluster = kMaxCluster;  // more than the portable size, on some devices
 };
 
 // Choices that tests and tuning runs force on the planner. If the problem does not allow them, all

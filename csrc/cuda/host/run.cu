@@ -12,6 +12,26 @@
 namespace xent::cuda {
 namespace {
 
+void allow_large_clusters(const void* kernel) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+        "allow a large cluster");
+}
+
+// Asks for blocks that each fill a multiprocessor, so the answer holds for every plan. A part of a
+// GPU may have too few multiprocessors.
+bool has_room_for_large_clusters(const Device& device) {
+  const void* kernel = auxiliary_kernel(Auxiliary::kCheckGuess, {});
+  const int bytes = device.shared_bytes_per_block - kStaticSharedBytes;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "reserve shared memory");
+  allow_large_clusters(kernel);
+  const cudaLaunchConfig_t config{
+      dim3(2 * kMaxCluster), dim3(kWarpSize), static_cast<size_t>(bytes), nullptr, nullptr, 0};
+  int size = 0;
+  check(cudaOccupancyMaxPotentialClusterSize(&size, kernel, &config), "query the device");
+  return size >= 2 * kMaxCluster;
+}
+
 Device describe(int index) {
   const AllowedUnderCapture allowed;
   cudaFuncAttributes code{};
@@ -26,10 +46,13 @@ Device describe(int index) {
   }
   // A new GPU may be running PTX that was compiled for an old one.
   const bool hopper = code.ptxVersion >= 90;
-  return {attribute(cudaDevAttrMultiProcessorCount, index),
-          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index),
-          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
-          hopper && attribute(cudaDevAttrClusterLaunch, index) != 0, hopper};
+  Device device{attribute(cudaDevAttrMultiProcessorCount, index),
+                attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index),
+                attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
+                hopper && attribute(cudaDevAttrClusterLaunch, index) != 0, hopper};
+  if (device.has_clusters && has_room_for_large_clusters(device))
+    device.largest_cluster = 2 * kMaxCluster;
+  return device;
 }
 
 const Device& device_at(int index) {
@@ -88,6 +111,7 @@ class Launcher {
     // The device's limit, so that it serves every plan.
     allow_shared_memory(kernel, device_,
                         device_at(device_).shared_bytes_per_block - kStaticSharedBytes);
+    if (plan.cluster > kMaxCluster) allow_large_clusters(kernel);
     configure(plan.clusters, plan.threads, plan.cluster, plan.shared_bytes);
     if (plan.most_waves > 0) {
       plan.clusters = std::clamp(plan.most_waves * resident_clusters(kernel), 1, plan.clusters);

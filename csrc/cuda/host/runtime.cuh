@@ -34,7 +34,6 @@ inline void allow_shared_memory(const void* kernel, int device, int bytes) {
   if (allowed.count({kernel, device}) != 0) return;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
         "reserve shared memory");
-  cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
   allowed.insert({kernel, device});
 }
 

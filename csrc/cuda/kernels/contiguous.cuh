@@ -29,7 +29,9 @@ __device__ __forceinline__ const T* stage_slice(const T* slice, int length, cons
 }
 
 template <class V, Span kSpan, bool kStaged>
-__global__ void __launch_bounds__(resident_threads(kStaged, sizeof(typename V::Logit),
+__global__ void __launch_bounds__(resident_threads(kStaged ||
+                                                       V::kLogProbsPass == LogProbsPass::kForward,
+                                                   sizeof(typename V::Logit),
                                                    V::Loss::kMayCap || V::Loss::kMayKeepStats))
     contiguous_rows(const __grid_constant__ Job job) {
   using Logit = typename V::Logit;
@@ -88,21 +90,21 @@ __global__ void __launch_bounds__(resident_threads(kStaged, sizeof(typename V::L
       return problem.output.as<Logit>() + offsets.output + first_class;
     };
     if constexpr (V::Loss::kComparesRows) {
-      row.run(walk, team, totals, own_output());
+      row.template run<kStaged>(walk, team, totals, own_output());
+    } else if constexpr (V::kLogProbsPass == LogProbsPass::kForward) {
+      FixedOrderWalk<V>{logits, length, plan.alignment, team.lane(), team.lanes()}.absorb(row);
+      row.finish(team, totals);
     } else {
-      if constexpr (V::kInFixedOrder) {
-        FixedOrderWalk<V>{logits, length, plan.alignment, team.lane(), team.lanes()}.absorb(row);
-      } else {
-        walk.absorb(row);
-      }
+      walk.absorb(row);
       row.finish(team, totals);
       walk.write_output(row, own_output());
+      row.write_id_entries(team, first_class, length);
     }
     // The next row's copies must not land on what another thread has yet to read.
     if (kStaged && more) team.sync();
   }
   team.close();
-  reduce_loss(job, team, totals);
+  if constexpr (V::kLogProbsPass == LogProbsPass::kNone) reduce_loss(job, team, totals);
 }
 
 }  // namespace xent::cuda

@@ -49,11 +49,12 @@ __global__ void __launch_bounds__(kMaxThreads) strided_rows(const __grid_constan
                         plan.cluster * plan.lanes);
     row.prepare(logits.array + logits.start, logits.stride);
     if constexpr (V::Loss::kComparesRows) {
-      row.run(walk, team, totals);
+      row.template run<false>(walk, team, totals);
     } else {
       walk.absorb(row);
       row.finish(team, totals);
       walk.write_output(row, problem.accumulate);
+      row.write_id_entries(team, 0, problem.classes);
     }
   }
   team.close();

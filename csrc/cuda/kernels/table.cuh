@@ -87,19 +87,27 @@ const void* slice_kernel(const Plan& plan) {
 }
 
 template <class T, Profile kProfile>
-const void* streamed_log_probs() {
-  using V = Variant<T, CrossEntropy<kProfile>, T, true, true>;
-  return reinterpret_cast<const void*>(contiguous_rows<V, Span::kAny, false>);
+const void* contiguous_log_probs(const Plan& plan) {
+  using Forward = Variant<T, CrossEntropy<kProfile>, T, true, LogProbsPass::kForward>;
+  using Backward = Variant<T, CrossEntropy<kProfile>, T, true, LogProbsPass::kBackward>;
+  if (plan.pass == Pass::kLoss) {
+    return plan.within_warp()
+               ? reinterpret_cast<const void*>(contiguous_rows<Forward, Span::kWarp, false>)
+               : reinterpret_cast<const void*>(contiguous_rows<Forward, Span::kBlock, false>);
+  }
+  return plan.kernel == Kernel::kStaged
+             ? reinterpret_cast<const void*>(contiguous_rows<Backward, Span::kBlock, true>)
+             : reinterpret_cast<const void*>(contiguous_rows<Backward, Span::kAny, false>);
 }
 
 template <class T>
 const void* log_probs_kernel(const Plan& plan) {
   if constexpr (sizeof(T) == 2) {
     if (plan.profile == Profile::kCappedLogProbs)
-      return streamed_log_probs<T, Profile::kCappedLogProbs>();
+      return contiguous_log_probs<T, Profile::kCappedLogProbs>(plan);
   }
-  if (plan.profile == Profile::kFull) return streamed_log_probs<T, Profile::kFull>();
-  return plan.profile == Profile::kLogProbs ? streamed_log_probs<T, Profile::kLogProbs>()
+  if (plan.profile == Profile::kFull) return contiguous_log_probs<T, Profile::kFull>(plan);
+  return plan.profile == Profile::kLogProbs ? contiguous_log_probs<T, Profile::kLogProbs>(plan)
                                             : slice_kernel<T>(plan);
 }
 
