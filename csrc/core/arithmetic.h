@@ -207,4 +207,20 @@ XENT_INLINE V add_term(V sum, V mass, V value) {
   return mass == 0 ? sum : sum + mass * value;
 }
 
+// Returns Σ mass·value, as `add_term` has it. A GPU first tries plain multiply-adds, which saves a
+// comparison for each term. If their sum is NaN, as beside a masked class, it starts again.
+template <class V, int kCount>
+XENT_INLINE V sum_of_terms(const V (&masses)[kCount], const V (&values)[kCount]) {
+  V sum{};
+#ifdef __CUDA_ARCH__
+  XENT_UNROLL
+  for (int i = 0; i < kCount; ++i) sum = Math<V>::multiply_add(masses[i], values[i], sum);
+  if (!XENT_SELDOM(sum != sum)) return sum;
+  sum = V{};
+#endif
+  XENT_UNROLL
+  for (int i = 0; i < kCount; ++i) sum = add_term(sum, masses[i], values[i]);
+  return sum;
+}
+
 }  // namespace xent

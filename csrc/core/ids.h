@@ -140,15 +140,22 @@ class Id {
   // Adds up the upstream gradients of this id and its repeats. Returns false if it is not the
   // first.
   XENT_INLINE bool sum_repeats(Acc& sum) const {
-    const int64_t* ids = problem_.ids;
-    const int64_t id = ids[at_];
-    const int64_t end = first_ + problem_.count;
-    const bool sorted = problem_.ids_are_sorted;
-    for (int64_t at = sorted && at_ > first_ ? at_ - 1 : first_; at < end; ++at) {
-      if (sorted && ids[at] > id) break;
-      if (ids[at] != id) continue;
-      if (at < at_) return false;
-      sum += values()[at];
+    const int64_t* ids = problem_.ids + first_;
+    const Acc* upstreams = values() + first_;
+    const int64_t id = problem_.ids[at_];
+    const int64_t place = at_ - first_;
+    if (problem_.ids_are_sorted) {
+      if (place > 0 && ids[place - 1] == id) return false;
+      for (int64_t i = place; i < problem_.count && ids[i] == id; ++i) sum += upstreams[i];
+      return true;
+    }
+    // Repeats are rare, so a loop without branches looks for any first.
+    int matches = 0;
+    for (int i = 0; i < static_cast<int>(problem_.count); ++i) matches += ids[i] == id ? 1 : 0;
+    if (matches == 1) sum = upstreams[place];
+    for (int64_t i = 0; matches > 1 && i < problem_.count; ++i) {
+      if (ids[i] == id && i < place) return false;
+      sum += ids[i] == id ? upstreams[i] : 0;
     }
     return true;
   }
@@ -158,8 +165,7 @@ class Id {
     const RowFormula formula = this->formula();
     const WholeRow whole = whole_row();
     const Element<Acc> element = element_of(logits()[at_]);
-    const Summary<Acc> row =
-        summarise(formula, whole, read_upstream(arrays(), row_.position, -own));
+    Summary<Acc> row = summarise(formula, whole, read_upstream(arrays(), row_.position, -own));
     Acc of_others = static_cast<Acc>(loss_.upstream.at(row_.upstream)) - own;
     if (is_confident(row) && row.max == formula.value_of(element.logit)) {
       of_others = 0;  // the difference would lose them, and here they are most of the entry
@@ -167,8 +173,9 @@ class Id {
         of_others += problem_.ids[at] != problem_.ids[at_] ? values()[at] : 0;
       }
     }
-    return formula.label_output(row, element) +
-           formula.output(summarise(formula, whole, {-of_others, 0, 0}), element);
+    // The other ids reach this logit only through the logsumexp.
+    row.logsumexp_factor -= of_others * formula.shared_slope() / (1 + row.rest);
+    return formula.label_output(row, element);
   }
 
   const IdsProblem& problem_;

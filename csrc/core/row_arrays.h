@@ -47,7 +47,8 @@ XENT_INLINE void for_each_id_entry(const Extras& extras, int64_t position, int32
   for (int64_t place = rank; place < entries.count; place += threads) {
     const int64_t at = position * entries.count + place;
     const int32_t index = entries.classes[at] - (extras.first_class + first);
-    if (index >= 0 && index < length) visit(index, static_cast<const Acc*>(entries.values)[at]);
+    const Acc value = static_cast<const Acc*>(entries.values)[at];
+    if (index >= 0 && index < length) visit(index, value);
   }
 }
 

@@ -21,6 +21,9 @@ from softmax_xent._runtime.rows import accumulator
 # With this many rows in a tile, adding to the float32 weight gradient hides behind its GEMM.
 _GPU_TILE_ROWS = 4096
 _CPU_TILE_ROWS = 1024
+# A divergence holds a tile of each model, so it takes this many sixteenths of those rows. With 8,
+# the same call is 3% slower.
+_DIVERGENCE_SIXTEENTHS = 11
 # With few classes a tile takes more rows, or launches would take longer than the GEMMs.
 _SMALLEST_GPU_TILE_BYTES = 256 << 20
 _SMALLEST_CPU_TILE_BYTES = 128 << 20
@@ -262,7 +265,7 @@ def choose(sizes: Sizes, kept: int, limit: int | None) -> Tiling:
 
     row_bytes = max(classes * sizes.positions * sizes.dtype.itemsize, 1)
     rows = _GPU_TILE_ROWS if sizes.on_gpu else _CPU_TILE_ROWS
-    rows //= 2 if sizes.teacher else 1  # each model has a tile
+    rows = rows * _DIVERGENCE_SIXTEENTHS // 16 if sizes.teacher else rows
     least_bytes = _SMALLEST_GPU_TILE_BYTES if sizes.on_gpu else _SMALLEST_CPU_TILE_BYTES
     rows = max(rows, _round_down(least_bytes // row_bytes, _ROW_MULTIPLES))
     usual = Tiling(sizes, kept, min(rows, tokens), classes)

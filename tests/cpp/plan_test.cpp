@@ -116,6 +116,54 @@ void test_register_softmax_takes_everything(Function function, DType dtype) {
   }
 }
 
+Plan log_probs_plan(const Device& device, int64_t rows, int32_t classes, Pass pass) {
+  Problem problem = shaped(rows, classes, 1, DType::kBFloat16, pass);
+  problem.reduction = Reduction::kNone;
+  problem.extras.gives_log_probs = true;
+  problem.extras.slice_records = &problem;  // the planner only asks whether there are any
+  return cuda::make_plan(problem, device);
+}
+
+void test_log_probs() {
+  for (int32_t classes = 1; classes < 1 << 22; classes += 1 + classes / 7) {
+    const Plan usual = log_probs_plan(kH100, 8192, classes, Pass::kLoss);
+    for (const int64_t rows : {1, 3, 100, 100000}) {
+      for (const Device& device : {kH100, kT4}) {
+        const Plan plan = log_probs_plan(device, rows, classes, Pass::kLoss);
+        expect(plan.kernel == Kernel::kStreamed && plan.cluster == 1 && plan.lanes == usual.lanes &&
+                   plan.alignment == usual.alignment,
+               "the order of the sums follows from the classes alone: " + to_string(plan));
+      }
+    }
+  }
+  expect(log_probs_plan(kH100, 8192, 128256, Pass::kGradient).kernel == Kernel::kStaged,
+         "backward keeps many loads in flight");
+}
+
+void test_divergences() {
+  const auto plan = [](const Device& device, int32_t classes, double beta, Pass pass) {
+    Problem problem = shaped(4096, classes, 1, DType::kBFloat16, pass);
+    problem.function = Function::kDivergence;
+    problem.divergence.beta = beta;
+    problem.target = problem.logits;
+    problem.layout.axes[0].strides.target = classes;
+    return cuda::make_plan(problem, device);
+  };
+  Device with_large_clusters = kH100;
+  with_large_clusters.largest_cluster = 16;
+  const Plan usual = plan(with_large_clusters, 151936, 1, Pass::kLossAndGuess);
+  expect(usual.kernel == Kernel::kStaged && usual.cluster == 16 &&
+             usual.profile == Profile::kReverseKl,
+         "two long rows take the largest cluster");
+  expect(plan(kH100, 151936, 0, Pass::kLossAndGuess).cluster == 8, "where the device has it");
+  expect(plan(kA100, 151936, 0, Pass::kLossAndGuess).kernel == Kernel::kStreamed,
+         "or are read again");
+  expect(to_string(plan(with_large_clusters, 151936, 1, Pass::kLoss)) == to_string(usual),
+         "the loss alone has the same plan");
+  expect(plan(kH100, 100, 0.5, Pass::kLoss).profile == Profile::kAnyDivergence,
+         "short rows share one kernel");
+}
+
 void test_points() {
   for (const int64_t elements : {0L, 1L, 4097L, 1L << 33}) {
     Problem problem = shaped(elements, 1, 1, DType::kBFloat16, Pass::kLossAndGuess);
@@ -185,6 +233,8 @@ int main() {
   test::test_small_problems();
   test::test_profiles();
   test::test_softmax();
+  test::test_log_probs();
+  test::test_divergences();
   test::test_points();
   for (const DType dtype : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
     test::test_register_softmax_takes_everything(Function::kSoftmax, dtype);

@@ -185,16 +185,11 @@ class DivergenceFormula {
     }
     record.student.template add_terms<kMayPeak>(terms);
     record.teacher.template add_terms<kMayPeak>(teacher_terms);
-    if (is(Profile::kReverseKl)) {
-      V cross{};
-      XENT_UNROLL
-      for (int i = 0; i < kCount; ++i) cross = add_term(cross, terms[i], pairs.gaps[i]);
-      record.cross += cross;
-    }
-    if constexpr (kIsAny) {
-      if (!problem_.extras.keeps_stats) return;
-      kMayPeak ? record.student.add_stats(batch, terms, pairs.student, class_of)
-               : record.student.add_moment(terms, pairs.student);
+    if (is(Profile::kReverseKl)) record.cross += sum_of_terms(terms, pairs.gaps);
+    if constexpr (kIsAny && kMayPeak) {
+      if (keeps_stats()) record.student.add_stats(batch, terms, pairs.student, class_of);
+    } else if constexpr (kIsAny) {
+      if (keeps_stats()) record.student.moment += sum_of_terms(terms, pairs.student);
     }
   }
 
@@ -257,9 +252,7 @@ class DivergenceFormula {
     XENT_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const V student = probability(pairs.student[i], rate().student, row.student_log2_sum);
-      const V odds = -Math<V>::max(-log2_odds(row, pairs.gaps[i]), splat<V>(-kLargestLog2Odds));
-      const V mixed = one_minus_beta_ + beta_ * Math<V>::exp2(odds);
-      sum += student * log2_over_mixture(odds, -Math<V>::quick_log2(mixed));
+      sum += student * log2_over_mixture(at_most(log2_odds(row, pairs.gaps[i]), kLargestLog2Odds));
     }
     return sum;
   }
@@ -269,28 +262,30 @@ class DivergenceFormula {
   XENT_INLINE V outputs(const RowSummary& row, const Element<V> (&batch)[kCount],
                         V (&values)[kCount]) const {
     const auto pairs = pairs_of(batch, row.student_max, row.teacher_max);
-    V loss{};
-    const auto for_each_class = [&](const auto& result_of) XENT_INLINE_LAMBDA {
+    const auto over_classes = [&](const auto& result_of) XENT_INLINE_LAMBDA {
+      V sum = -V{};
       XENT_UNROLL
       for (int i = 0; i < kCount; ++i) {
         const Result result = result_of(
             probability(pairs.student[i], rate().student, row.student_log2_sum),
             probability(pairs.teacher[i], rate().teacher, row.teacher_log2_sum), pairs.gaps[i]);
-        loss += result.term;
+        sum += result.term;
         values[i] = result.gradient * row.scale * pairs.slopes[i];
       }
+      return sum;
     };
+    V loss;
     if (is(Profile::kForwardKl)) {
-      for_each_class([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
+      loss = over_classes([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
         return kl(teacher, student, gap * rate().student - row.log_sum_gap);
       });
     } else if (is(Profile::kReverseKl)) {
-      for_each_class([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
+      loss = over_classes([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
         return Result{kl(student, teacher, row.log_sum_gap - gap * rate().student).term,
-                      add_term(V{}, student, gap - row.baseline)};
+                      add_term(-V{}, student, gap - row.baseline)};
       });
     } else {
-      for_each_class([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
+      loss = over_classes([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
         return mixture(student, teacher, log2_odds(row, gap), row.baseline);
       });
       loss *= static_cast<Scalar>(kLn2);
@@ -306,8 +301,9 @@ class DivergenceFormula {
   static constexpr auto kSeriesLimit = static_cast<Scalar>(kSingle ? 0.3 : 0.005);
   // The same for three terms of log(S/M), which is only of first order in ℓ.
   static constexpr auto kShortSeriesLimit = static_cast<Scalar>(kSingle ? 0.05 : 5e-5);
-  // Beyond these odds the smaller probability adds nothing to the mixture, and 2^odds may overflow.
-  // The bound also makes the NaN of a class that both rows mask finite.
+  // Beyond these odds S adds nothing to the mixture, and the loss's closed form would cancel.
+  static constexpr Scalar kDecisiveLog2Odds = kSingle ? 30 : 60;
+  // This bound keeps 2^odds finite, and replaces the NaN of a class that both rows mask.
   static constexpr Scalar kLargestLog2Odds = kSingle ? 120 : 1000;
 
   template <int kCount>
@@ -322,6 +318,8 @@ class DivergenceFormula {
     V term;
     V gradient;
   };
+
+  XENT_INLINE bool keeps_stats() const { return problem_.extras.keeps_stats; }
 
   XENT_INLINE bool is(Profile kind) const {
     return (kIsAny ? kind_of_divergence(problem_) : kProfile) == kind;
@@ -364,10 +362,14 @@ class DivergenceFormula {
 
   // The term of KL(P‖Q) and Q − P, for log_ratio = log(Q/P).
   static XENT_INLINE Result kl(V p, V q, V log_ratio) {
-    const V linear = add_term(-V{}, p, log_ratio);
-    const V series = linear * log_ratio *
-                     horner<Scalar>(log_ratio, Scalar{1} / 720, 1.0 / 120, 1.0 / 24, 1.0 / 6, 0.5);
-    const auto is_small = Math<V>::abs(log_ratio) < kSeriesLimit;
+    // Both are (exp(x) − 1 − x)/x². The shorter has its last term folded in, and is off by 4e-6.
+    const V x = log_ratio;
+    const V ratio = kOn16Bit
+                        ? horner<Scalar>(x, Scalar{1} / 120, 0.0417704, 1.0 / 6, 0.5)
+                        : horner<Scalar>(x, Scalar{1} / 720, 1.0 / 120, 1.0 / 24, 1.0 / 6, 0.5);
+    const auto is_small = Math<V>::abs(x) < kSeriesLimit;
+    const V linear = add_term(-V{}, p, x);
+    const V series = linear * x * ratio;
     return {is_small ? series : (q - p) - linear, is_small ? linear + series : q - p};
   }
 
@@ -391,27 +393,29 @@ class DivergenceFormula {
     return cumulant * static_cast<Scalar>(factor);
   }
 
-  // Returns log₂(S/M), given its closed form.
-  XENT_INLINE V log2_over_mixture(V odds, V closed) const {
-    const V series = (coefficient<3>(6) * odds + coefficient<2>(2)) * odds + beta_;
-    return Math<V>::abs(odds) < kShortSeriesLimit * kLog2E ? -series * odds : closed;
+  static XENT_INLINE V at_most(V odds, Scalar bound) {
+    return -Math<V>::max(-odds, splat<V>(-bound));
   }
 
-  XENT_INLINE Result mixture(V student, V teacher, V odds, V baseline) const {
+  // Returns log₂(S/M), for odds that do not overflow.
+  XENT_INLINE V log2_over_mixture(V odds) const {
+    const V series = (coefficient<3>(6) * odds + coefficient<2>(2)) * odds + beta_;
+    const V closed = Math<V>::quick_log2(one_minus_beta_ + beta_ * Math<V>::exp2(odds));
+    return -(Math<V>::abs(odds) < kShortSeriesLimit * kLog2E ? series * odds : closed);
+  }
+
+  XENT_INLINE Result mixture(V student, V teacher, V all_odds, V baseline) const {
+    const V odds = Math<V>::max(at_most(all_odds, kDecisiveLog2Odds), splat<V>(-kLargestLog2Odds));
     const V high = (coefficient<6>(144) * odds + coefficient<5>(30)) * odds + coefficient<4>(8);
     const V series = ((high * odds + coefficient<3>(3)) * odds + coefficient<2>(2)) * odds * odds;
+    const V log2_share = log2_over_mixture(odds);
     const V from_teacher = beta_ * teacher;
-    const V from_student = one_minus_beta_ * student;
-    const V mixed = from_teacher + from_student;
-    // M is taken over the larger of S and T, so that large odds cancel nowhere.
-    const V distance = -Math<V>::max(-Math<V>::abs(odds), splat<V>(-kLargestLog2Odds));
-    const V ratio = Math<V>::exp2(-distance);
-    const V log2_mixed = Math<V>::quick_log2(odds > 0 ? beta_ + one_minus_beta_ * ratio
-                                                      : one_minus_beta_ + beta_ * ratio);
-    const V closed = -(mixed * log2_mixed + (odds > 0 ? from_student : from_teacher) * distance);
-    const V log2_share = log2_over_mixture(odds, odds > 0 ? -log2_mixed - distance : -log2_mixed);
+    const V mixed = from_teacher + one_minus_beta_ * student;
+    const V closed = mixed * log2_share + from_teacher * odds;
+    // Past the decisive odds, log₂(S/M) falls by 1 for each further bit.
+    const V further = Math<V>::max(at_most(all_odds, kLargestLog2Odds), odds) - odds;
     return {Math<V>::abs(odds) < kSeriesLimit * kLog2E ? mixed * series : closed,
-            student * (log2_share - baseline)};
+            student * (log2_share - baseline - further)};
   }
 
   template <int kCount>

@@ -30,6 +30,8 @@ template <class T, int kCount = kPackSize<T>>
 struct Pack {
   static constexpr int kVectors = kCount / kPackSize<T>;
   static constexpr int kWords = kVectors * 4;
+  using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
+  using Raw = std::conditional_t<std::is_same_v<T, Half>, __half2_raw, __nv_bfloat162_raw>;
   uint32_t words[kWords];
 
   __device__ __forceinline__ void load_aligned(const T* from) {
@@ -74,6 +76,13 @@ struct Pack {
     __stcs(reinterpret_cast<uint4*>(to), bit_cast<uint4>(words));
   }
 
+  __device__ __forceinline__ void store_singly(T* to) const {
+    T values[kCount];
+    memcpy(values, words, sizeof words);
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) to[i] = values[i];
+  }
+
   __device__ __forceinline__ Accumulator<T> operator[](int i) const {
     if constexpr (std::is_same_v<T, BFloat16>) {
       return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000U : words[i / 2] << 16);
@@ -91,8 +100,6 @@ struct Pack {
   template <int kPacks>
   static __device__ __forceinline__ Accumulator<T> max(const Pack (&packs)[kPacks]) {
     if constexpr (sizeof(T) == 2 && kHasPairMax) {
-      using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
-      using Raw = std::conditional_t<std::is_same_v<T, Half>, __half2_raw, __nv_bfloat162_raw>;
       Pair pair = bit_cast<Raw>(packs[0].words[0]);
       XENT_UNROLL
       for (int i = 1; i < kPacks * kWords; ++i) {
@@ -105,6 +112,23 @@ struct Pack {
       for (int i = 1; i < kPacks * kCount; ++i)
         result = Math<Accumulator<T>>::max(packs[i / kCount][i % kCount], result);
       return result;
+    }
+  }
+
+  // Raises each element to that of `other`.
+  __device__ __forceinline__ void cover(const Pack& other) {
+    if constexpr (sizeof(T) == 2 && kHasPairMax) {
+      XENT_UNROLL
+      for (int i = 0; i < kWords; ++i) {
+        const Pair pair =
+            __hmax2(Pair(bit_cast<Raw>(words[i])), Pair(bit_cast<Raw>(other.words[i])));
+        words[i] = bit_cast<uint32_t>(Raw(pair));
+      }
+    } else {
+      Accumulator<T> values[kCount];
+      XENT_UNROLL
+      for (int i = 0; i < kCount; ++i) values[i] = Math<Accumulator<T>>::max(other[i], (*this)[i]);
+      *this = rounded(values);
     }
   }
 

@@ -39,20 +39,18 @@ struct PackWalk {
   // Returns the largest logit and the largest target among this thread's elements.
   __device__ __forceinline__ Element<Acc> largest() const {
     const Peeled<Logit> run(logits, length, alignment);
-    Element<Acc> largest{-INFINITY, -INFINITY};
-    const auto cover = [&](Acc logit, Acc target) {
-      largest = {Math<Acc>::max(logit, largest.logit), Math<Acc>::max(target, largest.target)};
-    };
-    const auto cover_packs = [&](const auto& loaded) {
-      cover(Pack<Logit>::max(loaded.logits), Pack<Target, kSize>::max(loaded.targets));
-    };
-    XENT_NO_UNROLL
-    for (int first = lane; first < run.packs; first += kDepth * lanes) {
-      cover_packs(others_are_plain(run) ? load_packs<true, true, kDepth>(run, first)
-                                        : load_packs<true, false, kDepth>(run, first));
-    }
-    for_each_loose(run, [&](const auto& batch, int) { cover(batch[0].logit, batch[0].target); });
-    return largest;
+    Loaded<1> largest{{Pack<Logit>::filled(-INFINITY)}, {Pack<Target, kSize>::filled(-INFINITY)}};
+    for_each_loaded(run, [&](const Loaded<1>& loaded, int /*pack*/) {
+      largest.logits[0].cover(loaded.logits[0]);
+      largest.targets[0].cover(loaded.targets[0]);
+    });
+    Element<Acc> result{Pack<Logit>::max(largest.logits),
+                        Pack<Target, kSize>::max(largest.targets)};
+    for_each_loose(run, [&](const auto& batch, int /*index*/) {
+      result = {Math<Acc>::max(batch[0].logit, result.logit),
+                Math<Acc>::max(batch[0].target, result.target)};
+    });
+    return result;
   }
 
   // Calls `visit(batch, index)` with every element. These packs follow the logits' alignment too,
@@ -60,13 +58,9 @@ struct PackWalk {
   template <class Visit>
   __device__ __forceinline__ void for_each_batch(const Visit& visit) const {
     const Peeled<Logit> run(logits, length, alignment);
-    const bool is_plain = others_are_plain(run);
-    XENT_NO_UNROLL
-    for (int pack = lane; pack < run.packs; pack += lanes) {
-      const auto loaded = XENT_SELDOM(!is_plain) ? load_packs<true, false, 1>(run, pack)
-                                                 : load_packs<true, true, 1>(run, pack);
+    for_each_loaded(run, [&](const Loaded<1>& loaded, int pack) {
       for_each_pack<true>(loaded, run, pack, visit);
-    }
+    });
     for_each_loose(run, visit);
   }
 
@@ -75,12 +69,13 @@ struct PackWalk {
   __device__ __forceinline__ void store(int index, const Acc (&values)[kCount],
                                         Logit* output) const {
     if constexpr (kCount == kSize) {
-      if (misalignment(output + index) == 0) {
-        return Pack<Logit>::rounded(values).store_aligned(output + index);
-      }
+      const auto pack = Pack<Logit>::rounded(values);
+      const bool is_aligned = misalignment(output) == misalignment(logits);
+      XENT_SELDOM(!is_aligned) ? pack.store_singly(output + index)
+                               : pack.store_aligned(output + index);
+    } else {
+      write(output, index, values[0]);
     }
-    XENT_UNROLL
-    for (int i = 0; i < kCount; ++i) write(output, index + i, values[i]);
   }
 
   __device__ __forceinline__ void write_zeros(Logit* output) const {
@@ -219,6 +214,18 @@ struct PackWalk {
         Pack<Logit>::rounded(values).store_aligned(output + index);
       });
     }
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_loaded(const Peeled<Logit>& run,
+                                                  const Visit& visit) const {
+    const auto loop = [&](auto is_plain) {
+      XENT_NO_UNROLL
+      for (int pack = lane; pack < run.packs; pack += lanes) {
+        visit(load_packs<true, decltype(is_plain)::value, 1>(run, pack), pack);
+      }
+    };
+    others_are_plain(run) ? loop(std::true_type{}) : loop(std::false_type{});
   }
 
   template <class Visit>

@@ -29,6 +29,10 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
 #endif
 }
 
+__device__ __forceinline__ void prefetch_to_l1(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+}
+
 // Waits for this thread's copies. Other threads see them after a barrier.
 __device__ __forceinline__ void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800

@@ -243,6 +243,15 @@ class Row {
     return formula_.label_output(summary_, at_label());
   }
 
+  // A block would otherwise hold its shared memory while `write_id_entries` waits for these.
+  __device__ __forceinline__ void prefetch_id_entries(int lane) const {
+    const IdEntries& entries = problem().extras.entries;
+    if (lane >= entries.count || !kept()) return;
+    const int64_t at = offsets().position * entries.count + lane;
+    prefetch_to_l1(entries.classes + at);
+    prefetch_to_l1(static_cast<const Acc*>(entries.values) + at);
+  }
+
   // Overwrites the outputs of several ids, among the `length` classes from `first` on. The team
   // must have written all of those from this block.
   template <Span kSpan>

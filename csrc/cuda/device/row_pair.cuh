@@ -154,7 +154,8 @@ class RowPair {
     formula_.set_max(record_, largest.logit(), largest.teacher_logit());
 
     const auto add_all = [&](auto may_peak) {
-      walk.for_each_batch([&](const auto& batch, int first) {
+      walk.for_each_batch([&](const auto& batch, int index) {
+        const int first = walk.first_class + index;
         formula_.template add<decltype(may_peak)::value>(record_, batch,
                                                          [first](int i) { return first + i; });
       });

@@ -17,15 +17,49 @@
 
 namespace xent::cuda {
 
+template <class T, Span kSpan>
+__device__ __forceinline__ T* place_of_slice(const T* slice, const Stage& stage, const Plan& plan,
+                                             const Team<kSpan>& team) {
+  T* part = reinterpret_cast<T*>(shared_memory() + stage.offset) + team.index() * stage.pitch;
+  return place_like(slice, part, plan.alignment);
+}
+
 // Starts to copy a team's slice into its part of the stage, and returns where it will be.
 template <class T, Span kSpan>
 __device__ __forceinline__ const T* stage_slice(const T* slice, int length, const Operand& array,
                                                 const Stage& stage, const Plan& plan,
                                                 const Team<kSpan>& team) {
-  T* part = reinterpret_cast<T*>(shared_memory() + stage.offset) + team.index() * stage.pitch;
-  T* copy = place_like(slice, part, plan.alignment);
+  T* copy = place_of_slice(slice, stage, plan, team);
   if (length > 0) stage_run(copy, slice, length, array, plan.alignment, team.lane(), team.lanes());
   return copy;
+}
+
+// Starts to copy `length` of the walk's logits and targets, and points the walk to the copies.
+template <class V, class Walk, Span kSpan>
+__device__ __forceinline__ void stage(Walk& walk, int length, const Job& job,
+                                      const Team<kSpan>& team) {
+  const Problem& problem = job.problem;
+  const Plan& plan = job.plan;
+  // A divergence is bound by its instructions, and whole packs of both rows take few to copy.
+  if constexpr (V::Loss::kComparesRows && std::is_same_v<typename V::Logit, typename V::Target>) {
+    if ((misalignment(walk.logits) | misalignment(walk.targets) | length % Walk::kSize) == 0) {
+      auto* logits = place_of_slice(walk.logits, plan.logits, plan, team);
+      auto* targets = place_of_slice(walk.targets, plan.target, plan, team);
+      XENT_NO_UNROLL
+      for (int at = team.lane() * Walk::kSize; at < length; at += team.lanes() * Walk::kSize) {
+        copy_async(logits + at, walk.logits + at);
+        copy_async(targets + at, walk.targets + at);
+      }
+      walk.logits = logits;
+      walk.targets = targets;
+      return;
+    }
+  }
+  walk.logits = stage_slice(walk.logits, length, problem.logits, plan.logits, plan, team);
+  if constexpr (V::Loss::kMayReadTargets) {
+    const int of_target = reads_targets<typename V::Loss>(problem) ? length : 0;
+    walk.targets = stage_slice(walk.targets, of_target, problem.target, plan.target, plan, team);
+  }
 }
 
 template <class V, Span kSpan, bool kStaged>
@@ -69,15 +103,7 @@ __global__ void __launch_bounds__(resident_threads(kStaged ||
                              length,  plan.alignment,       team.lane(),           team.lanes()};
 
     row.prepare(logits, 1);
-    if constexpr (kStaged) {
-      const int wanted = row.kept() ? length : 0;
-      walk.logits = stage_slice(walk.logits, wanted, problem.logits, plan.logits, plan, team);
-      if constexpr (V::Loss::kMayReadTargets) {
-        const int of_target = reads_targets<typename V::Loss>(problem) ? wanted : 0;
-        walk.targets =
-            stage_slice(walk.targets, of_target, problem.target, plan.target, plan, team);
-      }
-    }
+    if constexpr (kStaged) stage<V>(walk, row.kept() ? length : 0, job, team);
     first_row += plan.clusters * team.per_block();
     more = first_row < problem.rows;
     if (more) label = label_of(first_row + team.index());
@@ -96,6 +122,7 @@ __global__ void __launch_bounds__(resident_threads(kStaged ||
       row.finish(team, totals);
     } else {
       walk.absorb(row);
+      if (V::kLogProbsPass == LogProbsPass::kBackward) row.prefetch_id_entries(team.lane());
       row.finish(team, totals);
       walk.write_output(row, own_output());
       row.write_id_entries(team, first_class, length);

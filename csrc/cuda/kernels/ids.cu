@@ -20,7 +20,8 @@ __device__ __forceinline__ void for_each_place(const IdsProblem& problem, int64_
   constexpr int64_t kPerBlock = kRowKernelThreads / kThreadsEach;
   for (int64_t at = blockIdx.x * kPerBlock + threadIdx.x / kThreadsEach;
        at < problem.loss.rows * count; at += gridDim.x * kPerBlock) {
-    visit(at / count, at % count);
+    const int64_t row = at / count;
+    visit(row, at - row * count);
   }
 }
 
