@@ -131,14 +131,20 @@ struct Record : std::conditional_t<Loss::kMayKeepStats, StatsRecord<V>, NoStats>
     rest += sum;
   }
 
-  // `shifts` are v − max. `class_of(i)` must return the class of element i, in rising order.
+  // `shifts` are v − max.
+  template <int kCount>
+  XENT_INLINE void add_moment(const V (&terms)[kCount], const V (&shifts)[kCount]) {
+    V sum{};
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) sum = add_term(sum, terms[i], shifts[i]);
+    this->moment += sum;
+  }
+
+  // `class_of(i)` must return the class of element i, in rising order.
   template <int kCount, class ClassOf>
   XENT_INLINE void add_stats(const Element<V> (&batch)[kCount], const V (&terms)[kCount],
                              const V (&shifts)[kCount], const ClassOf& class_of) {
-    V moment{};
-    XENT_UNROLL
-    for (int i = 0; i < kCount; ++i) moment = add_term(moment, terms[i], shifts[i]);
-    this->moment += moment;
+    add_moment(terms, shifts);
     auto largest = ArgMax<V>::none();
     XENT_UNROLL
     for (int i = 0; i < kCount; ++i) {

@@ -10,7 +10,9 @@ import pytest
 import softmax_xent
 from softmax_xent import distributed
 from softmax_xent._cross_entropy import functional as loss_functions
+from softmax_xent._distillation import functional as distillation_functions
 from softmax_xent._linear import functional as linear_functions
+from softmax_xent._log_probs import functional as log_probs_functions
 
 SAMPLE = """
 import torch
@@ -26,6 +28,11 @@ def train(x: Tensor, w: Tensor, y: Tensor, model: torch.nn.Linear, name: str, fl
     assert_type(sx.linear_cross_entropy(x, w, y, reduction=name, memory_limit=None), Tensor)
     assert_type(sx.distributed.cross_entropy(x, y, num_classes=8, reduction=name), Tensor)
     assert_type(sx.distributed.linear_cross_entropy(x, w, y, num_classes=8, z_loss=0.1), Tensor)
+    assert_type(sx.log_probs(x, y, temperature=w), Tensor)
+    assert_type(sx.linear_log_probs(x, w, y, return_stats=True)[1], RowStats)
+    assert_type(sx.distributed.log_probs(x, y, num_classes=8, softcap=30), Tensor)
+    assert_type(sx.distillation_loss(x, x, beta=0.5, mask=y), Tensor)
+    assert_type(sx.linear_distillation_loss(x, w, x, w, teacher_softcap=30), Tensor)
     assert_type(sx.binary_cross_entropy_with_logits(x, y, reduction=name), Tensor)
     assert_type(compat.softmax_with_cross_entropy(x, y), Tensor)
     assert_type(compat.softmax_with_cross_entropy(x, y, return_softmax=True)[1], Tensor)
@@ -70,6 +77,10 @@ def test_mistakes_are_errors_and_nothing_else_is(tmp_path):
     [
         (softmax_xent.cross_entropy, loss_functions._Keywords),
         (softmax_xent.linear_cross_entropy, linear_functions.LinearKeywords),
+        (softmax_xent.log_probs, log_probs_functions.Keywords),
+        (softmax_xent.linear_log_probs, log_probs_functions.LinearKeywords),
+        (softmax_xent.distillation_loss, distillation_functions._Keywords),
+        (softmax_xent.linear_distillation_loss, distillation_functions._LinearKeywords),
         (distributed.cross_entropy, distributed._Keywords),
     ],
 )

@@ -122,7 +122,7 @@ class CrossEntropyFormula {
     XENT_UNROLL
     for (int i = 0; i < kCount; ++i) terms[i] = term_of(shifts.values[i]);
     record.template add_terms<false>(terms);
-    if (keeps_stats()) record.moment += sum_of_terms(terms, shifts.values);
+    if (keeps_stats()) record.add_moment(terms, shifts.values);
   }
 
   template <int kCount, class HideLabel, class ClassOf>

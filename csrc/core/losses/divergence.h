@@ -189,7 +189,7 @@ class DivergenceFormula {
     if constexpr (kIsAny && kMayPeak) {
       if (keeps_stats()) record.student.add_stats(batch, terms, pairs.student, class_of);
     } else if constexpr (kIsAny) {
-      if (keeps_stats()) record.student.moment += sum_of_terms(terms, pairs.student);
+      if (keeps_stats()) record.student.add_moment(terms, pairs.student);
     }
   }
 
