@@ -166,9 +166,10 @@ cuda::Kernel kernel_named(const std::string& name) {
 
 void force_plan(const std::optional<std::string>& kernel, std::optional<int> threads,
                 std::optional<int> lanes, std::optional<int> cluster, std::optional<int> tile_rows,
-                std::optional<int> max_clusters, bool before_hopper, bool as_if_large) {
+                std::optional<int> max_clusters, bool before_hopper, bool as_if_large,
+                bool holds_pack) {
   plan_overrides.set({kernel ? std::optional(kernel_named(*kernel)) : std::nullopt, threads, lanes,
-                      cluster, tile_rows, max_clusters, before_hopper, as_if_large});
+                      cluster, tile_rows, max_clusters, before_hopper, as_if_large, holds_pack});
 }
 
 #ifdef XENT_WITH_CUDA
@@ -239,7 +240,7 @@ PYBIND11_MODULE(_C, module) {
              py::arg("threads") = py::none(), py::arg("lanes") = py::none(),
              py::arg("cluster") = py::none(), py::arg("tile_rows") = py::none(),
              py::arg("max_clusters") = py::none(), py::arg("before_hopper") = false,
-             py::arg("as_if_large") = false);
+             py::arg("as_if_large") = false, py::arg("holds_pack") = false);
   module.def("last_plan", [] { return cuda::to_string(last_plan.get()); });
   module.def("last_gemm_plan", [] { return cuda::to_string(last_gemm_plan.get()); });
 }

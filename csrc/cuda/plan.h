@@ -28,11 +28,10 @@ constexpr int kMaxRegisterThreads = 512;
 constexpr int kSoftmaxUnits = 4;
 
 // The threads of kStaged or kStreamed that a multiprocessor has registers for. At 1024 threads,
-// float64, a cap and the stats spill in their inner loops. Staging leaves no L1 to spill to, and
-// neither does the stream of a fixed-order sum.
-XENT_INLINE constexpr int resident_threads(bool fills_l1, int element_bytes,
-                                           bool has_cap_or_stats) {
-  const bool heavy = element_bytes == 8 || has_cap_or_stats;
+// float64, a cap, the stats and a divergence spill in their inner loops. Staging leaves no L1 to
+// spill to, and neither does the stream of a fixed-order sum.
+XENT_INLINE constexpr int resident_threads(bool fills_l1, int element_bytes, bool has_many_values) {
+  const bool heavy = element_bytes == 8 || has_many_values;
   return fills_l1 && heavy ? 768 : kMaxThreads;
 }
 
@@ -87,9 +86,13 @@ struct Plan {
   int cluster = 1;
   bool columns = false;   // neighbouring threads take neighbouring rows, not classes
   bool in_packs = false;  // whether kRegisterSoftmax loads whole packs
+  // Whether each thread of kStaged keeps its last pack of both rows in registers. That lets rows
+  // fit a smaller cluster, which idles fewer multiprocessors. Only a tuned divergence can.
+  bool holds_pack = false;
   TeamShape team;
 
   int slice = 0;       // classes for each block of a cluster (kStaged, kStreamed, kRegisterLoss)
+  int staged = 0;      // how many of those kStaged copies to shared memory
   int per_thread = 0;  // elements for each thread (kRegisterLoss, kRegisterSoftmax)
   int alignment = 0;   // bytes; a team's 16-byte accesses start at a multiple of this
   int tile_rows = 0;   // rows that a block takes at a time

@@ -151,14 +151,18 @@ void test_divergences() {
   };
   Device with_large_clusters = kH100;
   with_large_clusters.largest_cluster = 16;
-  const Plan usual = plan(with_large_clusters, 151936, 1, Pass::kLossAndGuess);
+  const Plan usual = plan(with_large_clusters, 262144, 1, Pass::kLossAndGuess);
   expect(usual.kernel == Kernel::kStaged && usual.cluster == 16 &&
              usual.profile == Profile::kReverseKl,
          "two long rows take the largest cluster");
-  expect(plan(kH100, 151936, 0, Pass::kLossAndGuess).cluster == 8, "where the device has it");
+  expect(plan(kH100, 262144, 0, Pass::kLossAndGuess).cluster == 8, "where the device has it");
+  const Plan held = plan(with_large_clusters, 151936, 0, Pass::kLossAndGuess);
+  expect(held.holds_pack && held.cluster == 8, "unless a pack in registers makes them fit");
+  expect(!plan(with_large_clusters, 151937, 0, Pass::kLossAndGuess).holds_pack,
+         "which must be whole");
   expect(plan(kA100, 151936, 0, Pass::kLossAndGuess).kernel == Kernel::kStreamed,
          "or are read again");
-  expect(to_string(plan(with_large_clusters, 151936, 1, Pass::kLoss)) == to_string(usual),
+  expect(to_string(plan(with_large_clusters, 262144, 1, Pass::kLoss)) == to_string(usual),
          "the loss alone has the same plan");
   expect(plan(kH100, 100, 0.5, Pass::kLoss).profile == Profile::kAnyDivergence,
          "short rows share one kernel");

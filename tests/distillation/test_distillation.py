@@ -87,6 +87,24 @@ def test_long_rows_that_are_aligned_differently(divergence_device):
     check(whole[:, 1:-6], teacher[:, 2:-5], beta=0.5)
 
 
+@pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
+def test_rows_of_whole_packs(divergence_device, dtype):
+    # A thread may hold all of its share in registers, or the last of several packs.
+    for classes, beta in itertools.product([264, 5008], BETAS[:3]):
+        input, teacher = pair((4, classes), dtype)
+        input[0, -1], teacher[2, -2] = 20, 20
+        check(input, teacher, beta=beta, mask=torch.arange(4) != 1)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("classes", [50_257, 151_936, 262_144])
+def test_the_plans_of_whole_vocabularies(classes):
+    with torch.device("cuda"):
+        input, teacher = pair((150, classes), torch.bfloat16)
+        for beta in BETAS[:3]:
+            check(input, teacher, beta=beta, mask=mask_for(input))
+
+
 def test_a_lone_row_and_many_axes(planned_device):
     check(*pair((9,)))
     check(*(t.permute(*range(7, -1, -1), 8) for t in pair((2,) * 8 + (3,))), reduction="none")

@@ -156,7 +156,7 @@ def run_post_training():
         plan = plan | {"lanes": 64, "threads": 64} if plan["lanes"] > 64 else plan
         beta = [0.0, 1.0, 0.5][number // 3 % 3]
         run_divergence(plan, shape, FLOATS[number % 4], number % 2, beta, number % 5 == 0)
-    run_divergence({}, (2, 151_936), torch.bfloat16, 0, 0.5, False)
+    run_divergence(DIVERGENCE_PLANS["staged_held_pack"], (3, 2056), torch.bfloat16, 0, 0.5, False)
     _C.force_plan()
     for dtype, ids, softcap in [
         (torch.bfloat16, 5, None),

@@ -49,7 +49,21 @@ Profile compiled_profile(const Plan& plan, const Problem& problem) {
   return least == Profile::kScaled ? Profile::kSmoothed : Profile::kFull;
 }
 
+// The output does not count, since a pass without one must have the same plan.
+bool may_hold_pack(const Plan& plan, Problem problem) {
+  problem.output = {};
+  for (int axis = 0; axis < problem.layout.rank; ++axis) {
+    Offsets& strides = problem.layout.axes[0].strides;
+    strides = problem.layout.axes[axis].strides;
+    strides.output = 0;
+    if (!has_whole_packs(problem)) return false;
+  }
+  return plan.kernel == Kernel::kStaged && is_divergence(plan.profile) &&
+         plan.profile != Profile::kAnyDivergence;
+}
+
 bool suits(const Plan& plan, const Problem& problem) {
+  if (plan.holds_pack && !may_hold_pack(plan, problem)) return false;
   // A FixedOrderWalk takes whole rows, and the ids' entries need one block to own each class's run.
   const bool gives_log_probs = problem.extras.gives_log_probs;
   const bool needs_one_block = problem.computes_loss() || plan.kernel == Kernel::kStrided;
@@ -83,9 +97,9 @@ bool suits(const Plan& plan, const Problem& problem) {
   }
   if (plan.kernel != Kernel::kTiled) {
     const bool in_fixed_order = gives_log_probs && problem.computes_loss();
-    const int most = resident_threads(plan.kernel == Kernel::kStaged || in_fixed_order,
-                                      size_of(problem.logits.dtype),
-                                      may_cap(plan.profile) || may_keep_stats(plan.profile));
+    const int most = resident_threads(
+        plan.kernel == Kernel::kStaged || in_fixed_order, size_of(problem.logits.dtype),
+        may_cap(plan.profile) || may_keep_stats(plan.profile) || problem.is_divergence());
     return contiguous && plan.threads <= most && (plan.within_warp() || plan.lanes == plan.threads);
   }
   // A tile's gradient is rounded before it is stored, so adding it would round twice.
@@ -138,7 +152,7 @@ int64_t place_stage(Stage& stage, int64_t end, const Operand& array, const Plan&
   int64_t pitch = int64_t{plan.tile_rows} * problem.classes * size;
   if (plan.kernel == Kernel::kStaged) {
     runs = plan.team.per_block;
-    pitch = round_up<int64_t>(plan.slice * size, plan.alignment) + plan.alignment;
+    pitch = round_up<int64_t>(plan.staged * size, plan.alignment) + plan.alignment;
   } else if (plan.columns) {
     runs = problem.classes;
     // This pitch gives every class's run the same misalignment as its source.
@@ -170,6 +184,8 @@ void divide_classes(Plan& plan, const Problem& problem) {
   plan.alignment = static_cast<int>(std::clamp<int64_t>(plan.lanes * size, kPackBytes, kLineBytes));
   plan.slice =
       round_up(ceil_div(problem.classes, plan.cluster), static_cast<int>(plan.alignment / size));
+  const int held = plan.holds_pack ? plan.lanes * kPackBytes / static_cast<int>(size) : 0;
+  plan.staged = std::max(plan.slice - held, 0);
 }
 
 // A block of kRegisterLoss does not loop, and needs a partial sum's room to store its guess.
@@ -296,8 +312,9 @@ std::string to_string(const Plan& plan) {
   text << "kernel=" << kKernelNames[static_cast<int>(plan.kernel)]
        << " profile=" << kProfiles[static_cast<int>(plan.profile)] << " threads=" << plan.threads
        << " lanes=" << plan.lanes << " cluster=" << plan.cluster << " columns=" << plan.columns
-       << " per_thread=" << plan.per_thread << " tile_rows=" << plan.tile_rows
-       << " clusters=" << plan.clusters << " shared_bytes=" << plan.shared_bytes;
+       << " holds_pack=" << plan.holds_pack << " per_thread=" << plan.per_thread
+       << " tile_rows=" << plan.tile_rows << " clusters=" << plan.clusters
+       << " shared_bytes=" << plan.shared_bytes;
   return text.str();
 }
 

@@ -185,7 +185,10 @@ class Planner {
       plan.cluster = overrides_.cluster.value_or(cluster);
       plan.lanes = overrides_.lanes.value_or(contiguous_lanes(kernel, plan.cluster, blocks));
       plan.threads = plan.within_warp() ? threads_for(plan.lanes) : plan.lanes;
-      if (lay_out(plan, problem_, device_) && fit_together(plan, blocks)) return plan;
+      for (const bool holds_pack : {overrides_.holds_pack, true}) {
+        plan.holds_pack = holds_pack;
+        if (lay_out(plan, problem_, device_) && fit_together(plan, blocks)) return plan;
+      }
     }
     return std::nullopt;
   }

@@ -32,6 +32,7 @@ struct Overrides {
   std::optional<int> max_clusters;
   bool before_hopper = false;  // plan as for a GPU without clusters
   bool as_if_large = false;    // always guess, and give each step its own launch
+  bool holds_pack = false;
 };
 
 // Up to this many bytes of logits and targets, a second read comes from L2.

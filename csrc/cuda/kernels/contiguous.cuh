@@ -12,6 +12,7 @@
 #pragma once
 
 #include "cuda/device/fixed_order_walk.cuh"
+#include "cuda/device/held_pack_walk.cuh"
 #include "cuda/device/pack_walk.cuh"
 #include "cuda/device/staging.cuh"
 
@@ -63,10 +64,9 @@ __device__ __forceinline__ void stage(Walk& walk, int length, const Job& job,
 }
 
 template <class V, Span kSpan, bool kStaged>
-__global__ void __launch_bounds__(resident_threads(kStaged ||
-                                                       V::kLogProbsPass == LogProbsPass::kForward,
-                                                   sizeof(typename V::Logit),
-                                                   V::Loss::kMayCap || V::Loss::kMayKeepStats))
+__global__ void __launch_bounds__(resident_threads(
+    kStaged || V::kLogProbsPass == LogProbsPass::kForward, sizeof(typename V::Logit),
+    V::Loss::kMayCap || V::Loss::kMayKeepStats || V::Loss::kComparesRows))
     contiguous_rows(const __grid_constant__ Job job) {
   using Logit = typename V::Logit;
   using Target = typename V::Target;
@@ -103,7 +103,8 @@ __global__ void __launch_bounds__(resident_threads(kStaged ||
                              length,  plan.alignment,       team.lane(),           team.lanes()};
 
     row.prepare(logits, 1);
-    if constexpr (kStaged) stage<V>(walk, row.kept() ? length : 0, job, team);
+    [[maybe_unused]] const auto& whole = with_held_pack<V, kStaged>(walk, plan, row.kept());
+    if constexpr (kStaged) stage<V>(walk, row.kept() ? walk.length : 0, job, team);
     first_row += plan.clusters * team.per_block();
     more = first_row < problem.rows;
     if (more) label = label_of(first_row + team.index());
@@ -116,7 +117,7 @@ __global__ void __launch_bounds__(resident_threads(kStaged ||
       return problem.output.as<Logit>() + offsets.output + first_class;
     };
     if constexpr (V::Loss::kComparesRows) {
-      row.template run<kStaged>(walk, team, totals, own_output());
+      row.template run<kStaged>(whole, team, totals, own_output());
     } else if constexpr (V::kLogProbsPass == LogProbsPass::kForward) {
       FixedOrderWalk<V>{logits, length, plan.alignment, team.lane(), team.lanes()}.absorb(row);
       row.finish(team, totals);
