@@ -71,15 +71,27 @@ XENT_INLINE Profile kind_of_divergence(const Problem& problem) {
   return problem.divergence.beta == 1 ? Profile::kReverseKl : Profile::kMixture;
 }
 
+XENT_INLINE Profile profile_of_divergence(const Problem& problem) {
+  const Extras& student = problem.extras;
+  const ScaleAndCap& teacher = problem.divergence.teacher;
+  const bool has_options =
+      student.capped || teacher.capped || student.rate != teacher.rate || student.keeps_stats;
+  return has_options ? Profile::kAnyDivergence : kind_of_divergence(problem);
+}
+
+// A row's own temperature may raise the cap by any factor, so it rules out the quick one.
+XENT_INLINE Profile profile_under_cap(const Problem& problem) {
+  const Extras& extras = problem.extras;
+  const bool quick = size_of(problem.logits.dtype) == 2 && extras.rate <= kLargestQuickCap &&
+                     extras.rows.temperature == nullptr;
+  if (quick && extras.gives_log_probs) return Profile::kCappedLogProbs;
+  return quick && !extras.keeps_stats ? Profile::kCapped : Profile::kFull;
+}
+
 // Returns the profile that does the least work for the problem, which must not be pointwise.
 XENT_INLINE Profile profile_of(const Problem& problem) {
   const Extras& extras = problem.extras;
-  if (problem.is_divergence()) {
-    const ScaleAndCap& teacher = problem.divergence.teacher;
-    const bool has_options =
-        extras.capped || teacher.capped || extras.rate != teacher.rate || extras.keeps_stats;
-    return has_options ? Profile::kAnyDivergence : kind_of_divergence(problem);
-  }
+  if (problem.is_divergence()) return profile_of_divergence(problem);
   if (problem.function != Function::kCrossEntropy) {
     return problem.has_dense_target() ? Profile::kSoftmaxBackward : Profile::kSoftmax;
   }
@@ -99,11 +111,7 @@ XENT_INLINE Profile profile_of(const Problem& problem) {
     if (problem.weight != nullptr) return Profile::kSmoothedWeighted;
     return plain ? Profile::kOnlySmoothed : Profile::kSmoothed;
   }
-  if (extras.capped) {
-    const bool quick = size_of(logits) == 2 && extras.rate <= kLargestQuickCap;
-    if (quick && extras.gives_log_probs) return Profile::kCappedLogProbs;
-    return quick && !extras.keeps_stats ? Profile::kCapped : Profile::kFull;
-  }
+  if (extras.capped) return profile_under_cap(problem);
   if (extras.gives_log_probs) return Profile::kLogProbs;
   if (extras.keeps_stats) return Profile::kStats;
   return plain ? Profile::kLabel : Profile::kScaled;

@@ -8,7 +8,10 @@ namespace {
 
 template <class Acc>
 void run_row(const IdsProblem& problem, int64_t row) {
-  if (problem.step == IdStep::kChooseLabels) return choose_label(problem, row, OneThread{});
+  if (problem.step == IdStep::kChooseLabels) {
+    choose_label(problem, row, OneThread{});
+    return;
+  }
   for (int64_t place = 0; place < problem.count; ++place) {
     const Id<Acc> id(problem, row, place);
     if (problem.linear_weight == nullptr) {

@@ -17,6 +17,7 @@
 
 #include "core/losses/cross_entropy.h"
 #include "core/losses/softmax.h"
+#include "core/pair_record.h"
 
 namespace xent {
 
@@ -35,89 +36,6 @@ struct Divergence : LossTraits {
 
   template <class V>
   using Formula = DivergenceFormula<kProfile, V, kOn16Bit>;
-};
-
-// What multiplies differences of v in each model's row (see transform.h).
-template <class V>
-struct Rates {
-  V student;
-  V teacher;
-  bool are_equal;
-
-  // Returns how z of the student moves against z of the teacher if their v move by these amounts,
-  // over the student's rate.
-  XENT_INLINE V difference(V of_student, V of_teacher) const {
-    return of_student - (are_equal ? of_teacher : of_teacher * (teacher / student));
-  }
-};
-
-// The records of both rows. Only the reverse KL has the third sum.
-template <class StudentLoss, bool kHasCross, class V>
-struct PairRecord {
-  Record<StudentLoss, V> student;
-  Record<Softmax, V> teacher;
-  V cross;  // Σ of the student's term times the `difference` of both v − max
-
-  static XENT_INLINE PairRecord empty() {
-    return {Record<StudentLoss, V>::empty(), Record<Softmax, V>::empty(), V{}};
-  }
-
-  template <class Visit>
-  XENT_INLINE void with_fields(const Visit& visit) {
-    with_all_but_max([&](auto&... others)
-                         XENT_INLINE_LAMBDA { visit(student.max, teacher.max, others...); });
-  }
-
-  template <class Visit>
-  XENT_INLINE void with_all_but_max(const Visit& visit) {
-    student.with_all_but_max([&](auto&... of_student) XENT_INLINE_LAMBDA {
-      teacher.with_all_but_max([&](auto&... of_teacher) XENT_INLINE_LAMBDA {
-        if constexpr (kHasCross) {
-          visit(of_student..., of_teacher..., cross);
-        } else {
-          visit(of_student..., of_teacher...);
-        }
-      });
-    });
-  }
-
-  XENT_INLINE void make_room_for(V of_student, V of_teacher, const Rates<V>& rates) {
-    const V student_max = Math<V>::max(of_student, student.max);
-    const V teacher_max = Math<V>::max(of_teacher, teacher.max);
-    if constexpr (kHasCross) {
-      const V shift = student.max - student_max;
-      const V moved = add_term(cross, student.rest + student.peaks,
-                               rates.difference(shift, teacher.max - teacher_max));
-      cross = add_term(V{}, Math<V>::exp(shift, rates.student), moved);
-    }
-    student.rebase(student_max, rates.student);
-    teacher.rebase(teacher_max, rates.teacher);
-  }
-
-  XENT_INLINE void merge(PairRecord other, const Rates<V>& rates) {
-    make_room_for(other.student.max, other.teacher.max, rates);
-    other.make_room_for(student.max, teacher.max, rates);
-    add_sums(other);
-  }
-
-  XENT_INLINE void add_sums(const PairRecord& other) {
-    student.add_sums(other.student);
-    teacher.add_sums(other.teacher);
-    cross += other.cross;
-  }
-
-  template <class Group>
-  XENT_INLINE void merge_across(const Group& group, const Rates<V>& rates) {
-    make_room_for(group.max(student.max), group.max(teacher.max), rates);
-    add_sums_across(group);
-  }
-
-  template <class Group>
-  XENT_INLINE void add_sums_across(const Group& group) {
-    student.add_sums_across(group);
-    teacher.add_sums_across(group);
-    if constexpr (kHasCross) group.sum(cross);
-  }
 };
 
 // A walk uses this formula in this order:
@@ -277,12 +195,11 @@ class DivergenceFormula {
     V loss;
     if (is(Profile::kForwardKl)) {
       loss = over_classes([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
-        return kl(teacher, student, gap * rate().student - row.log_sum_gap);
+        return forward_kl(student, teacher, gap * rate().student - row.log_sum_gap);
       });
     } else if (is(Profile::kReverseKl)) {
       loss = over_classes([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
-        return Result{kl(student, teacher, row.log_sum_gap - gap * rate().student).term,
-                      add_term(-V{}, student, gap - row.baseline)};
+        return reverse_kl(student, teacher, gap, row);
       });
     } else {
       loss = over_classes([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
@@ -360,17 +277,28 @@ class DivergenceFormula {
     return Math<V>::exp2(Math<V>::multiply_add(shift, rate * kLog2E, -log2_sum));
   }
 
-  // The term of KL(P‖Q) and Q − P, for log_ratio = log(Q/P).
-  static XENT_INLINE Result kl(V p, V q, V log_ratio) {
-    // Both are (exp(x) − 1 − x)/x². The shorter has its last term folded in, and is off by 4e-6.
-    const V x = log_ratio;
-    const V ratio = kOn16Bit
-                        ? horner<Scalar>(x, Scalar{1} / 120, 0.0417704, 1.0 / 6, 0.5)
-                        : horner<Scalar>(x, Scalar{1} / 720, 1.0 / 120, 1.0 / 24, 1.0 / 6, 0.5);
-    const auto is_small = Math<V>::abs(x) < kSeriesLimit;
-    const V linear = add_term(-V{}, p, x);
-    const V series = linear * x * ratio;
-    return {is_small ? series : (q - p) - linear, is_small ? linear + series : q - p};
+  // Returns (exp(x) − 1 − x)/x² for a small x. The shorter series has its last term folded in, and
+  // is off by 4e-6.
+  static XENT_INLINE V exp_remainder(V x) {
+    return kOn16Bit ? horner<Scalar>(x, Scalar{1} / 120, 0.0417704, 1.0 / 6, 0.5)
+                    : horner<Scalar>(x, Scalar{1} / 720, 1.0 / 120, 1.0 / 24, 1.0 / 6, 0.5);
+  }
+
+  static XENT_INLINE Result forward_kl(V student, V teacher, V log_ratio) {
+    const auto is_small = Math<V>::abs(log_ratio) < kSeriesLimit;
+    const V linear = add_term(-V{}, teacher, log_ratio);
+    const V series = linear * log_ratio * exp_remainder(log_ratio);
+    return {is_small ? series : (student - teacher) - linear,
+            is_small ? linear + series : student - teacher};
+  }
+
+  XENT_INLINE Result reverse_kl(V student, V teacher, V gap, const RowSummary& row) const {
+    const V log_odds = row.log_sum_gap - gap * rate().student;  // −ℓ
+    const V weighted_gap = add_term(-V{}, student, gap);
+    const V series = student * log_odds * log_odds * exp_remainder(log_odds);
+    const V closed = (teacher - student * (1 + row.log_sum_gap)) + weighted_gap * rate().student;
+    return {Math<V>::abs(log_odds) < kSeriesLimit ? series : closed,
+            weighted_gap - student * row.baseline};
   }
 
   // Returns log₂(T/S). The mixture is worked out in bits, as a GPU's exponential and logarithm are.

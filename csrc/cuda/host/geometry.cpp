@@ -62,6 +62,22 @@ bool may_hold_pack(const Plan& plan, Problem problem) {
          plan.profile != Profile::kAnyDivergence;
 }
 
+// Slices and divergences are compiled for only some of the kernels.
+bool has_instance(const Plan& plan, const Problem& problem) {
+  const DType dtype = problem.logits.dtype;
+  const bool is_streamed = plan.kernel == Kernel::kStreamed;
+  const bool is_staged = plan.kernel == Kernel::kStaged;
+  if (problem.is_divergence()) {
+    return (is_streamed || is_staged) &&
+           (problem.target.dtype == dtype || problem.target.dtype == accumulator_of(dtype));
+  }
+  if (!problem.is_slice()) return true;
+  const bool may_stage =
+      problem.extras.gives_log_probs && !problem.computes_loss() && !plan.within_warp();
+  return (is_streamed || (is_staged && may_stage)) &&
+         (problem.has_labels() || problem.target.dtype == dtype);
+}
+
 bool suits(const Plan& plan, const Problem& problem) {
   if (plan.holds_pack && !may_hold_pack(plan, problem)) return false;
   // A FixedOrderWalk takes whole rows, and the ids' entries need one block to own each class's run.
@@ -69,21 +85,7 @@ bool suits(const Plan& plan, const Problem& problem) {
   const bool needs_one_block = problem.computes_loss() || plan.kernel == Kernel::kStrided;
   if (gives_log_probs && needs_one_block && plan.cluster > 1) return false;
   if (plan.kernel == Kernel::kStrided) return true;
-  if (plan.profile == Profile::kGeneral) return false;
-  if (problem.is_divergence()) {
-    const DType dtype = problem.logits.dtype;
-    const bool is_usual =
-        problem.target.dtype == dtype || problem.target.dtype == accumulator_of(dtype);
-    if (!is_usual || (plan.kernel != Kernel::kStaged && plan.kernel != Kernel::kStreamed))
-      return false;
-  }
-  if (problem.is_slice()) {
-    const bool one_type = problem.has_labels() || problem.target.dtype == problem.logits.dtype;
-    const bool may_stage = gives_log_probs && !problem.computes_loss() && !plan.within_warp();
-    const bool is_compiled =
-        plan.kernel == Kernel::kStreamed || (plan.kernel == Kernel::kStaged && may_stage);
-    if (!is_compiled || !one_type) return false;
-  }
+  if (plan.profile == Profile::kGeneral || !has_instance(plan, problem)) return false;
   const bool contiguous = every_array(problem, [](int64_t across, int64_t) { return across == 1; });
   if (plan.kernel == Kernel::kRegisterSoftmax) {
     return contiguous && is_softmax(plan.profile) && problem.function != Function::kLogsumexp &&
