@@ -251,6 +251,16 @@ class TestKnownAnswers:
         assert_near(input.grad, [G[0], [0, 0, 0]])
         assert_near(weight.grad, torch.outer(torch.tensor(G[0]), torch.tensor(X[0])), 2e-6)
 
+    @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
+    @pytest.mark.parametrize("create_graph", [False, True])
+    @pytest.mark.usefixtures("either_gemm")
+    def test_nan_in_an_ignored_row_beside_padded_classes(self, dtype, create_graph):
+        input, weight, _, labels = layer((6,), 8, 20, dtype)
+        input.detach()[1] = math.nan
+        loss = linear_cross_entropy(input, weight, labels, skip_ignored=False)
+        grads = torch.autograd.grad(loss, (input, weight), create_graph=create_graph)
+        assert all(grad.isfinite().all() for grad in grads)
+
     @pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
     @pytest.mark.usefixtures("either_gemm")
     def test_a_mean_over_nothing(self, dtype):
