@@ -39,8 +39,10 @@ class Ids(NamedTuple):
 
     @classmethod
     def of(cls, ids: Tensor, dtype: torch.dtype, is_sharded: bool) -> "Ids":
-        # Ranks add up their logits, and each leaves 0 for an id that it does not have.
-        return cls(ids, (ids.new_zeros if is_sharded else ids.new_empty)(ids.shape, dtype=dtype))
+        # No kernel writes the logit of an ignored id, or of one that another rank has. Yet ranks
+        # add up all of them, and a sort moves all of them.
+        are_all_read = is_sharded or ids.shape[-1] > _MOST_UNSORTED
+        return cls(ids, (ids.new_zeros if are_all_read else ids.new_empty)(ids.shape, dtype=dtype))
 
     def of_rows(self, rows: slice) -> "Ids":
         return Ids(self.ids[rows], self.id_logits[rows])

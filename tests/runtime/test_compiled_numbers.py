@@ -72,6 +72,8 @@ def graphs_for(function, schedule, on, backend="aot_eager", **settings):
 
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_all_numbers_at_once_compile_twice_as_torchs_do(on, name):
+    if "temperature" in SCHEDULES[name][1] and torch.__version__ < "2.13":
+        pytest.skip("older releases compile again for each value of a quotient of numbers")
     backend = "inductor" if name in ("cross_entropy", "linear") else "aot_eager"
     assert graphs_for(*SCHEDULES[name], on, backend) == 2
 
@@ -79,6 +81,12 @@ def test_all_numbers_at_once_compile_twice_as_torchs_do(on, name):
 @pytest.mark.parametrize("option", OPTIONS)
 def test_each_number_alone(on, option):
     assert graphs_for(sx.cross_entropy, {option: OPTIONS[option]}, on) == 2
+
+
+def test_a_temperature_in_a_tensor_and_beta_need_no_new_torch(on):
+    temperatures = [on(torch.tensor(number)) for number in POSITIVE]
+    assert graphs_for(sx.log_probs, {"temperature": temperatures}, on) == 1
+    assert graphs_for(distillation, {"beta": FRACTIONS}, on) == 2
 
 
 def test_dynamic_compiles_once(on):
@@ -108,6 +116,8 @@ def test_a_scheduled_number_is_still_checked(on):
 def test_a_cuda_graph_never_replays_an_old_number(name):
     torch.compiler.reset()
     function, schedule = SCHEDULES[name]
+    if "temperature" in schedule and torch.__version__ < "2.13":  # each value takes a graph
+        schedule = {option: values[:4] for option, values in schedule.items()}
     step = compiled(
         lambda x, y, options: function(x.sin(), y, **options) * 2,
         "inductor",
