@@ -9,7 +9,7 @@ PREPARE := $(PYTHON) tools/prepare_env.py $(VENV)
 BUILD := $(RUN) python setup.py --quiet build_ext --inplace
 CXX_FILES = $(shell find csrc tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo demo-gpt demo-distill demo-hf test benchmark install-test cpp-test lint clean
+.PHONY: demo demo-gpt demo-distill demo-hf test check-models benchmark install-test cpp-test lint clean
 
 demo:
 	$(PREPARE) demo
@@ -35,6 +35,11 @@ test:
 	$(PREPARE) test benchmark
 	$(BUILD)
 	$(RUN) python -m pytest -q $(ARGS)
+
+check-models:
+	$(PREPARE) test
+	$(BUILD)
+	$(RUN) PYTHONPATH=. python tests/support/check_models.py $(ARGS)
 
 benchmark:
 	$(PREPARE) benchmark

@@ -51,10 +51,11 @@ for _name in set(__all__) - {"RowStats", "compat"}:
 if _typing.TYPE_CHECKING:
     from softmax_xent import distributed as distributed
     from softmax_xent import hf as hf
+    from softmax_xent import trl as trl
 else:
 
     def __getattr__(name: str) -> object:
         # These are imported on first use, since they load torch's compiler, which is slow.
-        if name in ("distributed", "hf"):
+        if name in ("distributed", "hf", "trl"):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,38 +1,53 @@
-"""Gives a Hugging Face `transformers` model this loss. The model keeps its own forward."""
+"""This package's losses for a Hugging Face `transformers` model, which keeps its own forward."""
 
-import inspect
-from typing import Any, TypeVar
+import warnings
+from typing import Any, Literal, TypeVar, overload
 
-from torch import nn
+from torch import Tensor, nn
 
 from softmax_xent._cross_entropy.checks import check_loss_constants as _check_loss_constants
-from softmax_xent._runtime.checks import check_flags as _check_flags
+from softmax_xent._linear.checks import check_memory_options as _check_memory_options
+from softmax_xent._stats import RowStats
+from softmax_xent._stats import with_stats as _with_stats
+from softmax_xent._transformers import models as _models
+from softmax_xent._transformers import notices as _notices
 from softmax_xent._transformers import patch as _patch
+from softmax_xent._transformers import scoring as _scoring
 
-# Pickled models name these five as attributes of this module.
+# Pickled models name these six as attributes of this module.
 from softmax_xent._transformers.head import _Head  # noqa: F401
 from softmax_xent._transformers.loss import _Loss
 from softmax_xent._transformers.migration import _Patch  # noqa: F401
+from softmax_xent._transformers.notices import _BackboneHook  # noqa: F401
 from softmax_xent._transformers.patch import _forward, _new_model  # noqa: F401
 
-__all__ = ["patch", "unpatch"]
+__all__ = ["distillation_loss", "explain", "log_probs", "patch", "unpatch"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_CRITERION = nn.CrossEntropyLoss.__name__
 
 
 def patch(
-    model: _Model, *, skip_logits: bool = True, label_smoothing: float = 0.0, z_loss: float = 0.0
+    model: _Model,
+    *,
+    skip_logits: bool | Literal["always"] = True,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    memory_limit: int | None = None,
 ) -> _Model:
     """Makes a transformers language model compute its loss with this package, in place.
 
-    It changes only this one instance, and warns if the model would not use the new loss.
+    It changes only this one instance, and warns once where the model or its trainer passes it by.
 
     Args:
-        model: A transformers model. It may be wrapped by PEFT, DDP or `torch.compile`.
+        model: A causal, masked or sequence-to-sequence language model. It may be wrapped by PEFT,
+            DDP, FSDP2 or `torch.compile`.
         skip_logits: In training with labels, fuses the head with the loss and makes no logits,
-            where the head allows it. The output's `logits` is then None.
+            where the head allows it. The output's `logits` is then None. `"always"` does so
+            whenever there are labels, in evaluation too.
         label_smoothing: The share of each label that is spread evenly over all classes.
         z_loss: Adds z_loss·logsumexp(logits)² to each token's loss.
+        memory_limit: The most bytes of workspace, as in `linear_cross_entropy`.
 
     Returns:
         `model` itself.
@@ -41,20 +56,31 @@ def patch(
         TypeError: `model` neither is nor holds a transformers model.
         ImportError: transformers is not installed.
     """
-    inner = _transformer_in(model)
+    inner, several, is_guess = _models.language_model_in(model)
     from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
-    _check_flags(skip_logits=skip_logits)
-    options = _check_loss_constants(label_smoothing, z_loss)
-    unpatch(inner)
-    own_loss = inner.loss_function
-    if not _names_its_loss_function(type(inner)):
-        _patch.report_no_effect(inner, "computes its loss without self.loss_function")
-    elif own_loss is not ForCausalLMLoss and own_loss is not ForMaskedLMLoss:
+    if not isinstance(skip_logits, bool) and skip_logits != "always":
+        raise TypeError(f'skip_logits must be a bool or "always", not {skip_logits!r}')
+    options = *_check_loss_constants(label_smoothing, z_loss), _check_limit(memory_limit)
+    if several:
+        chosen = f"softmax_xent.hf.patch takes only {_models.path_of(inner, model)}"
+        doubt = ", which may be the wrong one" if is_guess else ""
+        warnings.warn(f"{chosen}{doubt}: {several}. Pass it the one that you train.", stacklevel=2)
+    _patch.remove(inner)
+    name, own_loss = type(inner).__name__, inner.loss_function
+    names = _models.names_in_code(type(inner))
+    uses_loss_function = "loss_function" in names
+    if own_loss is not ForCausalLMLoss and own_loss is not ForMaskedLMLoss:
         cause = f"has the loss {own_loss!r}, which is not the default of a language model"
-        _patch.report_no_effect(inner, cause)
+        warnings.warn(_notices.no_effect(name, cause), stacklevel=2)
+    elif not uses_loss_function and inner.get_output_embeddings() is None:
+        cause = "has no output embeddings, and computes any loss without self.loss_function"
+        warnings.warn(_notices.no_effect(name, cause), stacklevel=2)
     else:
-        _patch.apply(inner, _Loss(own_loss is ForCausalLMLoss, skip_logits, *options))
+        loss = _Loss(own_loss is ForCausalLMLoss, skip_logits, *options)
+        loss.has_own_loss = not uses_loss_function or bool(names & {"cross_entropy", _CRITERION})
+        loss.is_hidden_by_compiler = not uses_loss_function and _CRITERION in names
+        _patch.apply(inner, loss)
     return model
 
 
@@ -64,27 +90,109 @@ def unpatch(model: _Model) -> _Model:
     Raises:
         TypeError: `model` neither is nor holds a transformers model.
     """
-    _patch.remove(_transformer_in(model))
+    _patch.remove(_models.language_model_in(model)[0])
     return model
 
 
-def _transformer_in(model: nn.Module) -> Any:
-    try:
-        from transformers import PreTrainedModel
-    except ImportError as error:
-        raise ImportError("softmax_xent.hf needs transformers: pip install transformers") from error
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, PreTrainedModel):
-            return module
-    raise TypeError(f"model must be or hold a transformers model, not {type(model).__name__}")
+def explain(model: nn.Module) -> str:
+    """Says whether the last call of a patched model with labels skipped its logits, or why not.
+
+    Raises:
+        TypeError: `model` neither is nor holds a transformers model.
+    """
+    inner = _models.language_model_in(model)[0]
+    name, loss = type(inner).__name__, getattr(inner, "_softmax_xent_loss", None)
+    if loss is None:
+        return f"This {name} is not patched, so its forward makes its logits."
+    return loss.explanation or f"This {name} is patched, but its forward has had no labels yet."
 
 
-def _names_its_loss_function(model_class: type) -> bool:
-    methods = (
-        inspect.unwrap(method)
-        for base in model_class.__mro__
-        if base.__module__ != "transformers.modeling_utils"
-        for method in vars(base).values()
-        if inspect.isfunction(method)
+@overload
+def log_probs(
+    model: nn.Module, *, return_stats: Literal[False] = ..., **keywords: Any
+) -> Tensor: ...
+@overload
+def log_probs(
+    model: nn.Module, *, return_stats: Literal[True], **keywords: Any
+) -> tuple[Tensor, RowStats]: ...
+@overload
+def log_probs(model: nn.Module, *, return_stats: bool, **keywords: Any) -> Any: ...
+def log_probs(
+    model: nn.Module,
+    *,
+    labels: Tensor | None = None,
+    temperature: float | Tensor = 1.0,
+    return_stats: bool = False,
+    memory_limit: int | None = None,
+    **inputs: Any,
+) -> Any:
+    """Runs `model(**inputs)`, and returns each label's log-probability under the model's logits.
+
+    It needs no `patch`, and leaves the model as it was. It warns if it has to make the logits.
+
+    Args:
+        model: A transformers language model, which may be wrapped as for `patch`.
+        labels: Token ids of shape (B, T), with −100 where none counts. By default they are
+            `input_ids`, less the padding that `attention_mask` marks.
+        temperature: Divides the model's logits. A tensor must broadcast to the result.
+        return_stats: Also returns the tempered softmax's logsumexp, entropy and argmax.
+        memory_limit: The most bytes of workspace, as in `linear_cross_entropy`.
+        **inputs: The model's own inputs.
+
+    Returns:
+        Float32 log-probabilities, with 0 for an ignored label. A causal model's labels are shifted,
+        which gives the shape (B, T−1), and other models give (B, T). With `return_stats`, the pair
+        of them and a `RowStats`.
+
+    Raises:
+        ValueError: The labels are missing or do not fit the logits.
+    """
+    task, limit = _scoring.Task("model", model, labels, inputs), _check_limit(memory_limit)
+    return _with_stats(
+        _scoring.model_log_probs(task, limit, temperature=temperature, return_stats=return_stats)
     )
-    return any("loss_function" in method.__code__.co_names for method in methods)
+
+
+def distillation_loss(
+    student: nn.Module,
+    teacher: nn.Module,
+    *,
+    labels: Tensor | None = None,
+    beta: float = 0.0,
+    temperature: float = 1.0,
+    normalizer: float | Tensor | None = None,
+    memory_limit: int | None = None,
+    **inputs: Any,
+) -> Tensor:
+    """Runs both models on `inputs`, and returns their mean divergence at the labelled positions.
+
+    The teacher runs under `no_grad`, in whichever of training and evaluation mode it is in.
+
+    Args:
+        student: A transformers language model, which may be wrapped as for `patch`.
+        teacher: Another one, with the same number of classes.
+        labels: As in `log_probs`. Only whether a label is −100 matters to the loss.
+        beta: 0 for the forward KL, 1 for the reverse KL, and between them the generalised JSD.
+        temperature: Divides both models' logits.
+        normalizer: Replaces the mean's denominator.
+        memory_limit: The most bytes of workspace, as in `linear_distillation_loss`.
+        **inputs: The inputs of both models.
+
+    Raises:
+        ValueError: As in `log_probs`, or the models' class counts differ.
+    """
+    tasks = [
+        _scoring.Task(name, model, labels, inputs)
+        for name, model in (("student", student), ("teacher", teacher))
+    ]
+    return _scoring.model_divergence(
+        *tasks,
+        _check_limit(memory_limit),
+        beta=beta,
+        temperature=temperature,
+        normalizer=normalizer,
+    )
+
+
+def _check_limit(memory_limit: int | None) -> int | None:
+    return _check_memory_options(memory_limit, True)[0]

@@ -95,6 +95,25 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def is_view(result: Tensor, input: Tensor) -> bool:
+    """Whether an operation's result shares the memory of its input, on the meta device too."""
+    return bool(torch._C._is_alias_of(result, input))
+
+
+def set_data(tensor: Tensor, values: Tensor) -> None:
+    """In inference mode, the check of the two types would call a subclass's dispatch."""
+    with torch._C._DisableTorchDispatch():
+        tensor.data = values
+
+
+def grad_modes() -> tuple[bool, ...]:
+    """The last one tells an autograd.Function's forward from plain `no_grad`."""
+    if torch.compiler.is_compiling():
+        return (torch.is_grad_enabled(),)
+    inference = torch.is_inference_mode_enabled()
+    return torch.is_grad_enabled(), inference, torch._C._is_fwd_grad_enabled()
+
+
 def producer_of(tensor: Tensor) -> Any:
     """Returns the autograd node that made the tensor's memory, or None for a leaf."""
     return (tensor if tensor._base is None else tensor._base).grad_fn
@@ -107,9 +126,14 @@ def saved_through_hooks(node: Any) -> bool:
     return any(getattr(tensor, "unpack_hook", None) is not None for tensor in saved)
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    forward = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+    return [*forward, *module._backward_hooks.values(), *module._backward_pre_hooks.values()]
+
+
+def without_compiler(module: torch.nn.Module) -> torch.nn.Module:
+    """Returns the module that `torch.compile` has wrapped, or else `module`."""
+    return module._modules.get("_orig_mod") or module
 
 
 def has_module_state(module: torch.nn.Module) -> bool:

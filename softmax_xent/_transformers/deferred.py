@@ -1,25 +1,26 @@
 """Logits that are not made until something other than the loss needs them.
 
 A patched model must differ from an unpatched one only in memory, and in `logits` being None. So the
-deferred tensor notes just what the fused loss can take: scalar multiplies and divides, one tanh,
-`float` and `contiguous`. Any other use makes the logits, and then goes to the plain tensor.
+deferred tensor notes just the steps that a fused loss can take over. Any other use makes the
+logits, and then goes to the plain tensor.
 
 To autograd the deferred tensor is a view of that plain one. So what takes it without a call of
 `__torch_function__`, as a model's own `autograd.Function` does, gets the right gradient too.
 """
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from softmax_xent._runtime.torch_private import swap_tensor_impl, tree_map_only
-from softmax_xent._transformers.placeholders import TANHS, Step
-from softmax_xent._transformers.source import LazySource, Source, may_defer
+from softmax_xent._transformers import steps
+from softmax_xent._transformers.call import running
+from softmax_xent._transformers.formula import Formula
+from softmax_xent._transformers.source import LazySource, Source
+from softmax_xent._transformers.steps import Kind, Logits
 
-_MULTIPLIES = Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul
-_DIVIDES = Tensor.div, Tensor.__truediv__, Tensor.true_divide, torch.div
 _PROPERTIES = "shape", "dtype", "device", "ndim", "is_cuda", "requires_grad"
 _NEEDS_NO_VALUES = (
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
@@ -27,66 +28,62 @@ _NEEDS_NO_VALUES = (
     Tensor.dim,
     Tensor.numel,
     Tensor.is_floating_point,
+    torch.is_floating_point,
 )
-
-
-class Meaning(NamedTuple):
-    """The logits are scale·x, or cap·tanh(scale·x / cap), for the head's output x."""
-
-    dtype: torch.dtype
-    scale: float = 1.0
-    cap: float | None = None
-
-    def after(self, function: Any, arguments: tuple[Any, ...]) -> "Meaning | None":
-        """Returns the meaning of `function(logits, *arguments)`: None if it has no such form, and
-        `self` if the result is the same tensor."""
-        if function in _MULTIPLIES + _DIVIDES and len(arguments) == 1:
-            (number,) = arguments
-            if isinstance(number, (int, float)) and 0 < number < math.inf:
-                factor = number if function in _MULTIPLIES else 1 / number
-                return Meaning(self.dtype, self.scale * factor, self.cap and self.cap * factor)
-        if function in TANHS and self.cap is None:
-            return Meaning(self.dtype, self.scale, 1.0)
-        to_dtype = function is Tensor.to and len(arguments) == 1
-        if function is Tensor.float or (to_dtype and arguments[0] is torch.float32):
-            return self if self.dtype is torch.float32 else self._replace(dtype=torch.float32)
-        return self if function is Tensor.contiguous and not arguments else None
 
 
 class Deferred(Tensor):
     source: Source
-    plain: Tensor  # a placeholder, until a lazy source is made real
-    steps: tuple[Step, ...]  # the operations since the head
-    meaning: Meaning
+    state: Logits
 
-    def made_real(self) -> Tensor:
-        self.source.make_real()
-        return self.plain
+    def made_real(self, cause: str) -> Tensor:
+        self.source.make_real(cause)
+        return self.state.plain
 
     def as_subclass(self, cls: Any) -> Any:
         """torch does not send this method to `__torch_function__`."""
-        return self.made_real().as_subclass(cls)
+        return self.made_real(_use_by(Tensor.as_subclass)).as_subclass(cls)
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        first, keywords = arguments[0] if arguments else None, keywords or {}
+        keywords = keywords or {}
+        if function is functional.cross_entropy and running.calls:
+            call = running.calls[-1]
+            if call.drops_loss():
+                return unused_loss(arguments[0])
+            if call.loss is not None and call.loss.may_take_cross_entropy(call):
+                return call.loss.take_cross_entropy(call, *arguments, **keywords)
+        operands = arguments
+        if function in steps.ADDS and len(arguments) == 2 and isinstance(arguments[1], Deferred):
+            operands = arguments if isinstance(arguments[0], Deferred) else arguments[::-1]
+        first = operands[0] if operands else None
         if isinstance(first, Deferred) and not first.source.is_real:
             if function in _NEEDS_NO_VALUES:
-                return function(first.plain, *arguments[1:], **keywords)
-            meaning = None if keywords else first.meaning.after(function, arguments[1:])
-            if meaning is first.meaning:
-                return first
-            if meaning is not None and may_defer(first.plain):
-                steps = *first.steps, Step(function, arguments[1:])
-                plain = first.source.after_step(first.plain, steps, meaning.dtype)
-                return _stand_in_for(plain, first.source, steps, meaning)
+                return function(first.state.plain, *operands[1:], **keywords)
+            result = None if keywords else first._after(function, operands[1:])
+            if result is not None:
+                return result
         return cls._call_on_real_logits(function, arguments, keywords)
+
+    def _after(self, function: Any, arguments: Any) -> "Deferred | None":
+        """Returns `function(self, *arguments)`, if that can be deferred."""
+        source, state = self.source, self.state
+        if not source.may_go_on(state.plain):
+            return None
+        of_same_source = (
+            a.state if isinstance(a, Deferred) and a.source is source else a for a in arguments
+        )
+        step = steps.recognize(state, function, tuple(of_same_source))
+        if step is None or step.kind is Kind.NOTHING:
+            return None if step is None else self
+        plain = source.after_step(state.plain, step)
+        return stand_in_for(source, Logits(plain, step.layout, step.formula, state.head_call))
 
     @staticmethod
     def _call_on_real_logits(function: Any, arguments: Any, keywords: Any) -> Any:
-        arguments, keywords = tree_map_only(Deferred, Deferred.made_real, (arguments, keywords))
+        arguments, keywords = with_real_logits((arguments, keywords), _use_by(function))
         return function(*arguments, **keywords)
 
 
@@ -105,7 +102,9 @@ class _Lazy(Deferred):
     ) -> Any:
         """Handles an operation that is called from C++, which autograd has already recorded."""
         arguments, keywords = tree_map_only(
-            Deferred, lambda logits: logits.made_real().detach(), (arguments, keywords or {})
+            Deferred,
+            lambda logits: logits.made_real(_use_by(function)).detach(),
+            (arguments, keywords or {}),
         )
         return function(*arguments, **keywords)
 
@@ -114,8 +113,11 @@ class _Lazy(Deferred):
         taken: dict[int, tuple[Deferred, object]] = {}
 
         def take(logits: Deferred) -> Tensor:
-            taken[id(logits.plain)] = logits, _description(logits.made_real())
-            return logits.plain
+            taken[id(logits.state.plain)] = (
+                logits,
+                _description(logits.made_real(_use_by(function))),
+            )
+            return logits.state.plain
 
         def give_back(result: Any) -> Any:
             """An autograd.Function would take the plain tensor for new, and replace its node."""
@@ -124,7 +126,7 @@ class _Lazy(Deferred):
         arguments, keywords = tree_map_only(Deferred, take, (arguments, keywords))
         result = function(*arguments, **keywords)
         for logits, before in taken.values():
-            if _description(logits.plain) != before:
+            if _description(logits.state.plain) != before:
                 _renew_view(logits)
         if type(result) in (tuple, list):
             return type(result)(map(give_back, result))
@@ -138,20 +140,41 @@ def _description(plain: Tensor) -> object:
 
 def _renew_view(logits: Deferred) -> None:
     with torch.inference_mode(False), torch.enable_grad():
-        other = logits.plain.as_subclass(_Lazy)
+        other = logits.state.plain.as_subclass(_Lazy)
     vars(other).update(vars(logits))  # it takes over the old view, which autograd may have saved
     swap_tensor_impl(logits, other)
 
 
-def _stand_in_for(
-    plain: Tensor, source: Source, steps: tuple[Step, ...], meaning: Meaning
-) -> Deferred:
-    logits: Deferred = plain.as_subclass(_Lazy if isinstance(source, LazySource) else Deferred)
-    logits.source, logits.plain, logits.steps, logits.meaning = source, plain, steps, meaning
+def stand_in_for(source: Source, state: Logits) -> Deferred:
+    is_lazy = isinstance(source, LazySource)
+    logits: Deferred = state.plain.as_subclass(_Lazy if is_lazy else Deferred)
+    logits.source, logits.state = source, state
     if isinstance(source, LazySource):
         source.add_stand_in(logits)
     return logits
 
 
-def logits_of(source: Source) -> Deferred:
-    return _stand_in_for(source.linear(), source, (), Meaning(source.dtype))
+def with_real_logits(value: Any, cause: str) -> Any:
+    """Returns a nest of containers with plain tensors in place of the deferred ones."""
+    return tree_map_only(Deferred, lambda logits: logits.made_real(cause), value)
+
+
+def unused_loss(logits: Tensor) -> Tensor:
+    return torch.full((), torch.nan, device=logits.device)
+
+
+def formula_of(logits: Tensor) -> Formula | None:
+    """Returns the formula of logits that a fused loss may take here, or else None."""
+    if not isinstance(logits, Deferred) or not logits.source.may_go_on(logits.state.plain):
+        return None
+    if isinstance(logits.source, LazySource):
+        logits.source.check_weights()
+    return logits.state.formula
+
+
+def _use_by(function: Any) -> str:
+    if torch.compiler.is_compiling():
+        return "an operation needed their values"
+    is_property = getattr(function, "__name__", None) == "__get__"
+    name = getattr(function.__self__ if is_property else function, "__name__", function)
+    return f"`{name}` needed their values"

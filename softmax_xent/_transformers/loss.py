@@ -1,30 +1,47 @@
-"""What a patched model has for its `loss_function`."""
+"""The loss of a patched model: its `loss_function`, or in place of its own `F.cross_entropy`."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from softmax_xent._cross_entropy.functional import cross_entropy
 from softmax_xent._linear.functional import linear_cross_entropy
-from softmax_xent._transformers.deferred import Deferred
-from softmax_xent._transformers.placeholders import compute_logits
-from softmax_xent._transformers.source import LazySource, may_defer
+from softmax_xent._runtime import torch_private
+from softmax_xent._transformers.call import Call, is_checkpointed, running
+from softmax_xent._transformers.deferred import Deferred, formula_of, unused_loss, with_real_logits
+from softmax_xent._transformers.formula import Formula
+from softmax_xent._transformers.source import LazySource
 
 
 class _Loss:
-    """A patched model's `loss_function`, which also holds the patch's options. It does not refer to
-    the model, so copies may share it."""
+    """A patched model's `loss_function`, which also holds the patch's options and what it has seen.
+    It does not refer to the model, so copies may share it."""
 
     __module__ = "softmax_xent.hf"  # pickled models name it there, and these attributes
 
     def __init__(
-        self, shifts: bool, skip_logits: bool, label_smoothing: float, z_loss: float
+        self,
+        shifts: bool,
+        skip_logits: bool | str,
+        label_smoothing: float,
+        z_loss: float,
+        memory_limit: int | None = None,
     ) -> None:
-        self.shifts, self.skip_logits = shifts, skip_logits
+        self.shifts, self.skip_logits, self.memory_limit = shifts, skip_logits, memory_limit
         self.label_smoothing, self.z_loss = label_smoothing, z_loss
-        self.awaits_first_call = True
+        self.has_own_loss = False  # the model's code may call `F.cross_entropy`
+        # torch.compile puts a criterion that forward constructs straight into its graph.
+        self.is_hidden_by_compiler = False
+        self.meets_deferred_logits = False  # that call was seen to get a deferred tensor
+        self.was_used = False  # since the last backward pass of a call without labels
+        self.explanation = ""
+        self.warned: set[str] = set()
+
+    def changes_the_loss(self) -> bool:
+        return bool(self.label_smoothing or self.z_loss)
 
     def __call__(
         self,
@@ -36,7 +53,11 @@ class _Loss:
         shift_labels: Tensor | None = None,
         **unknown: object,
     ) -> Any:
-        self.awaits_first_call = False
+        if running.calls and running.calls[-1].drops_loss():
+            return unused_loss(logits)
+        self.was_used = True
+        for call in running.calls:
+            call.used_loss_function = True
         if self.shifts and shift_labels is not None:
             labels = shift_labels
         elif self.shifts:
@@ -46,36 +67,94 @@ class _Loss:
         options: dict[str, Any] = {
             "ignore_index": ignore_index,
             "label_smoothing": self.label_smoothing,
-            "z_loss": self.z_loss,
             "normalizer": count.reshape(()) if isinstance(count, Tensor) else count,
             "loss_dtype": torch.float32,
         }
-        if (
-            isinstance(logits, Deferred)
-            and not logits.source.is_real
-            and logits.shape[-1] == vocab_size
-            and may_defer(logits.plain)
-        ):
-            loss = _fused_loss(logits, labels, options)
-        else:
-            loss = cross_entropy(logits.reshape(-1, vocab_size), labels, **options)
+        loss = self._loss(logits.reshape(-1, vocab_size), labels, None, options)
         # DataParallel's count has axes, and dividing by it would give them to the loss.
         return loss.reshape(count.shape) if isinstance(count, Tensor) and count.dim() else loss
 
+    def may_take_cross_entropy(self, call: Call) -> bool:
+        """After `loss_function` it is some other term. A checkpoint would run it again after the
+        call has ended, when it is torch's."""
+        if call.used_loss_function or not call.is_in_own_grad_mode():
+            return False
+        return call.is_checkpointed or not is_checkpointed()
 
-def _fused_loss(logits: Deferred, labels: Tensor, options: dict[str, Any]) -> Any:
-    source, (_, scale, cap) = logits.source, logits.meaning
-    hidden, weight, bias = source.operands
-    source.went_to_loss = True
-    with source.autocast():
+    def take_cross_entropy(
+        self,
+        call: Call,
+        input: Tensor,
+        target: Tensor,
+        weight: Tensor | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """Takes what `F.cross_entropy` passes to `__torch_function__`, and gives its dtype."""
+        self.was_used = call.used_cross_entropy = True
+        if isinstance(input, Deferred):
+            self.meets_deferred_logits = True
+        legacy = options.pop("size_average", None), options.pop("reduce", None)
+        if legacy != (None, None):
+            options["reduction"] = torch_private.reduction_of_legacy_flags(*legacy)
+        if self.label_smoothing:
+            options["label_smoothing"] = self.label_smoothing
+        if not target.is_floating_point():
+            is_upcast = (
+                torch.is_autocast_enabled(input.device.type) and input.dtype != torch.float64
+            )
+            options["loss_dtype"] = torch.float32 if is_upcast else input.dtype
+        target, weight = with_real_logits((target, weight), "they were a loss's target")
+        return self._loss(input, target, weight, options)
+
+    def _loss(
+        self, logits: Tensor, labels: Tensor, weight: Tensor | None, options: dict[str, Any]
+    ) -> Any:
+        options["z_loss"] = self.z_loss
+        formula = formula_of(logits)
+        if formula is not None and logits.dim() == 2 and not labels.is_floating_point():
+            return _fused_loss(logits, formula, labels, weight, options, self.memory_limit)
+        logits = with_real_logits(logits, "the loss could not be fused with the head")
+        return cross_entropy(logits, labels, weight, **options)
+
+
+class TakingCrossEntropy(TorchFunctionMode):
+    """Finds a model's `F.cross_entropy` on real logits. It costs each operation some host time."""
+
+    def __init__(self, call: Call, classes: int | None) -> None:
+        super().__init__()
+        self.call, self.classes = call, classes
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        call, keywords = self.call, keywords or {}
+        if function is functional.cross_entropy and running.calls[-1] is call:
+            shape = arguments[0].shape
+            is_of_head = len(shape) > 1 and shape[1] == self.classes
+            if is_of_head and call.loss.may_take_cross_entropy(call):
+                return call.loss.take_cross_entropy(call, *arguments, **keywords)
+        return function(*arguments, **keywords)
+
+
+def _fused_loss(
+    logits: Any,
+    formula: Formula,
+    labels: Tensor,
+    weight: Tensor | None,
+    options: dict[str, Any],
+    memory_limit: int | None,
+) -> Any:
+    source, state = logits.source, logits.state
+    source.taken_by_loss.append(state.head_call)
+    hidden, linear_weight, bias = formula.layer()
+    with formula.autocast():
         loss = linear_cross_entropy(
-            hidden.flatten(0, -2), weight, labels,
-            linear_bias=bias, logit_scale=scale, softcap=cap, **options,
+            hidden, linear_weight, labels, linear_bias=bias, weight=weight,
+            logit_scale=formula.scale, softcap=formula.cap, memory_limit=memory_limit, **options,
         )  # fmt: skip
-    if not isinstance(source, LazySource):
+    if not isinstance(source, LazySource) or not torch.is_grad_enabled():
         return loss
-    source.check_weight()
-    return _ThroughRealLogits.apply(loss, logits.plain, labels, source, logits.steps, options)
+    return _ThroughRealLogits.apply(loss, state.plain, (labels, weight), source, formula, options)
 
 
 class _ThroughRealLogits(torch.autograd.Function):
@@ -85,20 +164,22 @@ class _ThroughRealLogits(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, logits: Tensor, labels: Tensor, *call: Any) -> Tensor:
-        ctx.source, ctx.steps, ctx.options = call
-        ctx.save_for_backward(labels, *ctx.source.operands)
+    def forward(ctx: Any, loss: Tensor, logits: Tensor, targets: Any, *call: Any) -> Tensor:
+        ctx.source, formula, ctx.options = call
+        operands, ctx.formula = formula.split()
+        ctx.save_for_backward(*targets, *operands)
+        ctx.dtype = logits.dtype
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if not ctx.source.is_real:
             return upstream, None, None, None, None, None
-        labels, *operands = ctx.saved_tensors
+        labels, weight, *operands = ctx.saved_tensors
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             # Computed again, since the model may have edited its own since the loss.
-            logits = compute_logits(operands, ctx.source.dtype, ctx.steps)
-            loss = cross_entropy(logits.flatten(0, -2), labels, **ctx.options)
+            logits = ctx.formula.with_tensors(operands).logits(ctx.dtype)
+            loss = cross_entropy(logits, labels, weight, **ctx.options)
         (grad,) = torch.autograd.grad(loss, logits, upstream, create_graph=create_graph)
         return None, grad, None, None, None, None

@@ -7,19 +7,15 @@ torch.export expect, and which copies rebind. Stored on the instance, it would b
 
 import functools
 import inspect
-import warnings
-from collections import OrderedDict
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-import torch
-from torch import nn
-
-from softmax_xent._runtime.torch_private import tree_map_only
-from softmax_xent._transformers.deferred import Deferred
-from softmax_xent._transformers.head import Call, find_head, restore_heads, running
+from softmax_xent._transformers.call import Call
+from softmax_xent._transformers.forward import _forward
+from softmax_xent._transformers.head import convert_heads, find_heads, restore_heads
 from softmax_xent._transformers.loss import _Loss
+from softmax_xent._transformers.notices import _BackboneHook
 
 
 def apply(model: Any, loss: _Loss) -> None:
@@ -35,8 +31,13 @@ def apply(model: Any, loss: _Loss) -> None:
     elif wrapper is not None:
         around = functools.partial(_forward, model, wrapper)
         attributes["forward"] = functools.update_wrapper(around, wrapper, updated=())
-    if loss.skip_logits:
-        find_head(model)
+    if model.base_model is not model:
+        hook = _BackboneHook(loss, type(model).__name__)
+        attributes["_softmax_xent_hook"] = model.base_model.register_forward_hook(hook)
+    if loss.skip_logits:  # now, since a compiler cannot
+        call = Call()
+        find_heads(call, model, model)
+        convert_heads(call)
 
 
 def remove(model: Any) -> None:
@@ -45,6 +46,8 @@ def remove(model: Any) -> None:
     loss = attributes.pop("_softmax_xent_loss", None)
     if loss is None:
         return
+    if hook := attributes.pop("_softmax_xent_hook", None):
+        hook.remove()
     replaced = attributes.pop("_softmax_xent_replaced_loss")
     if attributes.get("_loss_function") is loss:
         del attributes["_loss_function"]
@@ -57,12 +60,6 @@ def remove(model: Any) -> None:
     elif isinstance(wrapper, functools.partial) and wrapper.func is _forward:
         attributes["forward"] = wrapper.args[1]
     restore_heads(model)
-
-
-def report_no_effect(model: nn.Module, cause: str) -> None:
-    warnings.warn(
-        f"softmax_xent has no effect on this {type(model).__name__}: it {cause}", stacklevel=3
-    )
 
 
 def _unpatched_class(model_class: type) -> Any:
@@ -109,54 +106,5 @@ def _around_method(function: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
-def _forward(model: Any, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    """Runs the model's own `forward`, with a head that defers if the logits may be skipped."""
-    loss = getattr(model, "_softmax_xent_loss", None)
-    if loss is None:
-        return forward(*arguments, **keywords)
-    place = model._softmax_xent_place_of_labels
-    labels = arguments[place] if place < len(arguments) else keywords.get("labels")
-    if labels is None and not running.calls:
-        return forward(*arguments, **keywords)
-    skips = labels is not None and loss.skip_logits and model.training
-    call = Call(find_head(model) if skips else None)
-    if call.head is None and not running.calls:
-        output = forward(*arguments, **keywords)
-    else:
-        running.calls.append(call)
-        try:
-            output = _without_deferred(forward(*arguments, **keywords))
-        finally:
-            running.calls.pop()
-        for source in call.sources:
-            source.close()
-    if labels is not None and not torch.compiler.is_compiling() and loss.awaits_first_call:
-        loss.awaits_first_call = False
-        report_no_effect(model, "was given labels, and did not call self.loss_function")
-    return output
-
-
 # Pickled models name these two there.
 _new_model.__module__ = _forward.__module__ = "softmax_xent.hf"
-
-
-def _without_deferred(output: Any) -> Any:
-    """Logits that only the loss has used become None, and all others plain tensors."""
-
-    def as_other(value: Any) -> Any:
-        return tree_map_only(Deferred, Deferred.made_real, value)
-
-    def as_logits(value: Any) -> Any:
-        is_unused = isinstance(value, Deferred) and not value.source.is_real
-        return None if is_unused and value.source.went_to_loss else as_other(value)
-
-    if type(output) is tuple:
-        return tuple(map(as_logits, output))
-    if not isinstance(output, dict):
-        return as_other(output)
-    # In place, since a ModelOutput may hold more than its constructor takes.
-    for name, value in list(output.items()):
-        output[name] = (as_logits if name == "logits" else as_other)(value)
-        if output[name] is None and hasattr(output, "to_tuple"):
-            OrderedDict.__delitem__(output, name)  # a ModelOutput has no key for a None
-    return output

@@ -5,41 +5,35 @@ given its values. The node is made where the model would have made its own. So t
 depend on the grad mode, the hooks or the transforms under which the model first reads the logits.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-TANHS = Tensor.tanh, torch.tanh
-
-
-class Step(NamedTuple):
-    """An operation on the logits: a tanh, or else a scaling or a cast."""
-
-    function: Callable[..., Tensor]
-    arguments: tuple[Any, ...]
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        return self.function(logits, *self.arguments)
+from softmax_xent._transformers.steps import Kind, Step
 
 
-def compute_logits(operands: Sequence[Any], dtype: torch.dtype, steps: Sequence[Step]) -> Tensor:
-    """Computes the logits in `dtype` from a head's hidden states, weight and bias."""
-    hidden, weight, bias = operands
-    with torch.autocast(hidden.device.type, enabled=False):
-        bias = None if bias is None else bias.to(dtype)
-        logits = functional.linear(hidden.to(dtype), weight.to(dtype), bias)
-    for step in steps:
-        logits = step(logits)
-    return logits
+def after_step(logits: Tensor, step: Step, source: Any) -> list[Tensor]:
+    """Returns the placeholder of the step's result, and then any alias that needs its values."""
+    if step.kind is Kind.VIEW:
+        return [step.function(logits, *step.arguments)]
+    if step.kind is Kind.TANH:
+        placeholder, aliases = DeferredTanh.apply(logits, step, source)
+        return [placeholder, *aliases]
+    if step.kind is Kind.SUM:
+        return [DeferredSum.apply(logits, step.arguments[0], step)]
+    return [(DeferredCopy if step.kind is Kind.COPY else DeferredScaling).apply(logits, step)]
 
 
 def _placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     # Not by `expand`, since autograd forbids editing a view that a Function returns.
     strides = (0,) * len(shape)
     return torch.empty_strided(shape, strides, dtype=dtype, device=device).fill_(torch.nan)
+
+
+def _result_of(step: Step, logits: Tensor) -> Tensor:
+    return _placeholder(step.layout.shape, step.layout.dtype, logits.device)
 
 
 class DeferredLinear(torch.autograd.Function):
@@ -69,26 +63,55 @@ class DeferredLinear(torch.autograd.Function):
 
 class DeferredScaling(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, step: Step, dtype: torch.dtype) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, step: Step) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.step = step
-        return _placeholder(logits.shape, dtype, logits.device)
+        ctx.function, ctx.arguments = step.function, step.arguments
+        return _result_of(step, logits)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None if upstream is None else ctx.step(upstream), None, None
+        return None if upstream is None else ctx.function(upstream, *ctx.arguments), None
+
+
+class DeferredSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, added: Tensor, step: Step) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return _result_of(step, logits)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        return upstream, upstream, None  # autograd casts them, and sums a bias's over the rows
+
+
+class DeferredCopy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, step: Step) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.shape = logits.shape
+        ctx.save_for_backward(*(mask for mask in step.arguments if isinstance(mask, Tensor)))
+        return _result_of(step, logits)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        if upstream is None:
+            return None, None
+        if masks := ctx.saved_tensors:
+            return upstream.new_zeros(ctx.shape).index_put_(masks, upstream), None
+        return upstream.reshape(ctx.shape), None
 
 
 class DeferredTanh(torch.autograd.Function):
     """Also returns the alias of its result that it has saved, which needs the values too."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, source: Any, steps: Sequence[Step]) -> tuple[Tensor, Any]:
-        result = _placeholder(logits.shape, logits.dtype, logits.device)
+    def forward(ctx: Any, logits: Tensor, step: Step, source: Any) -> tuple[Tensor, Any]:
+        result = _result_of(step, logits)
         alias = result.detach()
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(alias, *source.operands)
-        ctx.source, ctx.steps = source, steps
+        operands, ctx.formula = step.formula.split()
+        ctx.save_for_backward(alias, *operands)
+        ctx.source = source
         return result, [alias]  # in a list, or autograd would save a copy of it
 
     @staticmethod
@@ -97,5 +120,5 @@ class DeferredTanh(torch.autograd.Function):
             return None, None, None
         result, *operands = ctx.saved_tensors
         if not ctx.source.is_real or torch.is_grad_enabled():  # the alias has no graph
-            result = compute_logits(operands, ctx.source.dtype, ctx.steps)
+            result = ctx.formula.with_tensors(operands).logits(result.dtype)
         return torch.ops.aten.tanh_backward(upstream, result), None, None

@@ -1,29 +1,21 @@
-"""One call of a head: what its logits are made from, and the tensors that wait for them."""
+"""The calls of a head within one forward, and the tensors that wait for their logits."""
 
 import contextlib
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from softmax_xent._linear.checks import gemm_dtype
 from softmax_xent._runtime import paths, torch_private
-from softmax_xent._transformers.placeholders import (
-    TANHS,
-    DeferredLinear,
-    DeferredScaling,
-    DeferredTanh,
-    Step,
-    compute_logits,
-)
+from softmax_xent._transformers import placeholders
+from softmax_xent._transformers.formula import Formula, Layer, linear_in
+from softmax_xent._transformers.steps import Logits, Step
 
 
 def may_defer(*tensors: Any) -> bool:
     """Whether an operation on `tensors` here is watched by nothing but autograd or the compiler."""
-    if not torch.is_grad_enabled():
-        return False
     path = paths.choose(tensors[0], tensors)
     if torch.compiler.is_compiling():  # but not non-strict export, whose tensors are fake ones
         return path is paths.TRACED and all(t is None or paths.is_plain(t) for t in tensors)
@@ -35,82 +27,109 @@ def may_defer(*tensors: Any) -> bool:
 class Source:
     """The source under a compiler, which gets real logits and drops them if nothing uses them."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self) -> None:
+        self.layers: list[Layer] = []  # the operands of each call of a head
+        self.taken_by_loss: list[int] = []  # places in `layers`
+        self.is_real = False
+        self.cause = ""  # why it was made real
+        self._grad_modes = torch_private.grad_modes()
+
+    def may_go_on(self, logits: Tensor) -> bool:
+        """Whether one more operation on `logits` can be deferred here."""
+        # A compiler that takes over after the head knows only the first of the modes.
+        modes = zip(self._grad_modes, torch_private.grad_modes(), strict=False)
+        return not self.is_real and all(then == now for then, now in modes) and may_defer(logits)
+
+    def linear(self, layer: Layer, copies_weight: bool) -> Logits:
         # The model may go on to edit its hidden states or its bias, or to swap its weight's data.
-        own_bias = None if bias is None else bias.clone()
-        self.operands: tuple[Any, ...] = hidden.clone(), weight.view_as(weight), own_bias
-        self.dtype = gemm_dtype(hidden)
-        self.is_real = self.went_to_loss = False
-        self._casts = torch.is_autocast_enabled(hidden.device.type) and self.dtype != torch.float64
+        hidden, weight, bias = layer
+        weight = weight.clone() if copies_weight else weight.view_as(weight)
+        layer = hidden.clone(), weight, None if bias is None else bias.clone()
+        self.layers.append(layer)
+        formula = Formula.of_head(*layer)
+        return Logits(*self._linear(formula.dtype, layer), formula, len(self.layers) - 1)
 
-    def linear(self) -> Tensor:
-        return compute_logits(self.operands, self.dtype, ())
+    def _linear(self, dtype: torch.dtype, layer: Layer) -> tuple[Tensor, Tensor]:
+        """Returns the plain tensor and its layout."""
+        plain = linear_in(dtype, *layer)
+        return plain, plain
 
-    def after_step(self, logits: Tensor, steps: tuple[Step, ...], dtype: torch.dtype) -> Tensor:
-        """Applies the last of `steps` to `logits`, which gives a result of `dtype`."""
-        return steps[-1](logits)
+    def after_step(self, logits: Tensor, step: Step) -> Tensor:
+        return step.function(logits, *step.arguments)
 
-    def make_real(self) -> None:
-        self.is_real = True
+    def make_real(self, cause: str) -> None:
+        if not self.is_real:
+            self.is_real, self.cause = True, cause
 
-    def autocast(self) -> torch.autocast:
-        """Autocast as it was at the head."""
-        device = self.operands[0].device.type
-        return torch.autocast(device, self.dtype if self._casts else None, self._casts)
+
+class _Operation(NamedTuple):
+    """An operation that has been deferred. An argument of this type stands for its result."""
+
+    function: Callable[..., Tensor]
+    arguments: tuple[Any, ...]
+    waiting: list[weakref.ref[Tensor]]  # the tensors that are to get the result's values
 
 
 class LazySource(Source):
     """The source of an eager call, which gets placeholders. It refers to them only weakly."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(hidden, weight, bias)
-        self._weight_version = torch_private.version_of(weight)
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
         self._dispatch_modes = torch_private.dispatch_mode_count()
-        self._stream = torch.cuda.current_stream(hidden.device) if hidden.is_cuda else None
-        # The steps that lead to each placeholder, and the tensors that are to get its values.
-        self._waiting: list[tuple[tuple[Step, ...], list[weakref.ref[Tensor]]]] = []
+        self._inference = torch.is_inference_mode_enabled()
+        self._stream = _current_stream(device)
+        self._operations: list[_Operation] = []
+        self._weight_versions: list[int | None] = []
         self._stand_ins: list[weakref.ref[Tensor]] = []
 
-    def linear(self) -> Tensor:
-        placeholder: Tensor = DeferredLinear.apply(self.dtype, *self.operands)
-        self._waiting.append(((), [weakref.ref(placeholder)]))
-        return placeholder
+    def may_go_on(self, logits: Tensor) -> bool:
+        """A formula's operations on another stream would not wait for the head's operands."""
+        return super().may_go_on(logits) and _current_stream(logits.device) == self._stream
 
-    def after_step(self, logits: Tensor, steps: tuple[Step, ...], dtype: torch.dtype) -> Tensor:
-        placeholder: Tensor
-        if steps[-1].function in TANHS:
-            placeholder, aliases = DeferredTanh.apply(logits, self, steps)
-        else:
-            placeholder, aliases = DeferredScaling.apply(logits, steps[-1], dtype), []
-        self._waiting.append((steps, [weakref.ref(t) for t in (placeholder, *aliases)]))
-        return placeholder
+    def _linear(self, dtype: torch.dtype, layer: Layer) -> tuple[Tensor, Tensor]:
+        placeholder: Tensor = placeholders.DeferredLinear.apply(dtype, *layer)
+        self._operations.append(_Operation(linear_in, (dtype, *layer), [weakref.ref(placeholder)]))
+        self._weight_versions.append(_version(layer[1]))
+        return placeholder, torch.empty(placeholder.shape, dtype=dtype, device="meta")
+
+    def after_step(self, logits: Tensor, step: Step) -> Tensor:
+        results = placeholders.after_step(logits, step, self)
+        arguments = tuple(map(self._operation_for, (logits, *step.arguments)))
+        self._operations.append(_Operation(step.function, arguments, [*map(weakref.ref, results)]))
+        return results[0]
+
+    def _operation_for(self, argument: object) -> object:
+        if not isinstance(argument, Tensor):
+            return argument
+        return next((op for op in self._operations if op.waiting[0]() is argument), argument)
 
     def add_stand_in(self, stand_in: Tensor) -> None:
         """Registers the tensor that the model gets in place of the newest placeholder."""
         self._stand_ins.append(weakref.ref(stand_in))
-        self._waiting[-1][1].append(self._stand_ins[-1])
+        self._operations[-1].waiting.append(self._stand_ins[-1])
 
-    def make_real(self) -> None:
+    def make_real(self, cause: str) -> None:
         if self.is_real:
             return
-        self.check_weight()
+        self.check_weights()
         with self._as_at_the_head():
-            made: dict[tuple[Step, ...], Tensor] = {}
-            for steps, references in self._waiting:
-                made[steps] = steps[-1](made[steps[:-1]]) if steps else super().linear()
-                for reference in references:
+            made: dict[int, Tensor] = {}
+            for operation in self._operations:
+                arguments = (made.get(id(a), a) for a in operation.arguments)
+                made[id(operation)] = operation.function(*arguments)
+                for reference in operation.waiting:
                     if (tensor := reference()) is not None:
-                        tensor.data = made[steps]
-        self.is_real = True
+                        torch_private.set_data(tensor, made[id(operation)])
+        super().make_real(cause)
 
     def close(self) -> None:
         """Ends the model's forward. Logits that it has kept must not wait for the next weights."""
         if any(reference() is not None for reference in self._stand_ins):
-            self.make_real()
-        self.operands = ()  # autograd's nodes outlive backward, and hold this object
+            self.make_real("the model kept them after its forward")
+        self.layers, self._operations = [], []  # autograd's nodes outlive backward, and hold this
 
-    def check_weight(self) -> None:
-        if torch_private.version_of(self.operands[1]) != self._weight_version:
+    def check_weights(self) -> None:
+        if [_version(weight) for _, weight, _ in self.layers] != self._weight_versions:
             raise RuntimeError(
                 "the head's weight was edited in place before its logits were used, so they cannot "
                 "be made any more; pass skip_logits=False to softmax_xent.hf.patch"
@@ -122,7 +141,7 @@ class LazySource(Source):
         since the placeholders already have their nodes."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch_private.without_modes(self._dispatch_modes))
-            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.inference_mode(self._inference))
             stack.enter_context(torch.no_grad())
             if self._stream is not None:
                 reader = torch.cuda.current_stream(self._stream.device)
@@ -130,3 +149,11 @@ class LazySource(Source):
                     stack.callback(reader.wait_stream, self._stream)
                 stack.enter_context(torch.cuda.stream(self._stream))
             yield
+
+
+def _current_stream(device: torch.device) -> torch.cuda.Stream | None:
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
+def _version(weight: Tensor) -> int | None:
+    return None if weight.is_inference() else torch_private.version_of(weight)

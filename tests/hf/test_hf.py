@@ -17,31 +17,10 @@ from torch.nn import functional
 from softmax_xent import hf
 
 transformers = pytest.importorskip("transformers")
-from tiny_models import MODELS, VOCABULARY, assert_trains_alike, batch, make, pair  # noqa: E402
+from tiny_models import MODELS, VOCABULARY, assert_trains_alike, batch, make, pair, with_lora
 
 pytestmark = pytest.mark.filterwarnings("error:softmax_xent")
 needs_peft = pytest.mark.skipif(find_spec("peft") is None, reason="needs peft and accelerate")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def where(request):
-    torch.compiler.reset()
-    return request.param
-
-
-@pytest.fixture
-def made_logits(monkeypatch):
-    """Lists the shapes of the logits that a head makes."""
-    shapes, linear = [], functional.linear
-
-    def spy(*arguments):
-        result = linear(*arguments)
-        if result.shape[-1] == VOCABULARY:
-            shapes.append(result.shape)
-        return result
-
-    monkeypatch.setattr(functional, "linear", spy)
-    return shapes
 
 
 @pytest.mark.parametrize("skip_logits", [False, True])
@@ -144,7 +123,8 @@ def test_a_hooked_head_makes_its_logits_and_a_new_one_does_not():
     ours, theirs = pair()
     for model in ours, theirs:
         model.lm_head.register_forward_hook(lambda module, arguments, logits: logits * 2)
-    assert assert_trains_alike(ours, theirs, batch()).logits is not None
+    with pytest.warns(UserWarning, match="made its logits, since its head has a hook"):
+        assert assert_trains_alike(ours, theirs, batch()).logits is not None
     for model in ours, theirs:
         torch.manual_seed(0)
         model.set_output_embeddings(torch.nn.Linear(16, VOCABULARY))
@@ -165,30 +145,6 @@ def test_one_compiled_graph_without_the_logits(where, name):
     assert assert_trains_alike(function, theirs, batch(where)).logits is None
     assert (21, 16) in shapes
     assert not {(3, 7, VOCABULARY), (21, VOCABULARY)} & set(shapes)
-
-
-def with_lora(model, targets):
-    import peft
-
-    torch.manual_seed(0)
-    config = peft.LoraConfig(
-        r=2, target_modules=targets, init_lora_weights=False, task_type="CAUSAL_LM"
-    )
-    return peft.get_peft_model(model, config)
-
-
-@needs_peft
-@pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "lm_head"]], ids=["body", "head"])
-@pytest.mark.parametrize("patched", ["before", "after"])
-def test_lora(where, targets, patched):
-    ours, theirs = pair(device=where)
-    ours = (
-        with_lora(ours, targets)
-        if patched == "before"
-        else hf.patch(with_lora(hf.unpatch(ours), targets))
-    )
-    output = assert_trains_alike(ours, with_lora(theirs, targets), batch(where))
-    assert (output.logits is None) == ("lm_head" not in targets)
 
 
 TRAINING = {
@@ -290,36 +246,12 @@ def test_unpatch_beneath_a_later_wrapper():
 
 
 @pytest.mark.parametrize(
-    ("class_name", "cause"),
-    [
-        ("BertForMaskedLM", "without self.loss_function"),
-        ("LlamaForSequenceClassification", "not the default"),
-    ],
-)
-def test_a_model_that_would_not_use_the_loss_is_reported(class_name, cause):
-    with pytest.warns(UserWarning, match=f"no effect on this {class_name}: .*{cause}"):
-        hf.patch(make(class_name, {}))
-
-
-def test_a_forward_that_passes_the_loss_by_is_reported_once():
-    class Own(transformers.LlamaForCausalLM):
-        def forward(self, input_ids, labels):
-            logits = super().forward(input_ids).logits
-            return functional.cross_entropy(logits.transpose(1, 2), labels), logits
-
-    theirs = Own(make(*MODELS["llama"]).config)
-    ours = hf.patch(copy.deepcopy(theirs))
-    with pytest.warns(UserWarning, match="did not call self.loss_function"):
-        assert type(assert_trains_alike(ours, theirs, batch())[1]) is torch.Tensor
-    ours(**batch())
-
-
-@pytest.mark.parametrize(
     ("options", "error", "message"),
     [
         ({"model": torch.nn.Linear(2, 2)}, TypeError, "model must be or hold a transformers model"),
         ({"skip_logits": "yes"}, TypeError, "skip_logits must be a bool"),
         ({"label_smoothing": 2}, RuntimeError, "label_smoothing must be between"),
+        ({"memory_limit": "1 GiB"}, TypeError, "memory_limit must be"),
         ({"z_loss": -1}, ValueError, "z_loss must be"),
     ],
 )

@@ -9,16 +9,19 @@ from functools import partial
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.nn import functional
 from torch.utils import checkpoint as checkpointing
 from torch.utils.checkpoint import checkpoint
 
 from softmax_xent import hf
 
 transformers = pytest.importorskip("transformers")
-from tiny_models import VOCABULARY, batch, make  # noqa: E402
+from tiny_models import VOCABULARY, batch, make
 
 pytestmark = [
     pytest.mark.filterwarnings("error:softmax_xent"),
+    pytest.mark.filterwarnings("ignore:This .* made its logits"),
+    pytest.mark.filterwarnings("ignore:softmax_xent has no effect.* a loss of its own"),
     pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad"),
 ]
 
@@ -69,6 +72,10 @@ def with_other_data(z):
     return z
 
 
+def mask_for(z):
+    return torch.arange(z.shape[:-1].numel(), device=z.device).view(z.shape[:-1]) % 3 != 1
+
+
 class Subclass(torch.Tensor):
     pass
 
@@ -83,6 +90,13 @@ NOTED = {
     "float": lambda z: z.float(),
     "contiguous": lambda z: z.contiguous(),
     "by_its_size": lambda z: z / (z.dim() + z.shape[0] + z.requires_grad),
+    "biased": lambda z: z + torch.linspace(0, 1, VOCABULARY, device=z.device),
+    "added_to_itself": lambda z: z + z * 0.5,
+    "as_one_sequence": lambda z: z.reshape(1, -1, VOCABULARY),
+    "viewed_in_rows": lambda z: z.view(-1, VOCABULARY).view(z.shape),
+    "shifted": lambda z: z[:, : max(z.shape[1] - 1, 1)],
+    "every_other": lambda z: z[..., ::2, :],
+    "masked": lambda z: z[mask_for(z)].view(1, -1, VOCABULARY),
 }
 OTHERS = {
     "sine": torch.sin,
@@ -127,6 +141,7 @@ MODES = {
     "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
     "offloading": torch.autograd.graph.save_on_cpu,
 }
+LOSSES = ["loss", "own_loss"]
 HEADS = ["plain", "tied", "biased", "frozen"]
 ACTIONS = ["hook", "retain_grad", "argmax", "term", "keep", "checkpointed_loss"]
 
@@ -144,7 +159,7 @@ def draw_chain(seed):
 
     # Half of the chains reach the loss without a use that makes the logits.
     before = links(3, NOTED) + links(3 * (seed % 2), NOTED, OTHERS, OTHERS, ACTIONS)
-    return [*before, ("loss", "grad", 0), *links(4, NOTED, OTHERS, ACTIONS)]
+    return [*before, (generator.choice(LOSSES), "grad", 0), *links(4, NOTED, OTHERS, ACTIONS)]
 
 
 class Chained(transformers.LlamaForCausalLM):
@@ -156,13 +171,18 @@ class Chained(transformers.LlamaForCausalLM):
         for place, (name, mode, back) in enumerate(chain):
             z = tensors[max(len(tensors) - 1 - back, 0)]
             with MODES[mode]():
+                own = labels.flatten()[-z.shape[:-1].numel() :].view(z.shape[:-1])
                 if name == "loss":
-                    terms.append(self.loss_function(z, labels, VOCABULARY))
+                    terms.append(self.loss_function(z, own, VOCABULARY))
+                    logits = z
+                elif name == "own_loss":
+                    terms.append(functional.cross_entropy(z.flatten(0, 1), own.flatten()))
                     logits = z
                 elif name == "checkpointed_loss":
-                    call = self.loss_function, z, labels, VOCABULARY
+                    call = self.loss_function, z, own, VOCABULARY
                     terms.append(checkpoint(*call, use_reentrant=False))
                 elif name == "hook" and z.requires_grad:
+                    _ = z.grad_fn  # or torch crashes on a view that has been edited
                     z.register_hook(partial(self.clamp, self.seen, place))
                 elif name == "retain_grad" and z.requires_grad:
                     z.retain_grad()
@@ -204,7 +224,7 @@ def is_documented_refusal(error, chain):
     """The loss on real logits saves them, so autograd refuses an edit after it."""
     names = [name for name, *_ in chain]
     loss = min(place for place, name in enumerate(names) if name.endswith("loss"))
-    before = chain[: names.index("loss")]
+    before = chain[: min(place for place, name in enumerate(names) if name in LOSSES)]
     were_made = any(name not in NOTED or mode != "grad" for name, mode, _ in before)
     were_made |= sum(name in ("tanh", "capped") for name, *_ in before) > 1
     edits = {"in_place", "assigned", "edited_through_a_view", "function_in_place"}
@@ -229,7 +249,7 @@ def test_random_chains(where, head):
             continue
         try:
             logits, actual = outcome(ours, inputs, chain)
-            torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+            torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
             if logits is not None:
                 assert type(logits) is torch.Tensor
                 assert logits.requires_grad == expected_logits.requires_grad

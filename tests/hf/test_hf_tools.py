@@ -3,12 +3,10 @@
 import copy
 import gc
 import inspect
-import os
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -20,35 +18,25 @@ from softmax_xent import hf
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
-from tiny_models import MODELS, VOCABULARY, assert_trains_alike, batch, make, pair  # noqa: E402
+from tiny_models import (
+    MODELS,
+    assert_trains_alike,
+    batch,
+    make,
+    pair,
+    rows_of,
+    training_options,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:softmax_xent")
-
-
-@pytest.fixture(autouse=True)
-def _forget_accelerates_choices():
-    with mock.patch.dict(os.environ):
-        yield
-    accelerate.state.AcceleratorState._reset_state(True)
 
 
 def prepared(model):
     return accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
 
 
-def training_options(folder):
-    return {
-        "output_dir": folder, "bf16": True, "use_cpu": True, "max_steps": 2, "optim": "sgd",
-        "learning_rate": 0.1, "report_to": [], "save_strategy": "no", "disable_tqdm": True,
-    }  # fmt: skip
-
-
-def rows_of(inputs):
-    return [{name: rows[row] for name, rows in inputs.items()} for row in range(3)]
-
-
 def trained(model, folder):
-    settings = transformers.TrainingArguments(**training_options(folder))
+    settings = transformers.TrainingArguments(**training_options(folder), bf16=True)
     transformers.Trainer(model, settings, train_dataset=rows_of(batch())).train()
     return model
 
@@ -99,25 +87,6 @@ def test_an_earlier_wrapper_runs_and_is_put_back(kind):
     assert inspect.signature(hf.patch(ours).forward) == inspect.signature(wrapper)
     assert assert_trains_alike(ours, theirs, batch(), 0.05).logits is None
     assert hf.unpatch(ours).forward == wrapper
-
-
-def test_trl_trains_a_patched_model_as_an_unpatched_one(tmp_path):
-    trl = pytest.importorskip("trl")
-    import datasets
-    import tokenizers
-
-    words = tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)})
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", bos_token="1", eos_token="2"
-    )
-    data = datasets.Dataset.from_dict({"input_ids": batch()["input_ids"].tolist()})
-    changes = []
-    for model in pair():
-        start = model.lm_head.weight.detach().clone()
-        settings = trl.SFTConfig(**training_options(tmp_path))
-        trl.SFTTrainer(model, settings, train_dataset=data, processing_class=tokenizer).train()
-        changes.append(model.lm_head.weight.detach() - start)
-    assert (changes[0] - changes[1]).norm() < 0.05 * changes[1].norm()
 
 
 @pytest.mark.parametrize("strict", [False, True])

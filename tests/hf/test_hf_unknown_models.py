@@ -9,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 from softmax_xent import hf
 
 transformers = pytest.importorskip("transformers")
-from tiny_models import VOCABULARY, assert_trains_alike, batch, make  # noqa: E402
+from tiny_models import VOCABULARY, assert_trains_alike, batch, make
 
-pytestmark = pytest.mark.filterwarnings("error:softmax_xent")
+pytestmark = pytest.mark.filterwarnings("error:softmax_xent", "ignore:This .* made its logits")
 
 
 class Doubled(torch.autograd.Function):
@@ -74,14 +74,39 @@ def hidden_edited_later(head, hidden):
     return logits
 
 
+def bias_edited_later(head, hidden):
+    bias = head.weight[:, 0] * 1
+    logits = head(hidden) + bias
+    bias.zero_()
+    return logits
+
+
+def edited_through_a_slice(head, hidden):
+    logits = head(hidden)
+    logits[:, 1:].view(3, 6, VOCABULARY)[1].mul_(3)
+    return logits
+
+
 NOTED = {
     "scaled_and_capped": lambda head, x: (2 * (head(x).float() / 3).tanh()).contiguous().mul(1.5),
     "metadata": lambda head, x: (
         (z := head(x)).to(torch.float32) * (z.size(0) + z.ndim + z.shape[1])
     ),
     "hidden_edited_later": hidden_edited_later,
+    "biased": lambda head, x: head.weight[:, 0] + head(x) / 3 + head.weight[None, :, 1],
+    "bias_edited_later": bias_edited_later,
+    "two_heads": lambda head, x: (head(x) * 2 + head(x.sin()) / 3).tanh(),
+    "rearranged": lambda head, x: head(x.repeat(2, 2, 1))[::2, 1::2].reshape(1, -1, VOCABULARY),
+    "masked": lambda head, x: head(x.repeat(1, 2, 1))[
+        (torch.arange(42) % 2 == 0).to(x.device).view(3, 14)
+    ],
 }
 OTHER_USES = {
+    "edited_through_a_slice": edited_through_a_slice,
+    "bias_after_a_cap": lambda head, x: head(x).tanh() + head.weight[:, 0],
+    "bias_of_each_row": lambda head, x: head(x) + x[..., :1],
+    "scaled_bias": lambda head, x: head(x).add(head.weight[:, 0], alpha=2),
+    "some_classes": lambda head, x: (z := head(x))[..., :].flip(0) + z[..., 1:2],
     "negative_scale": lambda head, x: head(x) * -2,
     "tensor_scale": lambda head, x: head(x) * head.weight[0, 0],
     "two_caps": lambda head, x: 3 * head(x).tanh().tanh(),

@@ -1,0 +1,101 @@
+"""Deferred logits as a formula of the head's operands, in the form that the linear losses take."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from softmax_xent._linear.checks import gemm_dtype
+
+Layer = tuple[Tensor, Tensor, Tensor | None]  # hidden states, weight and bias
+
+
+def linear_in(dtype: torch.dtype, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    with torch.autocast(hidden.device.type, enabled=False):
+        bias = None if bias is None else bias.to(dtype)
+        return functional.linear(hidden.to(dtype), weight.to(dtype), bias)
+
+
+class Formula(NamedTuple):
+    """The logits are scale·x, or cap·tanh(scale·x / cap), where x = Σ hidden·weightᵀ + bias.
+
+    The sum has more than one term under LoRA.
+    """
+
+    hiddens: tuple[Tensor, ...]
+    weights: tuple[Tensor, ...]
+    bias: Tensor | None
+    dtype: torch.dtype  # of the head's GEMM
+    under_autocast: bool
+    scale: float = 1.0
+    cap: float | None = None
+
+    @staticmethod
+    def of_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "Formula":
+        dtype = gemm_dtype(hidden)
+        casts = torch.is_autocast_enabled(hidden.device.type) and dtype != torch.float64
+        return Formula((hidden,), (weight,), bias, dtype, casts)
+
+    def times(self, factor: float) -> "Formula":
+        return self._replace(scale=self.scale * factor, cap=self.cap and self.cap * factor)
+
+    def with_rows(self, choose: Callable[[Tensor], Tensor]) -> "Formula":
+        return self._replace(hiddens=tuple(choose(hidden) for hidden in self.hiddens))
+
+    def may_add(self, dtype: torch.dtype) -> bool:
+        """Whether a term of `dtype` can join x. Rounding to bfloat16 at least keeps its range."""
+        is_rounded = self.dtype == torch.bfloat16 and dtype == torch.float32
+        return self.cap is None and (dtype in (self.dtype, self.weights[0].dtype) or is_rounded)
+
+    def plus_bias(self, added: Tensor) -> "Formula":
+        added = (added.reshape(-1) / self.scale).to(self.weights[0].dtype)
+        return self._replace(bias=added if self.bias is None else self.bias + added)
+
+    def plus(self, other: "Formula") -> "Formula":
+        hiddens = tuple(hidden * (other.scale / self.scale) for hidden in other.hiddens)
+        total = self._replace(hiddens=self.hiddens + hiddens, weights=self.weights + other.weights)
+        return total if other.bias is None else total.plus_bias(other.bias * other.scale)
+
+    def layer(self) -> Layer:
+        """Returns x as one linear layer, for use under `autocast`.
+
+        Several terms stand side by side. Merged weights would round a small update away.
+        """
+        if len(self.weights) == 1:
+            return self.hiddens[0], self.weights[0], self.bias
+        return self.cast_layer()
+
+    def cast_layer(self) -> Layer:
+        """The same in the GEMM's dtype, which needs no autocast."""
+
+        def joined(parts: Sequence[Tensor]) -> Tensor:
+            cast = [part.to(self.dtype) for part in parts]
+            return torch.cat(cast, -1) if len(cast) > 1 else cast[0]
+
+        with torch.autocast(self.weights[0].device.type, enabled=False):
+            bias = None if self.bias is None else self.bias.to(self.dtype)
+            return joined(self.hiddens), joined(self.weights), bias
+
+    def autocast(self) -> torch.autocast:
+        """Autocast as it was at the head."""
+        device, casts = self.weights[0].device.type, self.under_autocast
+        return torch.autocast(device, self.dtype if casts else None, casts)
+
+    def logits(self, dtype: torch.dtype) -> Tensor:
+        x = linear_in(self.dtype, *self.layer()).to(dtype)
+        if self.cap is not None:
+            return (x * (self.scale / self.cap)).tanh() * self.cap
+        return x if self.scale == 1 else x * self.scale
+
+    # An autograd node saves the tensors apart from the rest, so that backward frees them.
+
+    def split(self) -> tuple[tuple[Any, ...], "Formula"]:
+        rest = self._replace(hiddens=(), weights=(), bias=None)
+        return (*self.hiddens, *self.weights, self.bias), rest
+
+    def with_tensors(self, tensors: Sequence[Any]) -> "Formula":
+        terms = len(tensors) // 2
+        hiddens, weights = tuple(tensors[:terms]), tuple(tensors[terms:-1])
+        return self._replace(hiddens=hiddens, weights=weights, bias=tensors[-1])

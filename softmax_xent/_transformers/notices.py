@@ -1,0 +1,115 @@
+"""What a patched model tells its user: warnings where the patch is passed by, and explanations."""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from softmax_xent._transformers import trl_hooks
+from softmax_xent._transformers.call import Call, running
+from softmax_xent._transformers.loss import _Loss
+
+_WITHOUT_LABELS = (
+    "it was called without labels, so its loss was computed elsewhere{lost}. Pass labels to the "
+    "model. With Trainer, drop compute_loss_func, and give label_smoothing to hf.patch in place of "
+    "label_smoothing_factor. A loss of your own can call model.loss_function or hf.log_probs"
+)
+_AROUND_FORWARD = (
+    "its trainer went around its forward, as TRL's do{lost}. For TRL, call "
+    "softmax_xent.trl.enable() in place of hf.patch. For label_smoothing and z_loss, use "
+    "transformers' own Trainer"
+)
+_COMPILE_LAYERS = "Compile its layers or its backbone, and not the whole model"
+
+
+def not_compiled(name: str) -> str:
+    return (
+        f"softmax_xent runs this {name} uncompiled when it has labels, since torch.compile would "
+        f"hide its loss from label_smoothing and z_loss. {_COMPILE_LAYERS}."
+    )
+
+
+def no_effect(name: str, cause: str) -> str:
+    return f"softmax_xent has no effect on this {name}: it {cause}"
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def warn(message: str) -> None:
+    """A compiler runs this as it traces, and leaves it out of the graph."""
+    warnings.warn(message, stacklevel=2)
+
+
+def _warn_once(loss: _Loss, topic: str, message: str) -> None:
+    if torch.compiler.is_compiling():  # reading the set would cost a second graph
+        warn(message)
+    elif topic not in loss.warned:
+        loss.warned.add(topic)
+        warn(message)
+
+
+def _lost_options(loss: _Loss) -> str:
+    return ", without the patch's label_smoothing and z_loss" if loss.changes_the_loss() else ""
+
+
+def after_labelled_call(model: nn.Module, call: Call, meant_to_skip: bool) -> None:
+    loss, name, cause = call.loss, type(model).__name__, call.why_logits_were_made()
+    if call.used_loss_function or call.used_cross_entropy:
+        what = f"made its logits, since {cause}" if cause else "skipped its logits"
+        loss.explanation = f"The last call of this {name} with labels {what}."
+        if cause and meant_to_skip:
+            remedy = "Pass skip_logits=False to softmax_xent.hf.patch if that is expected."
+            _warn_once(loss, "logits", f"This {name} {what}. That costs memory. {remedy}")
+        return
+    own = f"computed a loss of its own{_lost_options(loss)}"
+    if torch.compiler.is_compiling() and loss.is_hidden_by_compiler:
+        cause, own = "torch.compile hid its loss", f"{own}. {_COMPILE_LAYERS}"
+    loss.explanation = f"The last call of this {name} with labels made its logits, since {cause}."
+    loss.explanation += f" It {own}."
+    if meant_to_skip or model.training or loss.changes_the_loss():
+        missed = "did not call self.loss_function, nor F.cross_entropy on logits that we can follow"
+        _warn_once(loss, "loss", no_effect(name, f"was given labels, {missed}, and {own}"))
+
+
+def is_training(module: nn.Module) -> bool:
+    return module.training and torch.is_grad_enabled() and not torch.compiler.is_exporting()
+
+
+def after_unlabelled_call(model: nn.Module, loss: _Loss, output: Any) -> None:
+    _warn_in_backward(loss, type(model).__name__, _WITHOUT_LABELS, output)
+
+
+class _BackboneHook:
+    """Sees a trainer that calls the model's backbone, and never the model's forward."""
+
+    __module__ = "softmax_xent.hf"  # pickled models name it there, and these attributes
+
+    def __init__(self, loss: _Loss, name: str) -> None:
+        self.loss, self.name = loss, name
+
+    def __call__(self, backbone: nn.Module, inputs: Any, output: Any) -> None:
+        if not is_training(backbone) or running.calls:
+            return
+        if self.loss.changes_the_loss() or not trl_hooks.replaced:
+            _warn_in_backward(self.loss, self.name, _AROUND_FORWARD, output)
+
+
+def _warn_in_backward(loss: _Loss, name: str, cause: str, output: Any) -> None:
+    """Only backward shows that a call was part of a training step."""
+    message = f"softmax_xent has no effect on this step of {name}: "
+    message += cause.format(lost=_lost_options(loss))
+    if torch.compiler.is_compiling():  # where a hook cannot warn
+        warn(message)
+    elif "step" not in loss.warned:
+        values = output.values() if isinstance(output, dict) else output
+        for value in values if isinstance(output, (dict, tuple)) else [output]:
+            if isinstance(value, Tensor) and value.requires_grad:
+                value.register_hook(functools.partial(_warn_unless_used, loss, message))
+                break
+
+
+def _warn_unless_used(loss: _Loss, message: str, grad: Tensor) -> None:
+    if not loss.was_used:
+        _warn_once(loss, "step", message)
+    loss.was_used = False

@@ -1,0 +1,183 @@
+"""Our forms of the two private functions from which TRL's trainers take their numbers.
+
+Each has the parameters of TRL's, by the same names, and its conventions for the results.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from softmax_xent._distillation.functional import linear_distillation_loss
+from softmax_xent._linear.checks import gemm_dtype
+from softmax_xent._linear.functional import linear_cross_entropy
+from softmax_xent._log_probs.functional import linear_log_probs
+from softmax_xent._runtime import paths
+from softmax_xent._transformers.formula import Layer
+
+OPTIONAL_OUTPUTS = "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
+_PADDING = -1  # in TRL's lists of ids
+
+
+class Unserved(Exception):
+    """Says why a call must go to TRL's own function. It is raised before any work is done."""
+
+
+def log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    chunk_size: int,
+    final_logit_softcapping: float | None = None,
+    logit_scale: float = 1.0,
+    outputs: tuple[str, ...] = OPTIONAL_OUTPUTS,
+    support_ids: Tensor | None = None,
+    score_ids: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
+    """Returns the targets' log-probabilities, each optional output, and those of `score_ids`."""
+    cap = final_logit_softcapping
+    _check_numbers(temperature=temperature, logit_scale=logit_scale, softcap=cap)
+    if unknown := set(outputs) - {"log_probs", *OPTIONAL_OUTPUTS}:
+        raise Unserved(f"it asks for {sorted(unknown)}")
+    layer = hidden, weight, bias = _in_one_dtype(hidden, weight, bias)
+    # TRL has already dropped the rows that do not count.
+    options: dict[str, Any] = {
+        "linear_bias": bias, "logit_scale": logit_scale, "softcap": cap, "skip_ignored": False,
+    }  # fmt: skip
+    lists = [ids for ids in (support_ids, score_ids) if ids is not None]
+    ids = torch.cat([targets.unsqueeze(1), *lists], 1) if lists else targets
+    wants_stats = not {"entropy", "log_sum_sq_probs", "is_top1"}.isdisjoint(outputs)
+    result = linear_log_probs(
+        hidden, weight, ids, temperature=temperature, ignore_index=_PADDING,
+        return_stats=wants_stats, **options,
+    )  # fmt: skip
+    chosen, stats = result if wants_stats else (result, None)
+    chosen, scores = (
+        _split_ids(chosen, targets, support_ids, score_ids) if lists else (chosen, None)
+    )
+
+    extras = dict.fromkeys(OPTIONAL_OUTPUTS)
+    if "entropy" in outputs:
+        extras["entropy"] = stats.entropy
+    if "is_top1" in outputs:
+        extras["is_top1"] = stats.argmax == targets
+    with torch.no_grad():
+        if "log_sum_sq_probs" in outputs:  # the squares are the terms at half the temperature
+            options |= {"temperature": temperature / 2, "return_stats": True}
+            squares = linear_log_probs(hidden, weight, targets, **options)[1]
+            extras["log_sum_sq_probs"] = squares.logsumexp - 2 * stats.logsumexp
+        if "mean_logits" in outputs:
+            extras["mean_logits"] = _mean_logits(layer, targets, logit_scale, cap) / temperature
+    return chosen, *extras.values(), scores
+
+
+def _split_ids(
+    values: Tensor, targets: Tensor, support_ids: Tensor | None, score_ids: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """`values` holds the log-probabilities of the target, the support and the scored ids. With a
+    support, the results are normalised over that set alone."""
+    width = 0 if support_ids is None else support_ids.shape[1]
+    chosen, support, scores = values[:, 0], values[:, 1 : 1 + width], values[:, 1 + width :]
+    if support_ids is not None:
+        ids, order = support_ids.sort()
+        support = support.gather(1, order)
+        is_member = (ids != _PADDING) & (ids != functional.pad(ids, (1, 0), value=_PADDING)[:, :-1])
+        # The target's term stays out of the sum, so that a confident row keeps its precision.
+        others = _logsumexp(support, is_member & (ids != targets.unsqueeze(1)))
+        chosen = functional.logsigmoid(chosen - others)
+        if score_ids is not None:
+            scores = (scores - _logsumexp(support, is_member).unsqueeze(1)) * (
+                score_ids != _PADDING
+            )
+    return chosen, None if score_ids is None else scores
+
+
+def _logsumexp(values: Tensor, counts: Tensor) -> Tensor:
+    """With −inf for the terms that do not count, an empty row would have a NaN gradient."""
+    return values.where(counts, torch.finfo(values.dtype).min / 2).logsumexp(1)
+
+
+def _mean_logits(layer: Layer, targets: Tensor, scale: float, cap: float | None) -> Tensor:
+    hidden, weight, bias = layer
+    if cap is None:
+        means = (hidden.float() * weight.mean(0, dtype=torch.float32)).sum(1)
+        return scale * (means if bias is None else means + bias.mean(dtype=torch.float32))
+    # A wholly smoothed loss is the logsumexp less the mean logit.
+    losses, stats = linear_cross_entropy(
+        hidden, weight, targets, linear_bias=bias, reduction="none", label_smoothing=1.0,
+        logit_scale=scale, softcap=cap, loss_dtype=torch.float32, return_stats=True,
+        skip_ignored=False,
+    )  # fmt: skip
+    return stats.logsumexp - losses
+
+
+def divergence(
+    student_hidden_states: Tensor,
+    teacher_hidden_states: Tensor,
+    student_lm_head_weight: Tensor,
+    teacher_lm_head_weight: Tensor,
+    completion_mask: Tensor,
+    beta: float,
+    num_items_in_batch: Tensor | int | None = None,
+    student_lm_head_bias: Tensor | None = None,
+    teacher_lm_head_bias: Tensor | None = None,
+    student_logit_scale: float = 1.0,
+    teacher_logit_scale: float = 1.0,
+    student_final_logit_softcapping: float | None = None,
+    teacher_final_logit_softcapping: float | None = None,
+    temperature: float = 1.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the loss, the sum of the student's entropies, and the number of rows that count."""
+    transforms: dict[str, Any] = {
+        "temperature": temperature,
+        "logit_scale": student_logit_scale,
+        "softcap": student_final_logit_softcapping,
+        "teacher_logit_scale": teacher_logit_scale,
+        "teacher_softcap": teacher_final_logit_softcapping,
+    }
+    _check_numbers(**transforms)
+    if not 0 <= beta <= 1:
+        raise Unserved(f"beta is {beta}")
+    hidden, weight, bias = _in_one_dtype(
+        student_hidden_states, _gathered(student_lm_head_weight), _gathered(student_lm_head_bias)
+    )
+    *teacher, teacher_bias = _in_one_dtype(
+        teacher_hidden_states, _gathered(teacher_lm_head_weight), _gathered(teacher_lm_head_bias)
+    )
+    mask = completion_mask.to(hidden.device) != 0
+    count = mask.sum()
+    normalizer = count.clamp(min=1) if num_items_in_batch is None else num_items_in_batch
+    loss, stats = linear_distillation_loss(
+        hidden, weight, *teacher, linear_bias=bias, teacher_bias=teacher_bias, beta=beta,
+        mask=mask, normalizer=normalizer, return_stats=True, **transforms,
+    )  # fmt: skip
+    return loss, stats.entropy.detach().sum(), count
+
+
+def _gathered(parameter: Any) -> Any:
+    """FSDP2 leaves a head sharded when its forward has not run."""
+    return parameter.full_tensor() if paths.is_dtensor(parameter) else parameter
+
+
+def _in_one_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Layer:
+    """TRL computes in the hidden states' dtype, or in autocast's, and gives float32 results."""
+    for tensor in hidden, weight, bias:
+        if hasattr(tensor, "ds_id"):
+            raise Unserved("DeepSpeed's ZeRO-3 has partitioned the head")
+        if tensor is not None and not torch.compiler.is_compiling() and not paths.is_plain(tensor):
+            raise Unserved(f"the head holds a {type(tensor).__name__}")
+    if not (hidden.is_cuda or hidden.is_cpu) or hidden.dtype == torch.float64:
+        raise Unserved(f"the hidden states are {hidden.dtype} on {hidden.device}")
+    dtype = gemm_dtype(hidden)
+    weight = weight if gemm_dtype(weight) == dtype else weight.to(dtype)
+    return hidden, weight, bias if bias is None or gemm_dtype(bias) == dtype else bias.to(dtype)
+
+
+def _check_numbers(**numbers: float | None) -> None:
+    for name, number in numbers.items():
+        if number is not None and not 0 < number < math.inf:
+            raise Unserved(f"{name} is {number}")

@@ -1,0 +1,29 @@
+"""Lets the trainers of TRL take their log-probabilities and divergences from this package."""
+
+import importlib
+
+from softmax_xent._transformers import trl_hooks as _trl_hooks
+
+__all__ = ["disable", "enable"]
+
+
+def enable() -> None:
+    """Makes TRL's SFT, DPO, KTO, GRPO, RLOO and distillation trainers run on our kernels.
+
+    It holds for the whole process, and for trainers that already exist. It replaces private
+    functions of TRL 1.20, so it first checks their names, parameters and results. If they differ,
+    it warns and changes nothing.
+
+    Raises:
+        ImportError: TRL is not installed.
+    """
+    try:
+        importlib.import_module("trl")
+    except ImportError as error:
+        raise ImportError("softmax_xent.trl needs TRL: pip install trl") from error
+    _trl_hooks.install()
+
+
+def disable() -> None:
+    """Gives TRL its own functions back. It does nothing unless `enable` has taken effect."""
+    _trl_hooks.remove()
