@@ -27,9 +27,10 @@ demo-distill:
 	$(RUN) python -m examples.distill $(ARGS)
 
 demo-hf:
-	$(PREPARE) hf
+	$(PREPARE) hf trl
 	$(BUILD)
 	$(RUN) python examples/finetune.py $(ARGS)
+	$(RUN) python examples/dpo.py $(ARGS)
 
 test:
 	$(PREPARE) test benchmark

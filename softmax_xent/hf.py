@@ -14,17 +14,17 @@ from softmax_xent._transformers import notices as _notices
 from softmax_xent._transformers import patch as _patch
 from softmax_xent._transformers import scoring as _scoring
 
-# Pickled models name these six as attributes of this module.
+# Pickled models name these as attributes of this module.
+from softmax_xent._transformers.forward import _forward  # noqa: F401
 from softmax_xent._transformers.head import _Head  # noqa: F401
-from softmax_xent._transformers.loss import _Loss
+from softmax_xent._transformers.loss import _Loss  # noqa: F401
 from softmax_xent._transformers.migration import _Patch  # noqa: F401
 from softmax_xent._transformers.notices import _BackboneHook  # noqa: F401
-from softmax_xent._transformers.patch import _forward, _new_model  # noqa: F401
+from softmax_xent._transformers.patch import _new_model  # noqa: F401
 
 __all__ = ["distillation_loss", "explain", "log_probs", "patch", "unpatch"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_CRITERION = nn.CrossEntropyLoss.__name__
 
 
 def patch(
@@ -56,31 +56,24 @@ def patch(
         TypeError: `model` neither is nor holds a transformers model.
         ImportError: transformers is not installed.
     """
-    inner, several, is_guess = _models.language_model_in(model)
-    from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
-
+    found = _models.models_in(model)
     if not isinstance(skip_logits, bool) and skip_logits != "always":
         raise TypeError(f'skip_logits must be a bool or "always", not {skip_logits!r}')
     options = *_check_loss_constants(label_smoothing, z_loss), _check_limit(memory_limit)
-    if several:
-        chosen = f"softmax_xent.hf.patch takes only {_models.path_of(inner, model)}"
-        doubt = ", which may be the wrong one" if is_guess else ""
-        warnings.warn(f"{chosen}{doubt}: {several}. Pass it the one that you train.", stacklevel=2)
+    path, *others = _models.candidates(found)
+    if len(found) > 1:
+        doubt = ", which may be the wrong one" if others else ""
+        warnings.warn(
+            f"softmax_xent.hf.patch takes only {path}{doubt}, of several transformers models: "
+            f"{_models.listed(found)}. Pass it the one that you train.",
+            stacklevel=2,
+        )
+    inner = found[path]
     _patch.remove(inner)
-    name, own_loss = type(inner).__name__, inner.loss_function
-    names = _models.names_in_code(type(inner))
-    uses_loss_function = "loss_function" in names
-    if own_loss is not ForCausalLMLoss and own_loss is not ForMaskedLMLoss:
-        cause = f"has the loss {own_loss!r}, which is not the default of a language model"
-        warnings.warn(_notices.no_effect(name, cause), stacklevel=2)
-    elif not uses_loss_function and inner.get_output_embeddings() is None:
-        cause = "has no output embeddings, and computes any loss without self.loss_function"
-        warnings.warn(_notices.no_effect(name, cause), stacklevel=2)
+    if cause := _patch.why_no_effect(inner):
+        warnings.warn(_notices.no_effect(type(inner).__name__, cause), stacklevel=2)
     else:
-        loss = _Loss(own_loss is ForCausalLMLoss, skip_logits, *options)
-        loss.has_own_loss = not uses_loss_function or bool(names & {"cross_entropy", _CRITERION})
-        loss.is_hidden_by_compiler = not uses_loss_function and _CRITERION in names
-        _patch.apply(inner, loss)
+        _patch.apply(inner, _patch.loss_for(inner, skip_logits, *options))
     return model
 
 
@@ -90,7 +83,8 @@ def unpatch(model: _Model) -> _Model:
     Raises:
         TypeError: `model` neither is nor holds a transformers model.
     """
-    _patch.remove(_models.language_model_in(model)[0])
+    for inner in _models.models_in(model).values():
+        _patch.remove(inner)
     return model
 
 
@@ -100,11 +94,11 @@ def explain(model: nn.Module) -> str:
     Raises:
         TypeError: `model` neither is nor holds a transformers model.
     """
-    inner = _models.language_model_in(model)[0]
-    name, loss = type(inner).__name__, getattr(inner, "_softmax_xent_loss", None)
-    if loss is None:
-        return f"This {name} is not patched, so its forward makes its logits."
-    return loss.explanation or f"This {name} is patched, but its forward has had no labels yet."
+    for inner in _models.models_in(model).values():
+        if (loss := getattr(inner, "_softmax_xent_loss", None)) is not None:
+            unused = f"This {type(inner).__name__} is patched, but has had no labels yet."
+            return str(loss.explanation or unused)
+    return f"This {type(model).__name__} is not patched, so its forward makes its logits."
 
 
 @overload
@@ -181,17 +175,11 @@ def distillation_loss(
     Raises:
         ValueError: As in `log_probs`, or the models' class counts differ.
     """
-    tasks = [
-        _scoring.Task(name, model, labels, inputs)
-        for name, model in (("student", student), ("teacher", teacher))
-    ]
     return _scoring.model_divergence(
-        *tasks,
-        _check_limit(memory_limit),
-        beta=beta,
-        temperature=temperature,
-        normalizer=normalizer,
-    )
+        _scoring.Task("student", student, labels, inputs),
+        _scoring.Task("teacher", teacher, labels, inputs),
+        _check_limit(memory_limit), beta=beta, temperature=temperature, normalizer=normalizer,
+    )  # fmt: skip
 
 
 def _check_limit(memory_limit: int | None) -> int | None:

@@ -97,7 +97,7 @@ def version_of(tensor: Tensor) -> int:
 
 def is_view(result: Tensor, input: Tensor) -> bool:
     """Whether an operation's result shares the memory of its input, on the meta device too."""
-    return bool(torch._C._is_alias_of(result, input))
+    return bool(torch._C._is_alias_of(result, input))  # type: ignore[attr-defined]
 
 
 def set_data(tensor: Tensor, values: Tensor) -> None:

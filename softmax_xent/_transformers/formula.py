@@ -38,11 +38,16 @@ class Formula(NamedTuple):
         casts = torch.is_autocast_enabled(hidden.device.type) and dtype != torch.float64
         return Formula((hidden,), (weight,), bias, dtype, casts)
 
+    def but(self, **changes: Any) -> "Formula":
+        """Like `_replace`, whose result torch 2.11 cannot pass out of a compiled graph."""
+        fields: dict[str, Any] = dict(zip(self._fields, self, strict=True))
+        return Formula(**(fields | changes))
+
     def times(self, factor: float) -> "Formula":
-        return self._replace(scale=self.scale * factor, cap=self.cap and self.cap * factor)
+        return self.but(scale=self.scale * factor, cap=self.cap and self.cap * factor)
 
     def with_rows(self, choose: Callable[[Tensor], Tensor]) -> "Formula":
-        return self._replace(hiddens=tuple(choose(hidden) for hidden in self.hiddens))
+        return self.but(hiddens=tuple(choose(hidden) for hidden in self.hiddens))
 
     def may_add(self, dtype: torch.dtype) -> bool:
         """Whether a term of `dtype` can join x. Rounding to bfloat16 at least keeps its range."""
@@ -51,11 +56,11 @@ class Formula(NamedTuple):
 
     def plus_bias(self, added: Tensor) -> "Formula":
         added = (added.reshape(-1) / self.scale).to(self.weights[0].dtype)
-        return self._replace(bias=added if self.bias is None else self.bias + added)
+        return self.but(bias=added if self.bias is None else self.bias + added)
 
     def plus(self, other: "Formula") -> "Formula":
         hiddens = tuple(hidden * (other.scale / self.scale) for hidden in other.hiddens)
-        total = self._replace(hiddens=self.hiddens + hiddens, weights=self.weights + other.weights)
+        total = self.but(hiddens=self.hiddens + hiddens, weights=self.weights + other.weights)
         return total if other.bias is None else total.plus_bias(other.bias * other.scale)
 
     def layer(self) -> Layer:
@@ -92,10 +97,10 @@ class Formula(NamedTuple):
     # An autograd node saves the tensors apart from the rest, so that backward frees them.
 
     def split(self) -> tuple[tuple[Any, ...], "Formula"]:
-        rest = self._replace(hiddens=(), weights=(), bias=None)
+        rest = self.but(hiddens=(), weights=(), bias=None)
         return (*self.hiddens, *self.weights, self.bias), rest
 
     def with_tensors(self, tensors: Sequence[Any]) -> "Formula":
         terms = len(tensors) // 2
         hiddens, weights = tuple(tensors[:terms]), tuple(tensors[terms:-1])
-        return self._replace(hiddens=hiddens, weights=weights, bias=tensors[-1])
+        return self.but(hiddens=hiddens, weights=weights, bias=tensors[-1])

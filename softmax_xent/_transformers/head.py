@@ -113,7 +113,8 @@ def convert_heads(call: Call) -> None:
         if torch.compiler.is_compiling():
             call.obstacle = "the compiler met its head before hf.patch or an eager call did"
         else:
-            head.__class__ = _Head if type(head) is nn.Linear else _sharded_head(type(head))
+            base: Any = type(head)
+            head.__class__ = _Head if base is nn.Linear else _sharded_head(base)
 
 
 @contextlib.contextmanager
@@ -135,7 +136,7 @@ def _sharded_head(base: type) -> type:
 def _restore(module: Any) -> None:
     if type(module) is _Head:
         vars(module).pop("defers", None)  # which the heads of release 0.3.0 have
-        module.__class__ = nn.Linear
+        module.__class__ = nn.Linear  # type: ignore[assignment]
     elif isinstance(module, _Head):
         module.__class__ = vars(type(module)).get("_softmax_xent_base", type(module))
 

@@ -88,7 +88,7 @@ class _Loss:
         target: Tensor,
         weight: Tensor | None = None,
         **options: Any,
-    ) -> Tensor:
+    ) -> Any:
         """Takes what `F.cross_entropy` passes to `__torch_function__`, and gives its dtype."""
         self.was_used = call.used_cross_entropy = True
         if isinstance(input, Deferred):

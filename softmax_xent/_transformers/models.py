@@ -6,43 +6,37 @@ from typing import Any
 from torch import nn
 
 
-def _named_models_in(wrapper: nn.Module, argument: str = "model") -> list[tuple[str, Any]]:
-    """Returns the outermost transformers models that `wrapper` is or holds, with their paths."""
+def models_in(wrapper: nn.Module, argument: str = "model") -> dict[str, Any]:
+    """Returns the outermost transformers models that `wrapper` is or holds, by their paths."""
     try:
-        from transformers import PreTrainedModel
+        from transformers.modeling_utils import PreTrainedModel
     except ImportError as error:
         raise ImportError("softmax_xent.hf needs transformers: pip install transformers") from error
+    found: dict[str, Any] = {}
 
-    def walk(path: str, module: nn.Module) -> list[tuple[str, Any]]:
-        if isinstance(module, PreTrainedModel):
-            return [(path, module)]
-        children = module.named_children()
-        return [found for name, child in children for found in walk(f"{path}.{name}", child)]
+    def walk(path: str, module: nn.Module) -> None:
+        if not isinstance(module, PreTrainedModel):
+            for name, child in module.named_children():
+                walk(f"{path}.{name}", child)
+        elif not any(module is other for other in found.values()):
+            found[path] = module
 
-    found: list[tuple[str, Any]] = []
-    for path, model in walk(argument, wrapper) if isinstance(wrapper, nn.Module) else ():
-        if not any(model is other for _, other in found):
-            found.append((path, model))
+    if isinstance(wrapper, nn.Module):
+        walk(argument, wrapper)
     if not found:
         kind = type(wrapper).__name__
         raise TypeError(f"{argument} must be or hold a transformers model, not {kind}")
     return found
 
 
-def language_model_in(wrapper: nn.Module, argument: str = "model") -> tuple[Any, str, bool]:
-    """Returns the first language model, or else the first model. If there are several models, it
-    also returns a sentence that says so, and whether that choice was a guess."""
-    found = _named_models_in(wrapper, argument)
-    if len(found) == 1:
-        return found[0][1], "", False
-    with_head = [pair for pair in found if pair[1].get_output_embeddings() is not None]
-    listed = ", ".join(f"{path} ({type(model).__name__})" for path, model in found)
-    sentence = f"this {type(wrapper).__name__} holds several transformers models: {listed}"
-    return (with_head or found)[0][1], sentence, len(with_head) != 1
+def candidates(found: dict[str, Any]) -> list[str]:
+    """Returns the paths of the language models, or of all the models if none has a head."""
+    with_head = [path for path, model in found.items() if model.get_output_embeddings() is not None]
+    return with_head or list(found)
 
 
-def path_of(model: nn.Module, wrapper: nn.Module) -> str:
-    return next(path for path, other in _named_models_in(wrapper) if other is model)
+def listed(found: dict[str, Any]) -> str:
+    return ", ".join(f"{path} ({type(model).__name__})" for path, model in found.items())
 
 
 def names_in_code(model_class: type) -> set[str]:
@@ -62,7 +56,8 @@ def is_causal(model: Any) -> bool:
     if model.config.is_encoder_decoder:
         return False
     names = [base.__name__ for base in type(model).__mro__]
-    if any(name.endswith(("ForMaskedLM", "ForPreTraining")) for name in names):
+    # XLNet predicts each position's own token, in any order.
+    if any(name.endswith(("ForMaskedLM", "ForPreTraining", "XLNetLMHeadModel")) for name in names):
         return False
     # XLM's and Flaubert's one class is of either kind.
     is_either = any(name.endswith("WithLMHeadModel") for name in names)

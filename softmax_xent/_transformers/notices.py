@@ -41,6 +41,13 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=2)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _warn_unless_exporting(message: str) -> None:
+    """In code that it traces, torch 2.11's compiler always claims to be exporting."""
+    if not torch.compiler.is_exporting():
+        warn(message)
+
+
 def _warn_once(loss: _Loss, topic: str, message: str) -> None:
     if torch.compiler.is_compiling():  # reading the set would cost a second graph
         warn(message)
@@ -73,7 +80,7 @@ def after_labelled_call(model: nn.Module, call: Call, meant_to_skip: bool) -> No
 
 
 def is_training(module: nn.Module) -> bool:
-    return module.training and torch.is_grad_enabled() and not torch.compiler.is_exporting()
+    return module.training and torch.is_grad_enabled()
 
 
 def after_unlabelled_call(model: nn.Module, loss: _Loss, output: Any) -> None:
@@ -100,7 +107,7 @@ def _warn_in_backward(loss: _Loss, name: str, cause: str, output: Any) -> None:
     message = f"softmax_xent has no effect on this step of {name}: "
     message += cause.format(lost=_lost_options(loss))
     if torch.compiler.is_compiling():  # where a hook cannot warn
-        warn(message)
+        _warn_unless_exporting(message)
     elif "step" not in loss.warned:
         values = output.values() if isinstance(output, dict) else output
         for value in values if isinstance(output, (dict, tuple)) else [output]:

@@ -15,7 +15,31 @@ from softmax_xent._transformers.call import Call
 from softmax_xent._transformers.forward import _forward
 from softmax_xent._transformers.head import convert_heads, find_heads, restore_heads
 from softmax_xent._transformers.loss import _Loss
+from softmax_xent._transformers.models import names_in_code
 from softmax_xent._transformers.notices import _BackboneHook
+
+
+def why_no_effect(model: Any) -> str:
+    """Returns a clause, which is empty if the patch can reach the model's loss."""
+    from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
+
+    own_loss = model.loss_function
+    if own_loss is not ForCausalLMLoss and own_loss is not ForMaskedLMLoss:
+        return f"has the loss {own_loss!r}, which is not the default of a language model"
+    if "loss_function" not in names_in_code(type(model)) and model.get_output_embeddings() is None:
+        return "has no output embeddings, and computes any loss without self.loss_function"
+    return ""
+
+
+def loss_for(model: Any, *options: Any) -> _Loss:
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    loss = _Loss(model.loss_function is ForCausalLMLoss, *options)
+    names = names_in_code(type(model))
+    has_criterion, has_only_own = "CrossEntropyLoss" in names, "loss_function" not in names
+    loss.has_own_loss = has_only_own or has_criterion or "cross_entropy" in names
+    loss.is_hidden_by_compiler = has_only_own and has_criterion
+    return loss
 
 
 def apply(model: Any, loss: _Loss) -> None:

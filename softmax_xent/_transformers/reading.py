@@ -53,8 +53,7 @@ def read_logits(
         else:
             with _around_next_forward(inner, read):
                 output = wrapper(**inputs)
-    output = _as_returned(output, results[0]) if results else reader(_logits_in(output))
-    results.clear()
+    chosen = _as_returned(output, results.pop()) if results else reader(_logits_in(output))
     call.close()
 
     cause = call.why_logits_were_made()
@@ -63,7 +62,7 @@ def read_logits(
         loss.explanation = f"In {function_name}, this {type(model).__name__} {what}."
     if cause:
         notices.warn(f"In softmax_xent.{function_name}, this {type(model).__name__} {what}.")
-    return output
+    return chosen
 
 
 def _within_parallelism(module: nn.Module) -> tuple[nn.Module, bool]:

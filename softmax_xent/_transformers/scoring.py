@@ -22,13 +22,15 @@ class Task:
 
     def __init__(self, name: str, wrapper: nn.Module, labels: Any, inputs: dict[str, Any]) -> None:
         self.wrapper = wrapper
-        self.model, several, is_guess = models.language_model_in(wrapper, name)
-        if is_guess:
-            raise ValueError(f"{name} must hold one language model, but {several}")
+        found = models.models_in(wrapper, name)
+        path, *others = models.candidates(found)
+        if others:
+            raise ValueError(f"{name} must hold one language model, not {models.listed(found)}")
+        self.model = found[path]
         labels = _default_labels(self.model, inputs) if labels is None else labels
         if not isinstance(labels, Tensor) or labels.dim() != 2:
-            found = list(labels.shape) if isinstance(labels, Tensor) else type(labels).__name__
-            raise ValueError(f"labels must be a tensor of shape (batch, length), not {found}")
+            given = list(labels.shape) if isinstance(labels, Tensor) else type(labels).__name__
+            raise ValueError(f"labels must be a tensor of shape (batch, length), not {given}")
         self.shift = int(models.is_causal(self.model))
         self.shape, self.labels = labels.shape, labels[:, self.shift :]
         # Only the model knows how it makes its decoder's inputs from the labels.

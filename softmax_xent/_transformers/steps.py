@@ -55,7 +55,7 @@ def recognize(logits: Logits, function: Any, arguments: tuple[Any, ...]) -> Step
     if function in _MULTIPLIES + _DIVIDES:
         return _scaling(logits, function, only)
     if function in _TANHS and logits.formula.cap is None:
-        return Step(Kind.TANH, function, (), logits.formula._replace(cap=1.0), _dense(logits))
+        return Step(Kind.TANH, function, (), logits.formula.but(cap=1.0), _dense(logits))
     if function is Tensor.float and not arguments:
         return _cast(logits, torch.float32)
     if function is Tensor.to:

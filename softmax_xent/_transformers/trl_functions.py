@@ -55,6 +55,7 @@ def log_probs(
         hidden, weight, ids, temperature=temperature, ignore_index=_PADDING,
         return_stats=wants_stats, **options,
     )  # fmt: skip
+    stats: Any
     chosen, stats = result if wants_stats else (result, None)
     chosen, scores = (
         _split_ids(chosen, targets, support_ids, score_ids) if lists else (chosen, None)

@@ -278,3 +278,9 @@ def test_teachers_that_do_not_fit():
         hf.distillation_loss(student, pair("masked_bert")[1], **batch())
     with pytest.raises(TypeError, match="teacher must be or hold a transformers model"):
         hf.distillation_loss(student, torch.nn.Identity(), **batch())
+
+
+def test_xlnet_predicts_each_positions_own_token():
+    config = transformers.XLNetConfig(VOCABULARY, d_model=16, n_layer=1, n_head=2, d_inner=16)
+    model, inputs = transformers.XLNetLMHeadModel(config).eval(), batch()
+    assert_alike(hf.log_probs(model, **inputs), own_log_probs(model, inputs, False), model)

@@ -138,7 +138,7 @@ def test_a_wrapper_with_one_language_model_gets_that_patched():
     tower, model = make("BertModel", {}), make(*MODELS["llama"])
     wrapper = torch.nn.ModuleDict({"tower": tower, "language": model, "again": model})
     message = only_warning_of(lambda: hf.patch(wrapper))
-    assert "takes only model.language: " in message
+    assert "takes only model.language, of several" in message
     assert "model.tower (BertModel), model.language (LlamaForCausalLM)." in message
     assert model(**batch()).logits is None
     assert "skipped" in hf.explain(wrapper)
@@ -149,5 +149,7 @@ def test_a_wrapper_with_one_language_model_gets_that_patched():
 def test_a_wrapper_with_two_language_models_says_which_it_took():
     wrapper = torch.nn.ModuleDict({name: make(*MODELS["llama"]) for name in ("teacher", "student")})
     assert "model.teacher, which may be the wrong one" in only_warning_of(lambda: hf.patch(wrapper))
-    with pytest.raises(ValueError, match=r"must hold one language model, but .* several"):
+    with pytest.raises(
+        ValueError, match=r"must hold one language model, not model.teacher .* model.student"
+    ):
         hf.log_probs(wrapper, **batch())

@@ -183,9 +183,12 @@ def test_one_compiled_graph_without_the_logits(where, options):
 
     def record(graph, _):
         graphs.append({getattr(n.meta.get("val"), "shape", ()) for n in graph.graph.nodes})
+        return unchanged(graph, _)
+
+    def unchanged(graph, _):
         return torch._functorch.aot_autograd.make_boxed_func(graph.forward)
 
-    backend = aot_autograd(fw_compiler=record, bw_compiler=lambda graph, _: graph)
+    backend = aot_autograd(fw_compiler=record, bw_compiler=unchanged)
     function = torch.compile(ours, backend=backend, fullgraph=True)
     theirs = hf.patch(theirs, skip_logits=False, **options) if options else theirs
     for _ in range(2):
@@ -226,7 +229,7 @@ def test_a_pickle_keeps_the_options():
 SAMPLE = {
     "WhisperForConditionalGeneration": check_models.SKIPS,
     "MBartForConditionalGeneration": check_models.SKIPS,
-    "EncoderDecoderModel": check_models.SKIPS,
+    "Florence2ForConditionalGeneration": check_models.SKIPS,
     "T5GemmaForConditionalGeneration": check_models.SKIPS,
     "DistilBertForMaskedLM": check_models.SKIPS,
     "XLMWithLMHeadModel": check_models.SKIPS,
