@@ -281,6 +281,6 @@ def test_teachers_that_do_not_fit():
 
 
 def test_xlnet_predicts_each_positions_own_token():
-    config = transformers.XLNetConfig(VOCABULARY, d_model=16, n_layer=1, n_head=2, d_inner=16)
+    config = transformers.XLNetConfig(vocab_size=VOCABULARY, d_model=16, n_layer=1, n_head=2)
     model, inputs = transformers.XLNetLMHeadModel(config).eval(), batch()
     assert_alike(hf.log_probs(model, **inputs), own_log_probs(model, inputs, False), model)

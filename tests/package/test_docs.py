@@ -29,9 +29,11 @@ def pages_with(kind):
 def test_python_samples_run(name):
     namespace = {}
     for code in blocks(name, "python"):
-        if "import transformers" in code:
-            pytest.importorskip("transformers")
+        for mention, package in ("import transformers", "transformers"), ("trl.enable", "trl"):
+            if mention in code:
+                pytest.importorskip(package)
         exec(compile(code, name, "exec"), namespace)
+        softmax_xent.trl.disable()
 
 
 def parameters(function):

@@ -72,7 +72,7 @@ def test_no_other_file_uses_a_private_name_that_the_package_does_not_define():
     trees = {file: ast.parse(file.read_text("utf-8")) for file in PACKAGE.rglob("*.py")}
     del trees[FILE]
     own = {name for tree in trees.values() for name in names_defined_in(tree)}
-    own |= {"_replace", "_asdict", "_make"}  # of a NamedTuple
+    own |= {"_replace", "_asdict", "_make", "_fields"}  # of a NamedTuple
     foreign = {
         f"{file.name}: {name}"
         for file, tree in trees.items()
