@@ -34,6 +34,7 @@ endfunction()
 add_xent_test(cpu_test cpu_test.cpp)
 add_xent_test(plan_test plan_test.cpp)
 add_xent_test(gemm_test gemm_test.cpp)
+add_xent_test(once_test once_test.cpp)
 
 if(XENT_CUDA)
   include(CheckLanguage)

@@ -98,9 +98,9 @@ def force_plan(
     cluster: int | None = None,
     tile_rows: int | None = None,
     max_clusters: int | None = None,
-    before_hopper: bool = False,
     as_if_large: bool = False,
     holds_pack: bool = False,
+    device: tuple[int, int, int, int, bool] | None = None,
 ) -> None: ...
 def last_plan() -> str: ...
 def last_gemm_plan() -> str: ...

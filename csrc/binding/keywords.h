@@ -4,12 +4,11 @@
 // position. So the kernels are no operators, and tensors come over as handles of the stable ABI.
 #pragma once
 
-#include <pybind11/pybind11.h>
-
 #include <stdexcept>
 #include <string>
 
 #include "binding/call.h"
+#include "binding/pybind.h"
 
 namespace xent::binding {
 

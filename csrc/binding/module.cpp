@@ -1,17 +1,15 @@
 // The Python module `_C`. It binds no type of torch's, so one binary serves every version of torch.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
 #include <cmath>
 #include <map>
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <vector>
 
-#include "binding/bad_label.h"
 #include "binding/controls.h"
 #include "binding/keywords.h"
+#include "binding/pybind.h"
 #include "binding/run.h"
 #include "core/problem.h"
 #include "core/slice.h"
@@ -164,28 +162,23 @@ cuda::Kernel kernel_named(const std::string& name) {
   throw std::invalid_argument("there is no kernel " + name);
 }
 
+using DeviceFields = std::tuple<int, int, int, int, bool>;  // those of cuda::Device, in order
+
 void force_plan(const std::optional<std::string>& kernel, std::optional<int> threads,
                 std::optional<int> lanes, std::optional<int> cluster, std::optional<int> tile_rows,
-                std::optional<int> max_clusters, bool before_hopper, bool as_if_large,
-                bool holds_pack) {
+                std::optional<int> max_clusters, bool as_if_large, bool holds_pack,
+                const std::optional<DeviceFields>& device) {
+  const auto describe = [](auto... fields) { return cuda::Device{fields...}; };
   plan_overrides.set({kernel ? std::optional(kernel_named(*kernel)) : std::nullopt, threads, lanes,
-                      cluster, tile_rows, max_clusters, before_hopper, as_if_large, holds_pack});
+                      cluster, tile_rows, max_clusters, as_if_large, holds_pack,
+                      device ? std::optional(std::apply(describe, *device)) : std::nullopt});
 }
 
 #ifdef XENT_WITH_CUDA
 using cuda::has_bad_label;
-
-void raise_bad_label(bool synchronize) {
-  const py::gil_scoped_release unlocked;
-  if (const auto bad = cuda::take_bad_label(synchronize)) {
-    throw bad_label_error(*bad, " This comes from an earlier call on the GPU, whose loss was NaN.");
-  }
-}
-
 std::optional<std::string> cuda_build() { return cuda::describe_build(); }
 #else
 bool has_bad_label() { return false; }
-void raise_bad_label(bool /*synchronize*/) {}
 std::optional<std::string> cuda_build() { return std::nullopt; }
 #endif
 
@@ -231,7 +224,8 @@ PYBIND11_MODULE(_C, module) {
              py::arg("counts_peaks"), py::arg("keeps_stats"));
 
   module.def("has_bad_label", &has_bad_label);
-  module.def("raise_bad_label", &raise_bad_label, py::arg("synchronize"));
+  module.def("raise_bad_label", &raise_bad_label, py::arg("synchronize"),
+             py::call_guard<py::gil_scoped_release>());
 
   // For tests and for tuning.
   module.def("instruction_sets", &instruction_sets);
@@ -239,8 +233,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("force_plan", &force_plan, py::kw_only(), py::arg("kernel") = py::none(),
              py::arg("threads") = py::none(), py::arg("lanes") = py::none(),
              py::arg("cluster") = py::none(), py::arg("tile_rows") = py::none(),
-             py::arg("max_clusters") = py::none(), py::arg("before_hopper") = false,
-             py::arg("as_if_large") = false, py::arg("holds_pack") = false);
+             py::arg("max_clusters") = py::none(), py::arg("as_if_large") = false,
+             py::arg("holds_pack") = false, py::arg("device") = py::none());
   module.def("last_plan", [] { return cuda::to_string(last_plan.get()); });
   module.def("last_gemm_plan", [] { return cuda::to_string(last_gemm_plan.get()); });
 }

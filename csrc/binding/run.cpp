@@ -109,4 +109,12 @@ void round_sums(const Tensor& sums, const Tensor& scales, const std::optional<Te
   run_on_gpu_of(sums, describe_rounding(sums, scales, places, result));
 }
 
+void raise_bad_label([[maybe_unused]] bool synchronize) {
+#ifdef XENT_WITH_CUDA
+  if (const auto bad = cuda::take_bad_label(synchronize, current_stream)) {
+    throw bad_label_error(*bad, " This comes from an earlier call on the GPU, whose loss was NaN.");
+  }
+#endif
+}
+
 }  // namespace xent::binding

@@ -13,4 +13,7 @@ void run(const Settings& settings, const Call& call);
 void round_sums(const Tensor& sums, const Tensor& scales, const std::optional<Tensor>& places,
                 const Tensor& result);
 
+// Throws for a label out of range that a GPU has reported (see cuda/host/run.h).
+void raise_bad_label(bool synchronize);
+
 }  // namespace xent::binding

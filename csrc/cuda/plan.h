@@ -12,7 +12,8 @@ namespace xent::cuda {
 constexpr int kWarpSize = 32;
 constexpr int kPackBytes = 16;
 constexpr int kMaxThreads = 1024;
-constexpr int kMaxCluster = 8;
+constexpr int kMaxCluster = 8;           // the portable size
+constexpr int kLargeCluster = 16;        // which only a divergence takes
 constexpr int kStaticSharedBytes = 640;  // the most that any kernel has, rounded up to 128
 
 // The elements for each thread that kRegisterLoss is compiled for, and the largest block that has

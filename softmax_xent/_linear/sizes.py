@@ -1,5 +1,6 @@
 """What the choice of tiles depends on, and the widths that the GEMMs want."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -30,6 +31,14 @@ def is_aligned(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and tensor.data_ptr() % (ALIGNMENT * tensor.itemsize) == 0
 
 
+@functools.cache
+def has_wide_gemm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch can multiply 16-bit floats to a float32 result, without upcast copies."""
+    if device.type != "cuda":
+        return False
+    return dtype is not torch.bfloat16 or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 class Sizes(NamedTuple):
     tokens: int
     classes: int
@@ -42,6 +51,7 @@ class Sizes(NamedTuple):
     input_dtype: torch.dtype
     weight_dtype: torch.dtype
     on_gpu: bool
+    upcasts: bool  # whether the gradients' GEMMs take float32 copies of their operands
     own_gemm: bool
     pads: bool  # whether odd sizes are padded with zeros, for the tensor cores
     copies_input: bool
@@ -93,6 +103,7 @@ class Sizes(NamedTuple):
             input.dtype,
             weight.dtype,
             on_gpu,
+            dtype.itemsize == 2 and not has_wide_gemm(input.device, dtype),
             is_own,
             pads,
             not input_fits or input.dtype != dtype or padded_hidden > hidden,

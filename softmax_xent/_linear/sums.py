@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from softmax_xent import _C
-from softmax_xent._linear.sizes import ALIGNMENT
+from softmax_xent._linear.sizes import ALIGNMENT, has_wide_gemm
 from softmax_xent._linear.tiles import Tile, part
 from softmax_xent._linear.tiling import Tiling
 from softmax_xent._parallel.shard import Shard
@@ -17,9 +17,9 @@ def multiply(out: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
             out.zero_()
     elif out.dtype == left.dtype:
         torch.addmm(out, left, right, beta=int(adds), out=out)
-    elif out.is_cuda:
+    elif has_wide_gemm(out.device, left.dtype):
         torch.addmm(out, left, right, out.dtype, beta=int(adds), out=out)
-    else:  # the CPU has no 16-bit GEMM with a float32 result
+    else:
         torch.addmm(out, left.to(out.dtype), right.to(out.dtype), beta=int(adds), out=out)
 
 

@@ -206,10 +206,9 @@ class Tiling:
             total += sizes.tokens * (
                 (hidden - sizes.hidden) * wide + hidden * (wide - 4) * is_apart
             )
+        total += (logits + inputs + weights) * wide * (sizes.upcasts and needs.through_logits)
         if not sizes.on_gpu:
-            return total + (logits + inputs + weights) * wide * (
-                own < wide and needs.through_logits
-            )
+            return total
         # The allocator rounds each tensor up to 512 bytes, and may add up to 1 MiB to a larger one.
         gradients = hidden * (2 * sizes.tokens + all_columns) * wide * needs.through_logits
         return total + (32 << 10) + min((total + gradients) >> 20, 8) * (1 << 20)

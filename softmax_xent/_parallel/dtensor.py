@@ -24,6 +24,9 @@ from softmax_xent._parallel.shard import Shard, warning_of_bad_labels
 from softmax_xent._runtime import torch_private
 from softmax_xent._runtime.rows import MEAN, NONE, accumulator, row_shape
 
+# torch's NCCL backend refuses these.
+_NOT_IN_COLLECTIVES = torch.int16, torch.uint16, torch.uint32, torch.uint64
+
 
 class _SumOverRanks(torch.autograd.Function):
     """Every rank gets the sum, and its upstream gradient is the same on all."""
@@ -39,8 +42,14 @@ class _SumOverRanks(torch.autograd.Function):
         return upstream, None
 
 
+def _sendable(tensor: Tensor) -> Any:
+    return tensor.long() if tensor.dtype in _NOT_IN_COLLECTIVES else tensor
+
+
 def whole(tensor: Tensor | None) -> Any:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    return _sendable(tensor).full_tensor().to(tensor.dtype)
 
 
 def _with_whole_labels(target: Tensor) -> Any:
@@ -91,7 +100,7 @@ class Layout:
             for placement, split in zip(placements, self._splits, strict=True)
         ]
         if list(tensor.placements) != placements:
-            tensor = tensor.redistribute(placements=placements)
+            tensor = _sendable(tensor).redistribute(placements=placements).to(tensor.dtype)
         return tensor.to_local(grad_placements=of_grad)
 
     def results(

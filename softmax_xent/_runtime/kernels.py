@@ -18,11 +18,11 @@ def before_cuda_call(takes_labels: bool) -> None:
     of an earlier call's bad label, unless a graph is being captured."""
     if _C.CUDA_BUILD is None:
         raise RuntimeError(
-            "input is a CUDA tensor, but softmax_xent was built without its CUDA kernels. Put the "
-            "CUDA toolkit's nvcc on PATH (or set CUDA_HOME), leave SOFTMAX_XENT_CPU_ONLY unset, "
-            "and rebuild from its source folder: pip install --force-reinstall --no-deps ."
+            "input is a CUDA tensor, but softmax_xent was built without its CUDA kernels. Leave "
+            "SOFTMAX_XENT_CPU_ONLY unset, and rebuild it on this machine, where pip will fetch any "
+            "missing nvcc. From its source folder: pip install --force-reinstall --no-deps ."
         )
-    # Raising waits for the GPU, which a capture forbids. The report stays for a later call.
+    # A capture would record the report's reset in its graph. The report stays for a later call.
     if takes_labels and _C.has_bad_label() and not torch.cuda.is_current_stream_capturing():
         _C.raise_bad_label(False)
 

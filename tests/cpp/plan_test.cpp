@@ -13,9 +13,14 @@ using cuda::Device;
 using cuda::Kernel;
 using cuda::Plan;
 
-constexpr Device kH100{132, 228 << 10, 227 << 10, true, true};
-constexpr Device kA100{108, 164 << 10, 163 << 10, false, false};
-constexpr Device kT4{40, 64 << 10, 64 << 10, false, false};
+constexpr Device kH100{132, 228 << 10, 227 << 10, 16, true};
+constexpr Device kA100{108, 164 << 10, 163 << 10, 1, false};
+constexpr Device kT4{40, 64 << 10, 64 << 10, 1, false};
+constexpr Device kRtx4090{128, 100 << 10, 99 << 10, 1, false};
+constexpr Device kRtx5090{170, 100 << 10, 99 << 10, 8, true};
+// These two have cluster sizes that a driver might give, and that are less than the portable one.
+constexpr Device kSmallBlackwell{20, 100 << 10, 99 << 10, 4, true};
+constexpr Device kH100Slice{16, 228 << 10, 227 << 10, 7, true};
 
 Plan plan_for(const Device& device, int64_t outer, int32_t classes, int64_t inner = 1,
               Pass pass = Pass::kLossAndGuess) {
@@ -149,23 +154,44 @@ void test_divergences() {
     problem.layout.axes[0].strides.target = classes;
     return cuda::make_plan(problem, device);
   };
-  Device with_large_clusters = kH100;
-  with_large_clusters.largest_cluster = 16;
-  const Plan usual = plan(with_large_clusters, 262144, 1, Pass::kLossAndGuess);
+  Device with_portable_clusters = kH100;
+  with_portable_clusters.largest_cluster = cuda::kMaxCluster;
+  const Plan usual = plan(kH100, 262144, 1, Pass::kLossAndGuess);
   expect(usual.kernel == Kernel::kStaged && usual.cluster == 16 &&
              usual.profile == Profile::kReverseKl,
          "two long rows take the largest cluster");
-  expect(plan(kH100, 262144, 0, Pass::kLossAndGuess).cluster == 8, "where the device has it");
-  const Plan held = plan(with_large_clusters, 151936, 0, Pass::kLossAndGuess);
+  expect(plan(with_portable_clusters, 262144, 0, Pass::kLossAndGuess).cluster == 8,
+         "where the device has it");
+  const Plan held = plan(kH100, 151936, 0, Pass::kLossAndGuess);
   expect(held.holds_pack && held.cluster == 8, "unless a pack in registers makes them fit");
-  expect(!plan(with_large_clusters, 151937, 0, Pass::kLossAndGuess).holds_pack,
-         "which must be whole");
+  expect(!plan(kH100, 151937, 0, Pass::kLossAndGuess).holds_pack, "which must be whole");
   expect(plan(kA100, 151936, 0, Pass::kLossAndGuess).kernel == Kernel::kStreamed,
          "or are read again");
-  expect(to_string(plan(with_large_clusters, 262144, 1, Pass::kLoss)) == to_string(usual),
+  expect(to_string(plan(kH100, 262144, 1, Pass::kLoss)) == to_string(usual),
          "the loss alone has the same plan");
   expect(plan(kH100, 100, 0.5, Pass::kLoss).profile == Profile::kAnyDivergence,
          "short rows share one kernel");
+}
+
+void test_small_clusters() {
+  expect(plan_for(kH100Slice, 8192, 262144).cluster == 4, "a slice of a GPU takes what it allows");
+  expect(plan_for(kSmallBlackwell, 1, 151936).cluster == 4, "on few rows too");
+  expect(plan_for(kSmallBlackwell, 8192, 262144).kernel == Kernel::kStreamed,
+         "and reads again what they cannot hold");
+}
+
+void test_a_forced_device() {
+  const Problem problem = shaped(8192, 128256, 1, DType::kBFloat16, Pass::kLossAndGuess);
+  const auto forced = [&](const Device& real, const Device& other) {
+    cuda::Overrides overrides;
+    overrides.device = other;
+    return to_string(cuda::make_plan(problem, real, overrides));
+  };
+  for (const Device& device : {kT4, kA100, kSmallBlackwell, kH100Slice}) {
+    const std::string own = to_string(cuda::make_plan(problem, device));
+    expect(forced(kH100, device) == own, "an H100 can take a lesser GPU's plan");
+    expect(forced(device, kH100) == own, "but that never gets an H100's");
+  }
 }
 
 void test_points() {
@@ -192,7 +218,7 @@ void test_is_launchable(const Problem& problem, const Device& device) {
          name + "threads");
   expect(plan.shared_bytes + cuda::kStaticSharedBytes <= device.shared_bytes_per_block,
          name + "shared memory");
-  expect(plan.cluster == 1 || device.has_clusters, name + "clusters");
+  expect(plan.cluster <= device.largest_cluster, name + "clusters");
   expect(plan.steps * plan.tile_rows >= problem.rows, name + "every row is taken");
   expect(int64_t{plan.slice} * plan.cluster >= problem.classes, name + "every class is taken");
   const int64_t partials = room_for_partials(problem.rows);
@@ -222,7 +248,13 @@ void test_every_size(const Device& device, DType dtype, Pass pass) {
     for (int64_t classes = 0; classes <= kMaxClasses; classes += 1 + classes / 3) {
       for (const int64_t inner : {1, 3, 49, 4096}) {
         if (static_cast<double>(rows) * static_cast<double>(classes * inner) > 1e12) continue;
-        test_is_launchable(shaped(rows, static_cast<int32_t>(classes), inner, dtype, pass), device);
+        Problem problem = shaped(rows, static_cast<int32_t>(classes), inner, dtype, pass);
+        test_is_launchable(problem, device);
+        if (inner > 1) continue;
+        problem.function = Function::kDivergence;
+        problem.target = problem.logits;
+        problem.layout.axes[0].strides.target = classes;
+        test_is_launchable(problem, device);
       }
     }
   }
@@ -240,11 +272,14 @@ int main() {
   test::test_log_probs();
   test::test_divergences();
   test::test_points();
+  test::test_small_clusters();
+  test::test_a_forced_device();
   for (const DType dtype : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
     test::test_register_softmax_takes_everything(Function::kSoftmax, dtype);
     test::test_register_softmax_takes_everything(Function::kSoftmaxBackward, dtype);
   }
-  for (const auto& device : {test::kH100, test::kA100, test::kT4}) {
+  for (const auto& device : {test::kH100, test::kA100, test::kT4, test::kRtx4090, test::kRtx5090,
+                             test::kSmallBlackwell, test::kH100Slice}) {
     for (const DType dtype : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
       test::test_every_size(device, dtype, Pass::kLoss);
       test::test_every_size(device, dtype, Pass::kLossAndGuess);

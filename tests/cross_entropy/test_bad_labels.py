@@ -58,3 +58,19 @@ def test_a_later_call_raises_one_error_for_many_labels():
         cross_entropy(input, labels * 0)
     assert cross_entropy(input, labels * 0).isfinite()
     check_labels()
+
+
+@pytest.mark.cuda
+def test_the_report_waits_for_no_stream():
+    """A stream may be waiting for a receive, whose sender waits for this rank's next call."""
+    input, labels = torch.randn(2, 3, device="cuda"), torch.tensor([[2, 1], [2, 3]], device="cuda")
+    other = torch.cuda.Stream()
+    assert cross_entropy(input, labels[1]).isnan()
+    with torch.cuda.stream(other):
+        torch.cuda._sleep(2**32)  # cycles
+    with pytest.raises(IndexError, match="Target 3"):
+        cross_entropy(input, labels[0])
+    assert not other.query()
+    cross_entropy(input, labels[0] * 2)
+    with pytest.raises(IndexError, match="Target 4"):
+        check_labels()

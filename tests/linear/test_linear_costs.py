@@ -205,7 +205,7 @@ def plan(tokens, hidden, classes, limit=None, own=True, reduction=MEAN, needs=(T
     options = Options(1, -100, 0, reduction, True, torch.float32)
     with on_own_gemm(own):
         sizes = Sizes.of(operands, Settings(torch.bfloat16, limit, True, options), Needs(*needs))
-    return tiling.choose(sizes._replace(on_gpu=True, pads=True), tokens, limit)
+    return tiling.choose(sizes._replace(on_gpu=True, upcasts=False, pads=True), tokens, limit)
 
 
 @pytest.mark.parametrize("own", [False, True])

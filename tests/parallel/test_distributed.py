@@ -51,7 +51,7 @@ def own_slice(classes, layout):
     """Returns the classes of this rank, and the keywords that say so."""
     rank, size = dist.get_rank(), dist.get_world_size()
     each = -(-classes // size)
-    if layout == "chunks":
+    if layout == "chunks" or size == 1:
         return slice(rank * each, (rank + 1) * each), {"num_classes": classes}
     # The last rank comes first. In "one_empty", rank 0 has no class.
     last = classes if layout == "one_empty" else classes - 1

@@ -129,6 +129,19 @@ def dtensors_that_must_move(device):
     )
 
 
+def narrow_integers_that_must_move(device):
+    """NCCL and gloo lack these dtypes."""
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    input, labels = torch.randn(6, 6, 11, device=device), torch.randint(11, (6, 6), device=device)
+    spread = on_mesh(input, mesh, [Shard(0)])
+    for dtype in torch.int16, torch.uint16, torch.uint32, torch.uint64:
+        narrow = labels.to(dtype)
+        by_columns = on_mesh(labels, mesh, [Shard(1)]).to(dtype)
+        for function in softmax_xent.cross_entropy, softmax_xent.log_probs:
+            ours, theirs = function(spread, by_columns, dim=2), function(input, narrow, dim=2)
+            assert_same_parts([ours], [theirs])
+
+
 def dtensor_family(device):
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     input, signs = peaked((7, 5), torch.float64).requires_grad_(), torch.randn(7, 5).sign().double()
@@ -198,6 +211,8 @@ class TestOnEveryRank:
         ranks.run(data_parallel_step, where, wrapper)
 
 
-@pytest.mark.parametrize("check", [dtensors_that_must_move, dtensor_family])
+@pytest.mark.parametrize(
+    "check", [dtensors_that_must_move, narrow_integers_that_must_move, dtensor_family]
+)
 def test_dtensors_that_are_gathered(ranks, check):
     ranks.run(check, "cpu")

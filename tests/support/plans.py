@@ -1,9 +1,20 @@
 """The GPU plans that tests force, so that small inputs reach every kernel."""
 
+KIB = 1024
+# Multiprocessors, shared bytes for each and for a block, the largest cluster, and whether launches
+# overlap. tests/cpp/plan_test.cpp plans for the same GPUs.
+GPUS = {
+    "t4": (40, 64 * KIB, 64 * KIB, 1, False),
+    "a100": (108, 164 * KIB, 163 * KIB, 1, False),
+    "rtx_4090": (128, 100 * KIB, 99 * KIB, 1, False),
+    "rtx_5090": (170, 100 * KIB, 99 * KIB, 8, True),
+    "small_blackwell": (20, 100 * KIB, 99 * KIB, 4, True),
+    "h100_slice": (16, 228 * KIB, 227 * KIB, 7, True),
+}
 # A plan that a problem does not allow falls back to the planner's own.
 PLANS = {
     "planned": {},
-    "before_hopper": {"before_hopper": True},
+    "before_hopper": {"device": GPUS["a100"]},
     "as_if_large": {"as_if_large": True},
     "staged_part_of_warp": {"kernel": "staged", "lanes": 4, "threads": 32, "cluster": 1},
     "staged_warp": {"kernel": "staged", "lanes": 32, "threads": 64, "cluster": 1},

@@ -1,4 +1,4 @@
-"""Real processes, joined by gloo over the loopback interface, that run a test's function."""
+"""Real processes, joined over the loopback interface, that run a test's function."""
 
 import multiprocessing
 import multiprocessing.connection
@@ -12,11 +12,11 @@ from torch import distributed as dist
 SECONDS = 120
 
 
-def _serve(rank, size, store, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+def _serve(backend, rank, size, store, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     timeout = timedelta(seconds=SECONDS / 2)
-    dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
+    dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
     while True:
         function, device, arguments = pipe.recv()
         torch.manual_seed(0)  # so that every rank makes the same whole problem
@@ -31,7 +31,8 @@ def _serve(rank, size, store, pipe):
 class Ranks:
     """They serve one test after another, since starting them takes seconds."""
 
-    def __init__(self, size, folders):
+    def __init__(self, size, folders, backend="gloo"):
+        self._backend = backend
         self.size, self._folders, self._pipes, self._processes = size, folders, [], []
 
     def run(self, function, device, *arguments):
@@ -66,7 +67,7 @@ class Ranks:
             ours, theirs = context.Pipe()
             self._pipes.append(ours)
             self._processes.append(
-                context.Process(target=_serve, args=(rank, self.size, store, theirs))
+                context.Process(target=_serve, args=(self._backend, rank, self.size, store, theirs))
             )
             self._processes[-1].start()
             theirs.close()

@@ -64,19 +64,23 @@ bool has_bad_label() {
   return false;
 }
 
-std::optional<BadLabel> take_bad_label(bool synchronize) {
+std::optional<BadLabel> take_bad_label(bool synchronize, void* (*current_stream)(int32_t device)) {
   const std::lock_guard lock(mutex);
   for (int device = 0; device < devices_in_use; ++device) {
     const BadLabelChannel& channel = channels[device];
     if (channel.slot == nullptr || !(synchronize || is_full(device))) continue;
-    // Waits first, or a running kernel would report its other bad labels right after the reset.
     const OnDevice on_device(device);
-    check(cudaDeviceSynchronize(), "wait for the device");
-    if (!is_full(device)) continue;
+    if (synchronize) check(cudaDeviceSynchronize(), "wait for the device");
+    const auto stream = static_cast<cudaStream_t>(current_stream(device));
+    if (!is_full(device) || is_capturing(stream)) continue;
+    std::atomic_thread_fence(std::memory_order_acquire);
+    // No kernel writes the slot while it is claimed.
     const BadLabel report = channel.slot->report;
     channel.slot->full = 0;
-    check(cudaMemset(channel.claimed, 0, sizeof(int)), "reset its bad-label report");
-    check(cudaDeviceSynchronize(), "wait for the device");
+    // In stream order, or the kernels still queued would report their other bad labels. The host
+    // must not wait for them: they may wait for a receive whose sender waits for this thread.
+    check(cudaMemsetAsync(channel.claimed, 0, sizeof(int), stream), "reset its bad-label report");
+    if (synchronize) check(cudaStreamSynchronize(stream), "wait for the device");
     return report;
   }
   return std::nullopt;

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "cuda/host/once.h"
 #include "cuda/host/runtime.cuh"
 
 namespace xent::cuda {
@@ -14,7 +15,7 @@ __device__ GuessSlot guesses[kGuessSlots];
 __device__ unsigned counters[kCounters];
 
 struct DeviceState {
-  std::once_flag found;
+  Once found;
   GuessSlot* guesses = nullptr;
   unsigned* counters = nullptr;
 
@@ -30,7 +31,7 @@ struct DeviceState {
 DeviceState& state_of(int device) {
   static DeviceState all[kMaxDevices];
   DeviceState& state = all[device];
-  std::call_once(state.found, [&] {
+  state.found.call([&] {
     const AllowedUnderCapture allowed;
     check(cudaGetSymbolAddress(reinterpret_cast<void**>(&state.guesses), guesses), "load its code");
     check(cudaGetSymbolAddress(reinterpret_cast<void**>(&state.counters), counters),
@@ -47,11 +48,9 @@ GuessSlot* guess_slot(const Problem& problem, int device) {
 
 unsigned* arrival_counter(int device, cudaStream_t stream) {
   DeviceState& state = state_of(device);
-  cudaStreamCaptureStatus capture{};
-  check(cudaStreamIsCapturing(stream, &capture), "query the stream");
   const std::lock_guard lock(state.mutex);
   // A graph may be replayed on any stream, at any time, so each launch in one keeps its own.
-  if (capture != cudaStreamCaptureStatusNone) return state.take_counter();
+  if (is_capturing(stream)) return state.take_counter();
   unsigned long long id = 0;  // unlike the handle, never reused
   check(cudaStreamGetId(stream, &id), "query the stream");
   const auto known = state.counter_of_stream.find(id);

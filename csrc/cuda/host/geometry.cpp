@@ -259,7 +259,7 @@ bool lay_out(Plan& plan, const Problem& problem, const Device& device) {
   const bool launchable = is_power_of_two(plan.threads) && is_power_of_two(plan.lanes) &&
                           is_power_of_two(plan.cluster) && plan.lanes <= plan.threads &&
                           plan.threads >= kWarpSize && plan.threads <= kMaxThreads &&
-                          plan.cluster <= (device.has_clusters ? device.largest_cluster : 1);
+                          plan.cluster <= device.largest_cluster;
   if (!launchable || !suits(plan, problem)) return false;
 
   plan.team = shape_of_team(plan);

@@ -66,7 +66,7 @@ class Planner {
   bool gives_log_probs() const { return problem_.extras.gives_log_probs; }
   bool is_float64() const { return problem_.logits.dtype == DType::kFloat64; }
   bool fits_cache() const { return cuda::fits_cache(problem_); }
-  int largest_cluster() const { return device_.has_clusters ? kMaxCluster : 1; }
+  int largest_cluster() const { return std::min(device_.largest_cluster, kMaxCluster); }
   const Axis& inner() const { return problem_.layout.axes[0]; }
 
   // Whether a tile would have bank conflicts. Rows that are a multiple of 32 bytes have them: 2.8
@@ -177,8 +177,7 @@ class Planner {
                              ? largest_cluster()
                              : cluster_for_few(problem_.rows, kBlockThreads / 2);
     // A divergence stages two rows, so it may need more than the portable number of blocks.
-    const bool needs_most = problem_.is_divergence() && device_.has_clusters;
-    const int largest = needs_most ? device_.largest_cluster : largest_cluster();
+    const int largest = problem_.is_divergence() ? device_.largest_cluster : largest_cluster();
     for (int cluster = smallest; cluster <= largest; cluster *= 2) {
       Plan plan;
       plan.kernel = kernel;
@@ -394,10 +393,21 @@ Plan choose(const Problem& problem, const Device& device, const Overrides& overr
   return *best;
 }
 
+// Returns what both `real` and any forced device have. Its cluster size is a power of two.
+Device usable_part(const Device& real, const Overrides& overrides) {
+  const Device forced = overrides.device.value_or(real);
+  const int cluster = std::min({real.largest_cluster, forced.largest_cluster, kLargeCluster});
+  return {std::min(real.multiprocessors, forced.multiprocessors),
+          std::min(real.shared_bytes_per_multiprocessor, forced.shared_bytes_per_multiprocessor),
+          std::min(real.shared_bytes_per_block, forced.shared_bytes_per_block),
+          fit(cluster / 2 + 1, 1, kLargeCluster),
+          real.overlaps_launches && forced.overlaps_launches};
+}
+
 }  // namespace
 
 Plan make_plan(Problem problem, Device device, const Overrides& overrides) {
-  if (overrides.before_hopper) device.has_clusters = device.overlaps_launches = false;
+  device = usable_part(device, overrides);
   Plan plan = choose(problem, device, overrides);
   // In a problem that fits L2, only kRegisterLoss guesses. The other kernels need more launches for
   // it, which cost more than a second read.

@@ -16,13 +16,12 @@ struct Device {
   int shared_bytes_per_multiprocessor = 0;
   int shared_bytes_per_block = 0;
   // These two need both Hopper or later, and code that was compiled for it.
-  bool has_clusters = false;
+  int largest_cluster = 1;  // in blocks; it need not be a power of two
   bool overlaps_launches = false;
-  int largest_cluster = kMaxCluster;  // more than the portable size, on some devices
 };
 
 // Choices that tests and tuning runs force on the planner. If the problem does not allow them, all
-// are dropped.
+// but `as_if_large` and `device` are dropped.
 struct Overrides {
   std::optional<Kernel> kernel;
   std::optional<int> threads;
@@ -30,9 +29,9 @@ struct Overrides {
   std::optional<int> cluster;
   std::optional<int> tile_rows;
   std::optional<int> max_clusters;
-  bool before_hopper = false;  // plan as for a GPU without clusters
-  bool as_if_large = false;    // always guess, and give each step its own launch
+  bool as_if_large = false;  // always guess, and give each step its own launch
   bool holds_pack = false;
+  std::optional<Device> device;  // plan as for this GPU, as far as the real one allows
 };
 
 // Up to this many bytes of logits and targets, a second read comes from L2.

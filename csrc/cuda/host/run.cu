@@ -2,10 +2,10 @@
 #include "cuda/host/run.h"
 
 #include <algorithm>
-#include <mutex>
 
 #include "cuda/host/bad_label.h"
 #include "cuda/host/device_state.cuh"
+#include "cuda/host/once.h"
 #include "cuda/host/runtime.cuh"
 #include "cuda/kernels/table.h"
 
@@ -17,48 +17,41 @@ void allow_large_clusters(const void* kernel) {
         "allow a large cluster");
 }
 
-// Asks for blocks that each fill a multiprocessor, so the answer holds for every plan. A part of a
-// GPU may have too few multiprocessors.
-bool has_room_for_large_clusters(const Device& device) {
+// Asks for blocks that each fill a multiprocessor, so the answer holds for every plan. A small GPU
+// or a MIG slice may have too few multiprocessors for the portable size.
+int find_largest_cluster(const Device& device) {
   const void* kernel = auxiliary_kernel(Auxiliary::kCheckGuess, {});
   const int bytes = device.shared_bytes_per_block - kStaticSharedBytes;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
         "reserve shared memory");
   allow_large_clusters(kernel);
   const cudaLaunchConfig_t config{
-      dim3(2 * kMaxCluster), dim3(kWarpSize), static_cast<size_t>(bytes), nullptr, nullptr, 0};
+      dim3(kLargeCluster), dim3(kWarpSize), static_cast<size_t>(bytes), nullptr, nullptr, 0};
   int size = 0;
   check(cudaOccupancyMaxPotentialClusterSize(&size, kernel, &config), "query the device");
-  return size >= 2 * kMaxCluster;
+  return size;
 }
 
 Device describe(int index) {
   const AllowedUnderCapture allowed;
   cudaFuncAttributes code{};
-  if (cudaFuncGetAttributes(&code, auxiliary_kernel(Auxiliary::kEndForward, {})) != cudaSuccess) {
-    const std::string cause = cudaGetErrorString(cudaGetLastError());
-    const std::string arch = std::to_string(attribute(cudaDevAttrComputeCapabilityMajor, index)) +
-                             "." +
-                             std::to_string(attribute(cudaDevAttrComputeCapabilityMinor, index));
-    throw std::runtime_error("softmax_xent could not load its kernels on this GPU (" + cause +
-                             "). Rebuild it from its source folder: TORCH_CUDA_ARCH_LIST=" + arch +
-                             " pip install --force-reinstall --no-deps .");
-  }
+  check(cudaFuncGetAttributes(&code, auxiliary_kernel(Auxiliary::kEndForward, {})),
+        "load its kernels on this GPU");
   // A new GPU may be running PTX that was compiled for an old one.
   const bool hopper = code.ptxVersion >= 90;
   Device device{attribute(cudaDevAttrMultiProcessorCount, index),
                 attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index),
-                attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
-                hopper && attribute(cudaDevAttrClusterLaunch, index) != 0, hopper};
-  if (device.has_clusters && has_room_for_large_clusters(device))
-    device.largest_cluster = 2 * kMaxCluster;
+                attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index), 1, hopper};
+  if (hopper && attribute(cudaDevAttrClusterLaunch, index) != 0) {
+    device.largest_cluster = find_largest_cluster(device);
+  }
   return device;
 }
 
 const Device& device_at(int index) {
-  static std::once_flag described[kMaxDevices];
+  static Once described[kMaxDevices];
   static Device devices[kMaxDevices];
-  std::call_once(described[index], [index] { devices[index] = describe(index); });
+  described[index].call([index] { devices[index] = describe(index); });
   return devices[index];
 }
 
@@ -188,8 +181,7 @@ Plan run(const Problem& problem, int device, void* stream, const Overrides& over
 }
 
 std::string describe_build() {
-  std::string text = "CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +
-                     std::to_string(CUDART_VERSION % 1000 / 10) + " for";
+  std::string text = "CUDA " + version_text(CUDART_VERSION) + " for";
   for (const int arch : {__CUDA_ARCH_LIST__}) text += " sm_" + std::to_string(arch / 10);
   return text;
 }

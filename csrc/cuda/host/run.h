@@ -14,9 +14,9 @@ namespace xent::cuda {
 // Waits for nothing. Returns the plan that it used.
 Plan run(const Problem& problem, int device, void* stream, const Overrides& overrides = {});
 
-// The first label out of range that a kernel has reported since the last one was taken.
-// Waits for the reporting device only when there is one, or else with `synchronize`.
-std::optional<BadLabel> take_bad_label(bool synchronize);
+// The first label out of range that a kernel has reported since the last one was taken. Only with
+// `synchronize` does it wait, for every device in use. `current_stream` gives a device's stream.
+std::optional<BadLabel> take_bad_label(bool synchronize, void* (*current_stream)(int32_t device));
 
 // Whether any report is waiting. Costs a few loads.
 bool has_bad_label();

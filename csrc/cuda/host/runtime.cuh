@@ -13,17 +13,28 @@ namespace xent::cuda {
 
 constexpr int kMaxDevices = 128;  // torch's device indices are 8-bit
 
+// Turns CUDA's 12040 into "12.4".
+inline std::string version_text(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+// If the build does not suit the driver or the GPU, the message also names the remedy.
+[[noreturn]] void throw_error(cudaError_t error, const char* action);
+
 inline void check(cudaError_t error, const char* action) {
-  if (error == cudaSuccess) return;
-  cudaGetLastError();
-  throw std::runtime_error(std::string("softmax_xent could not ") + action + ": " +
-                           cudaGetErrorString(error));
+  if (error != cudaSuccess) throw_error(error, action);
 }
 
 inline int attribute(cudaDeviceAttr which, int device) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, which, device), "query the device");
   return value;
+}
+
+inline bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status{};
+  check(cudaStreamIsCapturing(stream, &status), "query the stream");
+  return status != cudaStreamCaptureStatusNone;
 }
 
 // Lets a kernel have `bytes` of dynamic shared memory. Only the first call for it has any effect.
