@@ -6,10 +6,10 @@ ARGS ?=
 
 RUN := PATH="$(abspath $(VENV))/bin:$$PATH"
 PREPARE := $(PYTHON) tools/prepare_env.py $(VENV)
-BUILD := $(RUN) python setup.py --quiet build_ext --inplace
+BUILD := $(RUN) python tools/build_in_place.py
 CXX_FILES = $(shell find csrc tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo demo-gpt demo-distill demo-hf test check-models benchmark install-test cpp-test lint clean
+.PHONY: demo demo-gpt demo-distill demo-hf test check-models benchmark wheel install-test cpp-test lint clean
 
 demo:
 	$(PREPARE) demo
@@ -65,6 +65,10 @@ $(SANITIZERS): sanitizer-build
 racecheck: SANITIZER_FLAGS = --kernel-name kernel_substring=xent
 # The tool's own estimate of the barriers overflows.
 synccheck: SANITIZER_FLAGS = --kernel-name kernel_substring=xent --num-cuda-barriers 1024
+
+wheel:
+	$(PREPARE) wheel
+	$(RUN) python tools/build_wheel.py $(ARGS)
 
 install-test:
 	$(PREPARE) test

@@ -1,69 +1,29 @@
-"""Compiles the extension: with CUDA whenever nvcc is found, GPU or not, else for the CPU alone."""
+"""Compiles the extension: with CUDA whenever there is an nvcc, else for the CPU alone."""
 
 import hashlib
 import os
 import re
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
-import torch
 from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
-# A100 code runs on every 8.x GPU. Newer GPUs compile the PTX when it is first loaded.
-DEFAULT_ARCHITECTURES = "8.0;9.0+PTX"
+sys.path.insert(0, str(Path(__file__).resolve().parent / "tools"))
+import cuda_toolkit
+from cuda_toolkit import Machine, Toolkit
+
+# With no GPU and no list. A100 code runs on every 8.x GPU, and newer GPUs compile the PTX.
+DEFAULT_GPUS = [(8, 0), (9, 0)]
 
 # The GEMM uses instructions that only sm_90a has, so it is compiled apart from the other kernels.
 GEMM_SOURCES = "cuda/gemm/*.cu"
-GEMM_MACRO = "XENT_WITH_GEMM", None
+GEMM_ARCHITECTURE = "-gencode=arch=compute_90a,code=sm_90a"
 
 
 def files(*patterns: str) -> list[str]:
     return sorted(str(path) for pattern in patterns for path in Path("csrc").glob(pattern))
-
-
-def find_cuda_toolkit() -> Path | None:
-    if os.environ.get("SOFTMAX_XENT_CPU_ONLY") == "1":
-        return None
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    nvcc = (home and shutil.which("nvcc", path=f"{home}/bin")) or shutil.which("nvcc")
-    if not nvcc:
-        # torch knows the usual places, and looks there if it was itself built for CUDA.
-        usual = cpp_extension.CUDA_HOME
-        return Path(usual) if usual and Path(usual, "bin/nvcc").exists() else None
-    # nvcc may be a wrapper script, far from its toolkit.
-    command = [nvcc, "--dryrun", "-E", "-x", "cu", os.devnull]
-    steps = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    top = re.search(r"^#\$ TOP=(.+)$", steps, re.MULTILINE)
-    return Path(top[1]).resolve() if top else Path(nvcc).resolve().parent.parent
-
-
-def builds_for_hopper() -> bool:
-    if architectures := os.environ.get("TORCH_CUDA_ARCH_LIST"):
-        return re.search(r"\b9\.0|Hopper", architectures) is not None
-    return (9, 0) in map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
-
-
-def add_cuda(extension: Extension, toolkit: Path, nvcc_flags: list[str]) -> None:
-    cpp_extension.CUDA_HOME = str(toolkit)
-    if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
-        os.environ["TORCH_CUDA_ARCH_LIST"] = DEFAULT_ARCHITECTURES
-    extension.sources += [name for name in files("**/*.cu") if name not in files(GEMM_SOURCES)]
-    extension.define_macros.append(("XENT_WITH_CUDA", None))
-    if builds_for_hopper():
-        extension.define_macros.append(GEMM_MACRO)
-    # A private runtime, so that the build does not depend on torch's CUDA version.
-    extension.library_dirs += [str(toolkit / "lib64"), str(toolkit / "lib")]
-    extension.libraries += ["cudart_static", "dl", "rt", "pthread"]
-    extension.extra_link_args.append("-Wl,--exclude-libs,ALL")
-    vars(cpp_extension)["_check_cuda_version"] = lambda *_: None  # it demands torch's own
-    # Beside a CPU-only torch, ninja is not told which headers a .cu file reads. It does rebuild
-    # when a flag changes.
-    headers = b"".join(Path(name).read_bytes() for name in files("core/**/*.h", "cuda/**/*.*h"))
-    nvcc_flags.append(f"-DXENT_HEADERS={hashlib.sha256(headers).hexdigest()[:16]}")
 
 
 def make_extension() -> Extension:
@@ -82,26 +42,64 @@ def make_extension() -> Extension:
         extra_compile_args={"cxx": cxx_flags, "nvcc": nvcc_flags},
     )
     extension.libraries = ["torch_cpu"]  # the home of the stable ABI
-    if toolkit := find_cuda_toolkit():
-        add_cuda(extension, toolkit, nvcc_flags)
-    else:
-        print("softmax_xent: building for the CPU alone, without nvcc", file=sys.stderr)
     return extension
 
 
-class BuildWithGemm(cpp_extension.BuildExtension):
+def architecture_flags(toolkit: Toolkit, machine: Machine) -> list[str]:
+    if not cuda_toolkit.listed_architectures():
+        # Not torch's choice, which follows what torch was built for, and not what nvcc can do.
+        return toolkit.flags_for(machine._replace(gpus=machine.gpus or DEFAULT_GPUS))
+    flags = cpp_extension._get_cuda_arch_flags()  # which also knows names such as "Hopper"
+    toolkit.check_flags(flags)
+    return flags
+
+
+def add_cuda(extension: Any, toolkit: Toolkit) -> None:
+    cpp_extension.CUDA_HOME = str(toolkit.home)
+    os.environ.setdefault("PYTORCH_NVCC", toolkit.nvcc)  # conda's does not run from its home
+    extension.sources += [name for name in files("**/*.cu") if name not in files(GEMM_SOURCES)]
+    extension.define_macros.append(("XENT_WITH_CUDA", None))
+    # A private runtime, so that the build does not depend on torch's CUDA version.
+    extension.library_dirs += [str(toolkit.home / "lib64"), str(toolkit.home / "lib")]
+    extension.libraries += ["cudart_static", "dl", "rt", "pthread"]
+    extension.extra_link_args.append("-Wl,--exclude-libs,ALL")
+    vars(cpp_extension)["_check_cuda_version"] = lambda *_: None  # it demands torch's own
+    # Beside a CPU-only torch, ninja is not told which headers a .cu file reads. It does rebuild
+    # when a flag changes.
+    headers = b"".join(Path(name).read_bytes() for name in files("core/**/*.h", "cuda/**/*.*h"))
+    digest = hashlib.sha256(headers).hexdigest()[:16]
+    extension.extra_compile_args["nvcc"].append(f"-DXENT_HEADERS={digest}")
+
+
+class Build(cpp_extension.BuildExtension):
+    """Looks for the toolkit only when it builds, so that an sdist needs none."""
+
+    def run(self) -> None:
+        machine = Machine.find()
+        toolkit = cuda_toolkit.choose(machine)
+        self.architectures = architecture_flags(toolkit, machine) if toolkit else []
+        if toolkit is None:
+            target = "the CPU alone"
+        else:
+            add_cuda(self.extensions[0], toolkit)
+            names = ", ".join(re.findall(r",code=(\w+)", " ".join(self.architectures)))
+            target = f"the CPU and {names}, with CUDA {cuda_toolkit.text(toolkit.version)}"
+        print(f"softmax_xent: building for {target}", flush=True)
+        super().run()
+
     def build_extension(self, ext: Any) -> None:
-        if GEMM_MACRO in ext.define_macros:
-            flags = ext.extra_compile_args
-            # torch adds no architectures of its own beside this flag.
-            nvcc_flags = [*flags["nvcc"], "-gencode=arch=compute_90a,code=sm_90a"]
+        # torch adds no architectures of its own beside ours.
+        flags = ext.extra_compile_args
+        if any("code=sm_90" in flag for flag in self.architectures):
+            ext.define_macros.append(("XENT_WITH_GEMM", None))
             ext.extra_objects = self.compiler.compile(
                 files(GEMM_SOURCES),
                 output_dir=f"{self.build_temp}/sm_90a",
                 include_dirs=ext.include_dirs,
-                extra_postargs=flags | {"nvcc": nvcc_flags},
+                extra_postargs=flags | {"nvcc": [*flags["nvcc"], GEMM_ARCHITECTURE]},
             )
+        flags["nvcc"] += self.architectures
         super().build_extension(ext)
 
 
-setup(ext_modules=[make_extension()], cmdclass={"build_ext": BuildWithGemm})
+setup(ext_modules=[make_extension()], cmdclass={"build_ext": Build})

@@ -1,4 +1,4 @@
-"""setuptools' build backend, using the torch that is already installed.
+"""setuptools' build backend, which uses the torch that is installed, and asks for a missing nvcc.
 
 pip builds in an isolated environment, where requiring torch would download gigabytes. One build
 serves every torch from 2.10 on, so any installed one will do.
@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import cuda_toolkit
 from setuptools.build_meta import (  # noqa: F401
     build_editable,
     build_sdist,
@@ -37,8 +38,12 @@ def _reveal_installed_torch() -> bool:
 _MISSING = [] if _reveal_installed_torch() else ["torch>=2.10"]
 
 
-def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
+def get_requires_for_build_sdist(config_settings: dict[str, Any] | None = None) -> list[str]:
     return _MISSING
 
 
-get_requires_for_build_editable = get_requires_for_build_sdist = get_requires_for_build_wheel
+def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
+    return _MISSING + cuda_toolkit.requirements()
+
+
+get_requires_for_build_editable = get_requires_for_build_wheel

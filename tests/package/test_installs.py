@@ -2,11 +2,13 @@
 them; they download torch, and compile the kernels once each."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import cuda_toolkit
 import pytest
 import torch
 
@@ -15,6 +17,14 @@ pytestmark = pytest.mark.install
 ROOT = Path(__file__).parents[2]
 # Set it to run the tests of one wheel under other releases, such as "2.10.0 2.14.1".
 OTHER_TORCHES = os.environ.get("SOFTMAX_XENT_TORCHES", "").split()
+CUDA_TOOLS = "nvcc", "ptxas", "cicc", "cudafe++", "fatbinary", "nvlink"
+ASKS_THE_DRIVER = """
+from softmax_xent import _C
+try:
+    _C.runs_gemm(0)
+except RuntimeError as error:
+    print(error)
+"""
 
 
 def run(*command, cwd, env=None):
@@ -39,10 +49,14 @@ class Fresh:
         assert ("GPU kernels: CUDA" if with_cuda else "GPU kernels: not built") in report
         if os.environ.get("TORCH_CUDA_ARCH_LIST") == "9.0":
             assert f"GEMM for sm_90a: {'built' if with_cuda else 'not built'}" in report
+        if "sm_90a: built" in report and cuda_toolkit.Machine.find().driver == (0, 0):
+            error = run(self.python, "-c", ASKS_THE_DRIVER, cwd=self.folder)
+            assert re.search(r"built with CUDA \d+\.\d, and no driver was found. Update", error)
 
 
 def builds_cuda():
-    return bool(shutil.which("nvcc")) and os.environ.get("SOFTMAX_XENT_CPU_ONLY") != "1"
+    fetches = bool(cuda_toolkit.requirements())
+    return fetches or (bool(cuda_toolkit.installed_nvcc()) and not cuda_toolkit.is_cpu_only())
 
 
 @pytest.fixture(scope="module")
@@ -64,9 +78,23 @@ def sdist(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def wheel(sdist, tmp_path_factory):
+def without_nvcc(tmp_path_factory):
+    """The environment variables of a machine that has no toolkit."""
+    tools = tmp_path_factory.mktemp("bin")
+    for folder in filter(Path.is_dir, map(Path, os.get_exec_path())):
+        for tool in folder.iterdir():
+            if tool.name not in CUDA_TOOLS and not os.path.lexists(tools / tool.name):
+                (tools / tool.name).symlink_to(tool.absolute())
+    # Or the build would look for a toolkit in the usual place.
+    return os.environ | {"PATH": str(tools), "CUDA_HOME": str(tools)}
+
+
+@pytest.fixture(scope="module")
+def wheel(sdist, without_nvcc, tmp_path_factory):
+    """Any GPU kernels in it are compiled by the nvcc that pip fetches."""
     folder = tmp_path_factory.mktemp("wheel")
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", sdist, cwd=folder)
+    command = sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", sdist
+    run(*command, cwd=folder, env=without_nvcc)
     (path,) = folder.glob("*.whl")
     return path
 
@@ -74,7 +102,7 @@ def wheel(sdist, tmp_path_factory):
 def test_from_a_wheel_made_from_the_sdist(wheel, tmp_path):
     fresh = Fresh(tmp_path)
     fresh.pip("install", wheel)
-    fresh.assert_it_works(builds_cuda())
+    fresh.assert_it_works(cuda_toolkit.expects_cuda(cuda_toolkit.Machine.find()))
 
 
 def test_from_git(tmp_path):
@@ -83,20 +111,11 @@ def test_from_git(tmp_path):
     fresh.assert_it_works(builds_cuda())
 
 
-def test_from_the_sdist_without_nvcc(sdist, tmp_path):
-    tools = tmp_path / "bin"
-    tools.mkdir()
-    for folder in filter(Path.is_dir, map(Path, os.get_exec_path())):
-        for tool in folder.iterdir():
-            if tool.name != "nvcc" and not os.path.lexists(tools / tool.name):
-                (tools / tool.name).symlink_to(tool.absolute())
-    env = {name: value for name, value in os.environ.items() if "CUDA" not in name}
-    env.pop("SOFTMAX_XENT_CPU_ONLY", None)
+def test_from_the_sdist_without_nvcc_or_a_gpu(sdist, without_nvcc, tmp_path):
+    nothing = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "TORCH_CUDA_ARCH_LIST"], "")
     fresh = Fresh(tmp_path)
-    # Or torch would look for a toolkit in the usual places.
-    fresh.pip(
-        "install", "--no-cache-dir", sdist, env=env | {"PATH": str(tools), "CUDA_HOME": str(tools)}
-    )
+    variables = without_nvcc | nothing | {"SOFTMAX_XENT_CPU_ONLY": "0"}
+    fresh.pip("install", "--no-cache-dir", sdist, env=variables)
     fresh.assert_it_works(with_cuda=False)
 
 
@@ -104,11 +123,12 @@ def test_from_the_sdist_without_nvcc(sdist, tmp_path):
 def test_one_wheel_under_another_torch(wheel, version, tmp_path):
     fresh = Fresh(tmp_path, version)
     fresh.pip("install", f"{wheel}[test,benchmark]")
-    for name in ("tests", "benchmarks", "examples"):
+    for name in ("tests", "benchmarks", "examples", "tools"):
         shutil.copytree(ROOT / name, tmp_path / name)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     need_the_checkout = (
         "--ignore=tests/package/test_build.py",
+        "--ignore=tests/package/test_toolkits.py",
         "--ignore=tests/package/test_docs.py",
     )
     print(run(fresh.python, "-m", "pytest", "-q", *need_the_checkout, cwd=tmp_path)[-200:])
