@@ -13,7 +13,7 @@ class Once {
   template <class Function>
   void call(const Function& function) {
     if (done_.load(std::memory_order_acquire)) return;
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     if (done_.load(std::memory_order_relaxed)) return;
     function();
     done_.store(true, std::memory_order_release);
