@@ -161,7 +161,8 @@ def installed_nvcc() -> str | None:
 
 
 def pips_nvcc() -> str | None:
-    return next(filter(None, (shutil.which(Path(folder, PIP_NVCC)) for folder in sys.path)), None)
+    folders = (str(Path(folder, PIP_NVCC).parent) for folder in sys.path)
+    return shutil.which("nvcc", path=os.pathsep.join(folders))
 
 
 def requirements() -> list[str]:
