@@ -18,9 +18,10 @@ def fetch_toolkit(requirements: list[str]) -> Path:
     """Keeps it apart from torch's own CUDA packages, which share its folder's name."""
     folder = Path(sys.prefix, "toolkit")
     if not (folder / cuda_toolkit.PIP_NVCC).exists():
-        print(f"softmax_xent: no nvcc was found, so pip fetches {requirements[0]}", flush=True)
+        print(f"softmax_xent: fetching nvcc with pip, as {requirements[0]}", flush=True)
         pip = sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"
-        subprocess.run([*pip, "--upgrade", "--target", folder, *requirements], check=True)
+        apart = "--upgrade", "--no-warn-conflicts", "--target", folder
+        subprocess.run([*pip, *apart, *requirements], check=True)
     return (folder / cuda_toolkit.PIP_NVCC).parents[1]
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 Version = tuple[int, int]  # of CUDA, or a compute capability
 
-OLDEST_TOOLKIT = 12, 4  # 12.2 and earlier reject core/record.h
+OLDEST_TOOLKIT = 12, 4  # 12.2 and earlier reject core/record.h, and 12.3 is untried
 OLDEST_GPU = 7, 0  # earlier ones lack atomics with a memory order
 
 # `nvidia-cuda-nvcc` alone would bring an nvvm that does not match it.

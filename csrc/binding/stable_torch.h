@@ -1,7 +1,6 @@
 // torch's stable ABI as of 2.10, so that one binary loads in that release and every later one.
 #pragma once
 
-// Not a compiler flag, since the pybind11 that torch bundles may refuse to compile under it.
 #define TORCH_TARGET_VERSION 0x020a000000000000
 
 #include <torch/csrc/stable/accelerator.h>
