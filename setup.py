@@ -1,5 +1,6 @@
 """Compiles the extension: with CUDA whenever there is an nvcc, else for the CPU alone."""
 
+import copy
 import hashlib
 import os
 import re
@@ -75,6 +76,8 @@ class Build(cpp_extension.BuildExtension):
     """Looks for the toolkit only when it builds, so that an sdist needs none."""
 
     def run(self) -> None:
+        # One call of setup.py may build twice, and each build adds to the sources and flags.
+        self.extensions = copy.deepcopy(self.extensions)
         machine = Machine.find()
         toolkit = cuda_toolkit.choose(machine)
         self.architectures = architecture_flags(toolkit, machine) if toolkit else []

@@ -53,8 +53,9 @@ def main() -> None:
     for earlier in BUILD_FOLDER.glob("lib.*"):  # which may hold modules that are gone
         shutil.rmtree(earlier)
     with tempfile.TemporaryDirectory() as folder:
-        build = [sys.executable, "setup.py", "--quiet", "build", "--build-base", str(BUILD_FOLDER)]
-        if status := run_with_short_lines([*build, "bdist_wheel", "--dist-dir", folder]):
+        setup = sys.executable, "-Wignore:setup.py install is deprecated", "setup.py", "--quiet"
+        build = "build", "--build-base", str(BUILD_FOLDER)
+        if status := run_with_short_lines([*setup, *build, "bdist_wheel", "--dist-dir", folder]):
             sys.exit(status)
         repair = sys.executable, "-m", "auditwheel", "repair", "--plat", PLATFORM, "--only-plat"
         without_torch = "--exclude", "libtorch*", "--exclude", "libc10*"
