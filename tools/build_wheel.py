@@ -34,6 +34,16 @@ def fetch_compiler(conda: str) -> Path:
     return folder / "bin"
 
 
+def remove_library_path(wheel: Path) -> None:
+    """conda's linker adds the folder of its own libraries, which only this machine has."""
+    with tempfile.TemporaryDirectory() as folder:
+        tool = sys.executable, "-m", "wheel"
+        subprocess.run([*tool, "unpack", "--dest", folder, wheel], check=True)
+        (contents,) = Path(folder).iterdir()
+        subprocess.run(["patchelf", "--remove-rpath", *contents.rglob("*.so")], check=True)
+        subprocess.run([*tool, "pack", "--dest-dir", wheel.parent, contents], check=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--conda", default="micromamba", help="the program that fetches from it")
@@ -57,9 +67,10 @@ def main() -> None:
         build = "build", "--build-base", str(BUILD_FOLDER)
         if status := run_with_short_lines([*setup, *build, "bdist_wheel", "--dist-dir", folder]):
             sys.exit(status)
+        (wheel,) = Path(folder).glob("*.whl")
+        remove_library_path(wheel)
         repair = sys.executable, "-m", "auditwheel", "repair", "--plat", PLATFORM, "--only-plat"
         without_torch = "--exclude", "libtorch*", "--exclude", "libc10*"
-        (wheel,) = Path(folder).glob("*.whl")
         subprocess.run([*repair, *without_torch, "--wheel-dir", "dist", wheel], check=True)
 
 
