@@ -75,6 +75,8 @@ def add_cuda(extension: Any, toolkit: Toolkit) -> None:
 class Build(cpp_extension.BuildExtension):
     """Looks for the toolkit only when it builds, so that an sdist needs none."""
 
+    extensions: list[Extension]
+
     def run(self) -> None:
         # One call of setup.py may build twice, and each build adds to the sources and flags.
         self.extensions = copy.deepcopy(self.extensions)
