@@ -4,11 +4,6 @@
 #include <cstdint>
 #include <type_traits>
 
-#ifdef __CUDACC__
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#endif
-
 #include "core/portability.h"
 
 namespace xent {
@@ -68,10 +63,13 @@ XENT_INLINE float widen(float value) { return value; }
 XENT_INLINE double widen(double value) { return value; }
 XENT_INLINE float widen(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
 
-// The host's conversions select and never branch, so that loops over them vectorise.
+// The host's conversions select and never branch, so that loops over them vectorise. The device's
+// are PTX, since NVRTC comes without CUDA's headers.
 XENT_INLINE float widen(Half value) {
 #ifdef __CUDA_ARCH__
-  return __half2float(__ushort_as_half(value.bits));
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
 #else
   const int32_t magnitude = value.bits & 0x7fff;
   const int32_t rebias = magnitude >= 0x7c00 ? 255 - 31 : 127 - 15;
@@ -84,7 +82,9 @@ XENT_INLINE float widen(Half value) {
 
 XENT_INLINE Half round_to_half(float value) {
 #ifdef __CUDA_ARCH__
-  return {__half_as_ushort(__float2half_rn(value))};
+  Half rounded;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
+  return rounded;
 #else
   const auto bits = bit_cast<uint32_t>(value);
   const auto magnitude = static_cast<int32_t>(bits & 0x7fffffffU);
@@ -100,8 +100,10 @@ XENT_INLINE Half round_to_half(float value) {
 }
 
 XENT_INLINE BFloat16 round_to_bfloat16(float value) {
-#ifdef __CUDA_ARCH__
-  return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  BFloat16 rounded;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
+  return rounded;
 #else
   const auto bits = bit_cast<uint32_t>(value);
   const uint32_t rounded = (bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16;

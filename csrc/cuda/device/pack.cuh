@@ -7,18 +7,13 @@
 
 #include "core/arithmetic.h"
 #include "core/dtype.h"
+#include "cuda/device/pair.cuh"
 #include "cuda/plan.h"
 
 namespace xent::cuda {
 
 template <class T>
 constexpr int kPackSize = kPackBytes / sizeof(T);
-
-#if __CUDA_ARCH__ >= 800
-constexpr bool kHasPairMax = true;
-#else
-constexpr bool kHasPairMax = false;
-#endif
 
 // Bytes past the last multiple of `alignment`, a power of two.
 __device__ __forceinline__ int misalignment(const void* pointer, int alignment = kPackBytes) {
@@ -30,8 +25,6 @@ template <class T, int kCount = kPackSize<T>>
 struct Pack {
   static constexpr int kVectors = kCount / kPackSize<T>;
   static constexpr int kWords = kVectors * 4;
-  using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
-  using Raw = std::conditional_t<std::is_same_v<T, Half>, __half2_raw, __nv_bfloat162_raw>;
   uint32_t words[kWords];
 
   __device__ __forceinline__ void load_aligned(const T* from) {
@@ -84,11 +77,8 @@ struct Pack {
   }
 
   __device__ __forceinline__ Accumulator<T> operator[](int i) const {
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000U : words[i / 2] << 16);
-    } else if constexpr (std::is_same_v<T, Half>) {
-      const auto pair = bit_cast<__half2_raw>(words[i / 2]);
-      return i % 2 ? __high2float(pair) : __low2float(pair);
+    if constexpr (sizeof(T) == 2) {
+      return from_pair<T>(words[i / 2], i % 2);
     } else if constexpr (std::is_same_v<T, float>) {
       return __uint_as_float(words[i]);
     } else {
@@ -99,13 +89,13 @@ struct Pack {
   // Returns the max of several packs. 16-bit floats are compared two at a time.
   template <int kPacks>
   static __device__ __forceinline__ Accumulator<T> max(const Pack (&packs)[kPacks]) {
-    if constexpr (sizeof(T) == 2 && kHasPairMax) {
-      Pair pair = bit_cast<Raw>(packs[0].words[0]);
+    if constexpr (sizeof(T) == 2 && kHasPairInstructions) {
+      uint32_t pair = packs[0].words[0];
       XENT_UNROLL
       for (int i = 1; i < kPacks * kWords; ++i) {
-        pair = __hmax2(pair, Pair(bit_cast<Raw>(packs[i / kWords].words[i % kWords])));
+        pair = max_of_pairs<T>(pair, packs[i / kWords].words[i % kWords]);
       }
-      return fmaxf(__low2float(pair), __high2float(pair));
+      return fmaxf(from_pair<T>(pair, 0), from_pair<T>(pair, 1));
     } else {
       Accumulator<T> result = packs[0][0];
       XENT_UNROLL
@@ -117,13 +107,9 @@ struct Pack {
 
   // Raises each element to that of `other`.
   __device__ __forceinline__ void cover(const Pack& other) {
-    if constexpr (sizeof(T) == 2 && kHasPairMax) {
+    if constexpr (sizeof(T) == 2 && kHasPairInstructions) {
       XENT_UNROLL
-      for (int i = 0; i < kWords; ++i) {
-        const Pair pair =
-            __hmax2(Pair(bit_cast<Raw>(words[i])), Pair(bit_cast<Raw>(other.words[i])));
-        words[i] = bit_cast<uint32_t>(Raw(pair));
-      }
+      for (int i = 0; i < kWords; ++i) words[i] = max_of_pairs<T>(words[i], other.words[i]);
     } else {
       Accumulator<T> values[kCount];
       XENT_UNROLL
@@ -146,9 +132,7 @@ struct Pack {
       Pack pack;
       XENT_UNROLL
       for (int i = 0; i < kWords; ++i) {
-        const float2 pair{values[2 * i], values[2 * i + 1]};
-        pack.words[i] = std::is_same_v<T, Half> ? bit_cast<uint32_t>(__float22half2_rn(pair))
-                                                : bit_cast<uint32_t>(__float22bfloat162_rn(pair));
+        pack.words[i] = round_to_pair<T>(values[2 * i], values[2 * i + 1]);
       }
       return pack;
     }
