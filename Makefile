@@ -90,4 +90,4 @@ lint:
 		$(RUN) xargs -P "$$(nproc)" -I FILE clang-tidy --quiet FILE -- -std=c++17 -Wall -Wextra -Icsrc
 
 clean:
-	rm -rf build dist *.egg-info softmax_xent/*.so
+	rm -rf build dist *.egg-info softmax_xent/*.so softmax_xent/_include

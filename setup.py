@@ -4,6 +4,7 @@ import copy
 import hashlib
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,12 @@ DEFAULT_GPUS = [(8, 0), (9, 0)]
 # The GEMM uses instructions that only sm_90a has, so it is compiled apart from the other kernels.
 GEMM_SOURCES = "cuda/gemm/*.cu"
 GEMM_ARCHITECTURE = "-gencode=arch=compute_90a,code=sm_90a"
+
+# What NVRTC reads to compile the pointwise kernel for a user's loss.
+SHIPPED_HEADERS = (
+    "core/**/*.h", "cuda/*.h", "cuda/device/*.cuh", "cuda/nvrtc/*.cuh",
+    "cuda/kernels/pointwise.cuh",
+)  # fmt: skip
 
 
 def files(*patterns: str) -> list[str]:
@@ -91,6 +98,16 @@ class Build(cpp_extension.BuildExtension):
             target = f"the CPU and {names}, with CUDA {cuda_toolkit.text(toolkit.version)}"
         print(f"softmax_xent: building for {target}", flush=True)
         super().run()
+        self.copy_headers()
+
+    def copy_headers(self) -> None:
+        """They go beside the extension, so that its structs are always laid out as they say."""
+        folder = Path(self.get_ext_fullpath(self.extensions[0].name)).with_name("_include")
+        shutil.rmtree(folder, ignore_errors=True)
+        for name in files(*SHIPPED_HEADERS):
+            shipped = folder / Path(name).relative_to("csrc")
+            shipped.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(name, shipped)
 
     def build_extension(self, ext: Any) -> None:
         # torch adds no architectures of its own beside ours.

@@ -163,6 +163,8 @@ def _pointwise(shape: tuple[int, ...], dtype: torch.dtype) -> list[FunctionCase]
     return [
         FunctionCase("binary", "binary_cross_entropy_with_logits", shape, dtype),
         FunctionCase("hinge", "hinge_loss", shape, dtype),
+        FunctionCase("focal", "sigmoid_focal_loss", shape, dtype),
+        FunctionCase("huber", "huber", shape, dtype),
     ]
 
 

@@ -17,9 +17,27 @@ def _hinge(input: Tensor, target: Tensor) -> Tensor:
     return (1 - input * target).relu().mean()
 
 
+def _focal(input: Tensor, target: Tensor) -> Tensor:
+    """With the default α and γ."""
+    miss = target * (-input).sigmoid() + (1 - target) * input.sigmoid()
+    entropy = functional.binary_cross_entropy_with_logits(input, target, reduction="none")
+    return ((0.75 - 0.5 * target) * miss**2 * entropy).mean()
+
+
+def _huber(input: Tensor, target: Tensor, *, delta: float = 1.0) -> Tensor:
+    error = (input - target).abs()
+    return torch.where(error < delta, 0.5 * error**2, delta * (error - 0.5 * delta))
+
+
 _LOSSES: dict[str, Loss] = {
     "binary_cross_entropy_with_logits": functional.binary_cross_entropy_with_logits,
     "hinge_loss": _hinge,
+    "sigmoid_focal_loss": _focal,
+    "huber": lambda input, target: _huber(input, target).mean(),
+}
+_OURS: dict[str, Loss] = {
+    "sigmoid_focal_loss": partial(softmax_xent.sigmoid_focal_loss, reduction="mean"),
+    "huber": softmax_xent.pointwise_loss(_huber),
 }
 
 
@@ -29,7 +47,9 @@ def _function(name: str, case: FunctionCase) -> Loss:
         return compile_for_each_shape(theirs)
     if name not in (OURS, "torch"):
         raise Unsupported
-    return getattr(softmax_xent, case.function) if name == OURS else theirs
+    if name == OURS:
+        return _OURS.get(case.function) or getattr(softmax_xent, case.function)
+    return theirs
 
 
 def _step(function: Loss, input: Tensor, other: Any, upstream: Tensor) -> tuple[Tensor, ...]:

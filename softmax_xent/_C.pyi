@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -6,6 +6,8 @@ CUDA_BUILD: str | None
 HAS_GEMM: bool
 MAX_CLASSES: int
 MAX_STRIDED_RANK: int
+MAX_OPERANDS: int
+MAX_NUMBERS: int
 SLICE_RECORD_VALUES: int
 CACHED_BYTES: int
 GEMM_ALIGNMENT: int
@@ -27,6 +29,8 @@ class Function:
     HINGE: int
     COUNT: int
     DIVERGENCE: int
+    FOCAL: int
+    USER: int
 
 class Pass:
     LOSS: int
@@ -56,6 +60,9 @@ class Sharing:
     NEAR: int
     NONE: int
 
+class UserKernels:
+    def __init__(self, cubin: bytes, device: int) -> None: ...
+
 class Settings:
     def __init__(
         self,
@@ -74,8 +81,9 @@ class Settings:
         beta: float = ...,
         teacher_logit_scale: float = ...,
         teacher_softcap: float = ...,
-        margin: float = ...,
+        numbers: Sequence[float] = ...,
         ignored_target: float = ...,
+        user_kernels: UserKernels | None = ...,
     ) -> None: ...
 
 # The keywords are the fields of `Call` in csrc/binding/call.h.

@@ -14,10 +14,15 @@ from softmax_xent._distillation.module import DistillationLoss
 from softmax_xent._linear.functional import linear_cross_entropy
 from softmax_xent._linear.module import LinearCrossEntropyLoss
 from softmax_xent._log_probs.functional import linear_log_probs, log_probs
-from softmax_xent._pointwise.functional import binary_cross_entropy_with_logits, hinge_loss
+from softmax_xent._pointwise.functional import (
+    binary_cross_entropy_with_logits,
+    hinge_loss,
+    sigmoid_focal_loss,
+)
 from softmax_xent._pointwise.module import BCEWithLogitsLoss, HingeLoss
 from softmax_xent._softmax.functional import log_softmax, logsumexp, softmax
 from softmax_xent._stats import RowStats
+from softmax_xent._user_loss.functional import pointwise_loss
 
 __all__ = [
     "BCEWithLogitsLoss",
@@ -39,6 +44,8 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "loss_and_grad",
+    "pointwise_loss",
+    "sigmoid_focal_loss",
     "softmax",
 ]
 __version__ = "0.3.0"

@@ -115,6 +115,13 @@ def ranks(request, tmp_path_factory):
     processes.stop()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _keep_compiled_kernels_out_of_the_home_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SOFTMAX_XENT_CACHE", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _clean_slate(monkeypatch):
     def reserve_and_note(input, reserve=guess.reserve):

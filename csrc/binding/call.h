@@ -4,12 +4,14 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "binding/stable_torch.h"
 #include "core/gemm/problem.h"
 #include "core/ids.h"
 #include "core/prescale.h"
 #include "core/problem.h"
+#include "cuda/host/user_kernels.h"
 
 namespace xent::binding {
 
@@ -37,8 +39,9 @@ struct Settings {
   double teacher_softcap;
 
   // Pointwise losses only.
-  double margin;
+  std::vector<double> numbers;
   double ignored_target;  // NaN for none
+  std::optional<cuda::UserKernels> user_kernels;
 };
 
 // What changes from pass to pass. Problem, Extras and RowArrays explain the fields.
@@ -49,8 +52,9 @@ struct Call {
   int64_t first_class = 0;
   int64_t all_classes = 0;
 
-  std::optional<Tensor> input, target, weight, pos_weight, normalizer, upstream;
+  std::optional<Tensor> input, target, weight, normalizer, upstream;
   std::optional<Tensor> state, loss, output;
+  std::optional<Tensor> third, fourth, second_output, third_output, fourth_output;
   std::optional<Tensor> sample_weight, temperature, mask;
   std::optional<Tensor> logsumexp_upstream, entropy_upstream;
   std::optional<Tensor> entry_classes, entry_values, largest_entry;

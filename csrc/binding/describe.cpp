@@ -178,20 +178,33 @@ void describe_layer(const Call& call, const Describer& describer, LayerProblem& 
   problem.bias = describer.typed<const BFloat16>(call.linear_bias, "linear_bias", classes);
 }
 
-// Python has broadcast both weights to the input's shape.
+// Each gradient has its operand's dtype, and all have the same strides.
+void describe_pointwise_outputs(const Call& call, Describer& describer, Problem& problem) {
+  problem.output = describer.per_class(*call.output, "output", &Offsets::output, true);
+  require(problem.function == Function::kUser || problem.output.dtype == problem.logits.dtype,
+          "output");
+  AnyArray* array = problem.pointwise.later_outputs;
+  for (const auto* later : {&call.second_output, &call.third_output, &call.fourth_output}) {
+    if (!later->has_value()) return;
+    require((*later)->strides().equals(call.output->strides()), "second_output");
+    *array++ = describer.per_class(**later, "second_output", &Offsets::output, true);
+  }
+}
+
+// Python has broadcast the operands and the weight to one shape.
 void describe_pointwise(const Settings& settings, const Call& call, Problem& problem) {
   Pointwise& pointwise = problem.pointwise;
-  pointwise.margin = settings.margin;
+  require(settings.numbers.size() <= kMaxNumbers, "numbers");
+  std::copy(settings.numbers.begin(), settings.numbers.end(), pointwise.numbers);
   pointwise.ignored = settings.ignored_target;
 
   Describer describer(given(call.input, "input"));
   describe_logits(*call.input, describer, problem);
   const Tensor& target = given(call.target, "target");
   problem.target = Operand{describer.per_row(target, "target", &Offsets::target)};
+  if (call.third) pointwise.third = describer.per_row(*call.third, "third", &Offsets::position);
+  if (call.fourth) pointwise.fourth = describer.per_row(*call.fourth, "fourth", &Offsets::fourth);
   if (call.weight) pointwise.weight = describer.per_row(*call.weight, "weight", &Offsets::upstream);
-  if (call.pos_weight) {
-    pointwise.pos_weight = describer.per_row(*call.pos_weight, "pos_weight", &Offsets::position);
-  }
   // A mean always gets a normalizer, so that no step counts an integer target as if it were labels.
   problem.has_normalizer = problem.reduction == Reduction::kMean;
   problem.normalizer = call.normalizer ? describer.number(*call.normalizer, "normalizer")
@@ -204,7 +217,7 @@ void describe_pointwise(const Settings& settings, const Call& call, Problem& pro
   } else if (call.loss) {
     problem.loss = describer.per_class(*call.loss, "loss", &Offsets::output, true);
   }
-  if (call.output) describe_output(*call.output, describer, problem);
+  if (call.output) describe_pointwise_outputs(call, describer, problem);
   describe_state(given(call.state, "state"), describer, problem);
   problem.layout = describer.layout();
 }

@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "binding/controls.h"
@@ -32,9 +33,10 @@ void connect(py::handle handle_of, py::handle fallback) {
 Settings make_settings(int64_t function, int64_t reduction, int64_t dim, int64_t ignore_index,
                        double smoothing, double logit_scale, double softcap, double z_loss,
                        bool from_logits, bool keeps_stats, bool gives_log_probs, double beta,
-                       double teacher_logit_scale, double teacher_softcap, double margin,
-                       double ignored_target) {
-  return {checked_enum("function", function, Function::kDivergence),
+                       double teacher_logit_scale, double teacher_softcap,
+                       std::vector<double> numbers, double ignored_target,
+                       const std::optional<cuda::UserKernels>& user_kernels) {
+  return {checked_enum("function", function, Function::kUser),
           checked_enum("reduction", reduction, Reduction::kSum),
           dim,
           ignore_index,
@@ -48,8 +50,9 @@ Settings make_settings(int64_t function, int64_t reduction, int64_t dim, int64_t
           beta,
           teacher_logit_scale,
           teacher_softcap,
-          margin,
-          ignored_target};
+          std::move(numbers),
+          ignored_target,
+          user_kernels};
 }
 
 // `_C.run(settings, pass, **fields)`. It uses Python's vectorcall protocol directly, since pybind11
@@ -116,7 +119,9 @@ void export_enums(py::module_& module) {
                          {"BINARY", Function::kBinary},
                          {"HINGE", Function::kHinge},
                          {"COUNT", Function::kCount},
-                         {"DIVERGENCE", Function::kDivergence}});
+                         {"DIVERGENCE", Function::kDivergence},
+                         {"FOCAL", Function::kFocal},
+                         {"USER", Function::kUser}});
   export_enum<Pass>(module, "Pass",
                     {{"LOSS", Pass::kLoss},
                      {"LOSS_AND_GRADIENT", Pass::kLossAndGradient},
@@ -197,6 +202,8 @@ PYBIND11_MODULE(_C, module) {
   module.attr("HAS_GEMM") = kHasGemm;
   module.attr("MAX_CLASSES") = kMaxClasses;
   module.attr("MAX_STRIDED_RANK") = RowLayout::kMaxRank + 1;
+  module.attr("MAX_OPERANDS") = kMaxOperands;
+  module.attr("MAX_NUMBERS") = kMaxNumbers;
   module.attr("SLICE_RECORD_VALUES") = kSliceRecordValues;
   module.attr("CACHED_BYTES") = cuda::kCachedBytes;
   module.attr("GEMM_ALIGNMENT") = gemm::kAlignment;
@@ -204,6 +211,8 @@ PYBIND11_MODULE(_C, module) {
 
   export_enums(module);
 
+  py::class_<cuda::UserKernels>(module, "UserKernels", py::module_local())
+      .def(py::init(&load_user_kernels), py::arg("cubin"), py::arg("device"));
   py::class_<Settings>(module, "Settings", py::module_local())
       .def(py::init(&make_settings), py::kw_only(), py::arg("function"), py::arg("reduction") = 0,
            py::arg("dim") = 0, py::arg("ignore_index") = -100, py::arg("smoothing") = 0.0,
@@ -211,7 +220,8 @@ PYBIND11_MODULE(_C, module) {
            py::arg("from_logits") = true, py::arg("keeps_stats") = false,
            py::arg("gives_log_probs") = false, py::arg("beta") = 0.0,
            py::arg("teacher_logit_scale") = 1.0, py::arg("teacher_softcap") = 0.0,
-           py::arg("margin") = 0.0, py::arg("ignored_target") = NAN);
+           py::arg("numbers") = py::tuple(), py::arg("ignored_target") = NAN,
+           py::arg("user_kernels") = py::none());
   module.def("connect", &connect, py::arg("handle_of"), py::arg("run_on_copies"));
   if (PyModule_AddFunctions(module.ptr(), vectorcall_functions) != 0) throw py::error_already_set();
   module.def("state_doubles", &state_doubles, py::arg("rows"));

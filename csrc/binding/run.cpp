@@ -45,8 +45,9 @@ void* current_stream(int32_t device) {
   return stream;
 }
 
-void run_on_gpu(const Problem& problem, int32_t device) {
-  last_plan.set(cuda::run(problem, device, current_stream(device), plan_overrides.get()));
+void run_on_gpu(const Problem& problem, int32_t device,
+                const cuda::UserKernels* kernels = nullptr) {
+  last_plan.set(cuda::run(problem, device, current_stream(device), plan_overrides.get(), kernels));
 }
 
 void run_on_gpu(const cuda::Rounding& rounding, int32_t device) {
@@ -62,7 +63,8 @@ void run_on_gpu(const PrescaleProblem& problem, int32_t device) {
 }
 #else
 template <class AnyProblem>
-void run_on_gpu(const AnyProblem& /*problem*/, int32_t /*device*/) {
+void run_on_gpu(const AnyProblem& /*problem*/, int32_t /*device*/,
+                const void* /*kernels*/ = nullptr) {
   throw std::runtime_error("softmax_xent was built without its CUDA kernels");
 }
 #endif
@@ -81,10 +83,10 @@ void run_on_gpu(const gemm::GemmProblem& /*problem*/, int32_t /*device*/) {
 }
 #endif
 
-template <class AnyProblem>
-void run_on_gpu_of(const Tensor& tensor, const AnyProblem& problem) {
+template <class AnyProblem, class... Kernels>
+void run_on_gpu_of(const Tensor& tensor, const AnyProblem& problem, Kernels... kernels) {
   const torch::stable::accelerator::DeviceGuard guard(tensor.get_device_index());
-  run_on_gpu(problem, tensor.get_device_index());
+  run_on_gpu(problem, tensor.get_device_index(), kernels...);
 }
 
 template <class AnyProblem>
@@ -101,12 +103,26 @@ void run(const Settings& settings, const Call& call) {
   const Tensor& input = given(call.input, "input");
   if (call.ids) return run_on_device_of(input, describe_ids(settings, call));
   if (call.linear_weight) return run_on_device_of(input, describe_gemm(settings, call));
+  if (settings.function == Function::kUser) {
+    require(settings.user_kernels && !input.is_cpu(), "input");
+    return run_on_gpu_of(input, describe(settings, call), &*settings.user_kernels);
+  }
   run_on_device_of(input, describe(settings, call));
 }
 
 void round_sums(const Tensor& sums, const Tensor& scales, const std::optional<Tensor>& places,
                 const Tensor& result) {
   run_on_gpu_of(sums, describe_rounding(sums, scales, places, result));
+}
+
+cuda::UserKernels load_user_kernels([[maybe_unused]] const std::string& cubin,
+                                    [[maybe_unused]] int32_t device) {
+#ifdef XENT_WITH_CUDA
+  const torch::stable::accelerator::DeviceGuard guard(device);
+  return cuda::load_user_kernels(cubin);
+#else
+  throw std::runtime_error("softmax_xent was built without its CUDA kernels");
+#endif
 }
 
 void raise_bad_label([[maybe_unused]] bool synchronize) {

@@ -104,6 +104,19 @@ struct Math {
   static XENT_INLINE V with_bits(Integer bits) { return bit_cast<V>(bits); }
   static XENT_INLINE V multiply_add(V a, V b, V c) { return std::fma(a, b, c); }
 
+  // A GPU's compiler does not fuse this one with a later sum.
+  static XENT_INLINE V rounded_product(V a, V b) {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_same_v<V, float>) {
+      return __fmul_rn(a, b);
+    } else {
+      return __dmul_rn(a, b);
+    }
+#else
+    return a * b;
+#endif
+  }
+
   static XENT_INLINE V abs(V x) { return std::fabs(x); }
   static XENT_INLINE V with_sign_of(V magnitude, V x) { return std::copysign(magnitude, x); }
   static XENT_INLINE V log(V x) { return std::log(x); }
@@ -179,6 +192,16 @@ struct Math {
 template <class V, class Number>
 XENT_INLINE V splat(Number value) {
   return static_cast<typename Math<V>::Scalar>(value) - V{};
+}
+
+// The inverse of `splat`.
+template <class V>
+XENT_INLINE auto first_lane(V value) {
+  if constexpr (std::is_same_v<V, typename Math<V>::Scalar>) {
+    return value;
+  } else {
+    return value[0];
+  }
 }
 
 template <class V>

@@ -10,9 +10,10 @@
 
 namespace xent {
 
-constexpr double kNoGuess = NAN;
+// A function, since NVRTC has no NaN that is a constant expression.
+XENT_INLINE double no_guess() { return NAN; }
 
-// Compares the bits to tell 0 from −0, and the values so that a NaN never matches kNoGuess.
+// Compares the bits to tell 0 from −0, and the values so that a NaN never matches `no_guess`.
 XENT_INLINE bool is_right_guess(double guess, double upstream) {
   return guess == upstream && bit_cast<uint64_t>(guess) == bit_cast<uint64_t>(upstream);
 }

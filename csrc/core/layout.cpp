@@ -9,7 +9,7 @@ namespace {
 
 auto fields(const Offsets& offsets) {
   return std::make_tuple(offsets.logits, offsets.target, offsets.output, offsets.upstream,
-                         offsets.position);
+                         offsets.position, offsets.fourth);
 }
 
 bool continues(const Axis& inner, const Axis& outer) {

@@ -14,12 +14,13 @@ struct Offsets {
   int64_t output = 0;
   int64_t upstream = 0;
   int64_t position = 0;  // in the flattened unreduced loss
+  int64_t fourth = 0;    // in a pointwise loss's fourth operand
 };
 
 XENT_INLINE Offsets advance(const Offsets& from, const Offsets& strides, int64_t steps) {
-  return {from.logits + steps * strides.logits, from.target + steps * strides.target,
-          from.output + steps * strides.output, from.upstream + steps * strides.upstream,
-          from.position + steps * strides.position};
+  return {from.logits + steps * strides.logits,     from.target + steps * strides.target,
+          from.output + steps * strides.output,     from.upstream + steps * strides.upstream,
+          from.position + steps * strides.position, from.fourth + steps * strides.fourth};
 }
 
 struct Axis {

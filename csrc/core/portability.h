@@ -7,9 +7,11 @@
 #ifdef __CUDACC__
 #define XENT_INLINE __host__ __device__ __forceinline__
 #define XENT_INLINE_LAMBDA
+#define XENT_NO_INLINE __host__ __device__ __noinline__
 #else
 #define XENT_INLINE inline __attribute__((always_inline))
 #define XENT_INLINE_LAMBDA __attribute__((always_inline))
+#define XENT_NO_INLINE __attribute__((noinline))
 #endif
 
 #ifdef __CUDA_ARCH__

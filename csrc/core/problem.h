@@ -36,6 +36,9 @@ enum class Function : uint8_t {
   kHinge = 7,
   kCount = 8,
   kDivergence = 9,  // the target is a teacher's logits
+  // Two more pointwise losses. The second is a user's, whose kernels are compiled at run time.
+  kFocal = 10,
+  kUser = 11,
 };
 
 // What one walk over the rows computes.
@@ -144,13 +147,19 @@ struct DivergenceOptions {
   ScaleAndCap teacher;
 };
 
-// The options of a pointwise loss. It needs no row's upstream gradient or position, so its two
-// weights borrow those fields of Offsets. An unreduced loss uses Offsets::output.
+constexpr int kMaxOperands = 4;
+constexpr int kMaxNumbers = 16;
+
+// What a pointwise loss has beside its first two operands, the logits and the target. It needs no
+// row's upstream gradient or position, so two arrays borrow those fields of Offsets. An unreduced
+// loss and every gradient use Offsets::output.
 struct Pointwise {
-  AnyArray weight;      // at Offsets::upstream
-  AnyArray pos_weight;  // at Offsets::position
-  double margin = 0;
-  double ignored = NAN;  // the target that does not count
+  AnyArray third;                            // at Offsets::position
+  AnyArray fourth;                           // at Offsets::fourth
+  AnyArray weight;                           // at Offsets::upstream
+  AnyArray later_outputs[kMaxOperands - 1];  // for each gradient after the first
+  double ignored = NAN;                      // the target that does not count
+  double numbers[kMaxNumbers] = {};          // such as a margin
 };
 
 struct Problem {

@@ -32,13 +32,13 @@ XENT_INLINE State begin_forward(const Problem& problem, double kept_weight, Gues
   const bool writes = problem.output.data != nullptr && (!guesses || slot.steady());
   const double factor = reduction_factor(problem, kept_weight);
   const double upstream = XENT_SELDOM(!guesses) ? problem.upstream.at(0) : slot.last_seen;
-  return {factor, guesses && writes ? upstream : kNoGuess, upstream * factor, writes};
+  return {factor, guesses && writes ? upstream : no_guess(), upstream * factor, writes};
 }
 
 // Runs before the walk of kGradientUnlessGuessed. It clears the guess, since a CUDA graph may
 // replay this step after the output has been overwritten.
 XENT_INLINE State check_guess(double factor, double guess, double upstream) {
-  return {factor, kNoGuess, upstream * factor, !is_right_guess(guess, upstream)};
+  return {factor, no_guess(), upstream * factor, !is_right_guess(guess, upstream)};
 }
 
 // Whether a walk writes the output, and with what scale.

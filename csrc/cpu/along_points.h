@@ -38,6 +38,7 @@ class AlongPoints {
   }
 
  private:
+  static_assert(Loss::kOperands <= 3 && Loss::kSlopes == 1, "a user's loss runs in torch here");
   using V = Vector<Acc>;
   static constexpr int kWidth = kLanes<Acc>;
   static constexpr int64_t kChunk = 512;  // all the buffers stay in the L1 cache
@@ -56,8 +57,7 @@ class AlongPoints {
     const Acc* logits = view<Acc>(run_of(problem_.logits, &Offsets::logits), padded, 0, logits_);
     const Acc* targets = view<Acc>(run_of(problem_.target, &Offsets::target), padded, 0, targets_);
     const Acc* weights = values_of(run_of(options.weight, &Offsets::upstream), weights_);
-    const Acc* pos_weights =
-        values_of(run_of(options.pos_weight, &Offsets::position), pos_weights_);
+    const Acc* thirds = values_of(run_of(options.third, &Offsets::position), thirds_);
 
     const bool writes_loss = problem_.computes_loss() && !problem_.sums_loss();
     const bool writes = writes_loss || output_.wanted;
@@ -71,10 +71,10 @@ class AlongPoints {
       const auto or_one = [&](const Acc* array) XENT_INLINE_LAMBDA {
         return array != nullptr ? load(array + index) : splat<V>(1);
       };
-      const PointResult<V> result = formula(
-          {load(logits + index), load(targets + index), or_one(pos_weights)}, or_one(weights));
+      const V operands[] = {load(logits + index), load(targets + index), or_one(thirds)};
+      const PointResult<V> result = formula(operands, or_one(weights));
       sums += count_from<Acc>(index) < length ? result.loss : V{};
-      store(values + index, writes_loss ? result.loss : result.slope);
+      store(values + index, writes_loss ? result.loss : result.slopes[0]);
     }
     if (writes && direct == nullptr) scatter(output, values);
     Lanes<Acc>{}.sum(sums);
@@ -87,7 +87,7 @@ class AlongPoints {
   alignas(64) Acc logits_[kChunk];
   alignas(64) Acc targets_[kChunk];
   alignas(64) Acc weights_[kChunk];
-  alignas(64) Acc pos_weights_[kChunk];
+  alignas(64) Acc thirds_[kChunk];
   alignas(64) Acc outputs_[kChunk];
 };
 

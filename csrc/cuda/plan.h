@@ -113,6 +113,12 @@ struct Plan {
   int counting_blocks = 1;
   bool overlaps_launches = false;  // programmatic dependent launch
 
+  // Applies `most_waves`, once the kernel is known.
+  void limit_waves(int resident_clusters) {
+    const int most = resident_clusters > 0 ? most_waves * resident_clusters : 1;
+    if (most < clusters) clusters = most;
+  }
+
   bool blocks_loop() const {
     return kernel != Kernel::kRegisterLoss && kernel != Kernel::kRegisterSoftmax;
   }

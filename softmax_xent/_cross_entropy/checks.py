@@ -73,8 +73,7 @@ def check_arguments(
         check_flags(
             from_logits=from_logits, return_stats=return_stats, inplace_backward=inplace_backward
         )
-    if loss_dtype is not None and not isinstance(loss_dtype, torch.dtype):
-        raise TypeError(f"loss_dtype must be a torch.dtype, not {type(loss_dtype).__name__}")
+    check_loss_dtype(loss_dtype)
     options = _check_options(
         of_input,
         of_target,
@@ -151,8 +150,6 @@ def _check_options(
             loss_dtype = promoted(loss_dtype, weight[1])
         if autocast:
             loss_dtype = accumulator(loss_dtype)
-    elif loss_dtype not in FLOAT_DTYPES:
-        raise TypeError(f"loss_dtype must be float16, bfloat16, float32 or float64: {loss_dtype!r}")
     _check_range(logit_scale, z_loss, accumulator(dtype))
     cap = 0.0 if softcap is None else _cap_in_range(softcap, logit_scale, accumulator(dtype))
     extras = logit_scale, cap, z_loss, return_stats, inplace_backward
@@ -168,6 +165,15 @@ def check_logits(logits: Metadata, dim: int | None) -> int:
     if is_known(shape[dim] > _C.MAX_CLASSES):
         raise ValueError(f"input has {shape[dim]} classes, and the limit is {_C.MAX_CLASSES}")
     return dim
+
+
+def check_loss_dtype(loss_dtype: object) -> None:
+    if loss_dtype is None:
+        return
+    if not isinstance(loss_dtype, torch.dtype):
+        raise TypeError(f"loss_dtype must be a torch.dtype, not {type(loss_dtype).__name__}")
+    if loss_dtype not in FLOAT_DTYPES:
+        raise TypeError(f"loss_dtype must be float16, bfloat16, float32 or float64: {loss_dtype!r}")
 
 
 def check_use_of_normalizer(has_normalizer: bool, reduction: int) -> None:

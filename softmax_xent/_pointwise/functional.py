@@ -2,19 +2,18 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from softmax_xent import _C
-from softmax_xent._pointwise.op import pointwise_op
-from softmax_xent._pointwise.options import Options
-from softmax_xent._runtime import checks, storage, torch_private
+from softmax_xent._pointwise.checks import check_real, check_weight
+from softmax_xent._pointwise.op import focal_op, pointwise_op
+from softmax_xent._pointwise.options import Options, focal_options
+from softmax_xent._runtime import checks, torch_private
 from softmax_xent._runtime.checks import Metadata
 from softmax_xent._runtime.rows import accumulator, promoted
 from softmax_xent._runtime.symbolic import shapes_match
 
-_BINARY, _HINGE = _C.Function.BINARY, _C.Function.HINGE
-_REAL_DTYPES = checks.FLOAT_DTYPES | checks.LABEL_DTYPES | {torch.bool}
+_BINARY, _HINGE, _FOCAL = _C.Function.BINARY, _C.Function.HINGE, _C.Function.FOCAL
 
 
 def binary_cross_entropy_with_logits(
@@ -55,9 +54,9 @@ def binary_cross_entropy_with_logits(
         ignore_index = checks.as_integer("ignore_index", ignore_index)
     options = _check(_BINARY, input, target, reduction, 0.0, ignore_index)
     if weight is not None:
-        weight = _check_weight("weight", weight, input)
+        weight = check_weight("weight", weight, input)
     if pos_weight is not None:
-        pos_weight = _check_weight("pos_weight", pos_weight, input)
+        pos_weight = check_weight("pos_weight", pos_weight, input)
     return pointwise_op(options, input, target, weight, pos_weight)[0]
 
 
@@ -83,6 +82,38 @@ def hinge_loss(
     return pointwise_op(options, input, target, None, None)[0]
 
 
+def sigmoid_focal_loss(
+    inputs: Tensor, targets: Tensor, alpha: float = 0.25, gamma: float = 2, reduction: str = "none"
+) -> Tensor:
+    """Computes the binary cross-entropy times αₜ·(1 − pₜ)^γ, which plays down easy examples.
+
+    It is a drop-in for `torchvision.ops.sigmoid_focal_loss`. With p = σ(x),
+    pₜ = t·p + (1 − t)·(1 − p) and αₜ = t·α + (1 − t)·(1 − α).
+
+    Args:
+        inputs: The logits, of any shape.
+        targets: Probabilities in the shape of `inputs`. Integers and bools are allowed too.
+        alpha: The weight of the positive class, in [0, 1]. With −1, both classes have weight 1.
+        gamma: The exponent, which must not be negative.
+        reduction: "none", "mean" or "sum".
+
+    Returns:
+        The loss: a tensor in the shape of `inputs`, or a scalar if it is reduced.
+
+    Raises:
+        ValueError: `targets` does not have the shape of `inputs`, or a number is out of its range.
+    """
+    alpha, gamma = checks.as_constant("alpha", alpha), checks.as_constant("gamma", gamma)
+    if not (0 <= alpha <= 1 or alpha == -1):
+        raise ValueError(f"alpha must be in [0, 1], or -1 for no weights, but got {alpha}")
+    if not 0 <= gamma < math.inf:
+        raise ValueError(f"gamma must be finite and not negative, but got {gamma}")
+    checked = _check(_FOCAL, inputs, targets, reduction, 0.0, None)
+    weights = (1.0, 1.0) if alpha < 0 else (alpha, 1 - alpha)
+    options = focal_options(checked.reduction, checked.loss_dtype, *weights, gamma)
+    return focal_op(options, inputs, targets, None, None)[0]
+
+
 def _check(
     function: int,
     input: Tensor,
@@ -91,7 +122,8 @@ def _check(
     margin: float,
     ignore_index: int | None,
 ) -> Options:
-    of_input, of_target = checks.metadata("input", input), checks.metadata("target", target)
+    input_name, target_name = _names(function)
+    of_input, of_target = checks.metadata(input_name, input), checks.metadata(target_name, target)
     may_widen = of_input[1] in checks.FLOAT16_DTYPES or of_target[1] in checks.FLOAT16_DTYPES
     autocast = may_widen and checks.under_autocast(of_input[2].type)
     code = checks.as_reduction(reduction)
@@ -109,14 +141,16 @@ def _check_options(
     ignore_index: int | None,
 ) -> Options:
     (shape, input_dtype, device, _), (target_shape, target_dtype, *_) = input, target
-    checks.check_placement("input", input, device)
-    checks.check_placement("target", target, device)
-    _check_real("target", target_dtype)
+    input_name, target_name = _names(function)
+    checks.check_placement(input_name, input, device)
+    checks.check_placement(target_name, target, device)
+    check_real(target_name, target_dtype)
     if not shapes_match(target_shape, shape):
         raise ValueError(
-            f"target has shape {list(target_shape)}, but must have that of input, {list(shape)}"
+            f"{target_name} has shape {list(target_shape)}, but must have that of {input_name}, "
+            f"{list(shape)}"
         )
-    checks.check_float_dtype("input", input_dtype)
+    checks.check_float_dtype(input_name, input_dtype)
     if ignore_index is not None:
         checks.check_ignore_index(ignore_index)
     if not -math.inf < margin < math.inf:
@@ -124,7 +158,7 @@ def _check_options(
 
     if function == _BINARY:
         dtype = target_dtype if target_dtype.is_floating_point else input_dtype
-    elif target_dtype.is_signed:
+    elif function == _FOCAL or target_dtype.is_signed:
         dtype = promoted(input_dtype, target_dtype)
     else:
         raise TypeError(f"target must hold −1 and 1, which {target_dtype} cannot")
@@ -133,19 +167,5 @@ def _check_options(
     )
 
 
-def _check_real(name: str, dtype: torch.dtype) -> None:
-    if dtype not in _REAL_DTYPES:
-        raise RuntimeError(f"{name} must hold floats, integers or bools, not {dtype}")
-
-
-def _check_weight(name: str, weight: Tensor, input: Tensor) -> Tensor:
-    # torch lets a 0-d tensor on the CPU stand beside tensors on a GPU.
-    if isinstance(weight, Tensor) and weight.is_cpu and weight.dim() == 0:
-        storage.check(**{name: weight})
-        weight = weight.to(input.device, non_blocking=True)
-    checks.check_tensor(name, weight, input)
-    _check_real(name, weight.dtype)
-    checks.check_broadcast(name, weight.shape, input.shape, "the shape of input")
-    if weight.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError(f"{name} gets no gradient, so it must not require one; detach it")
-    return weight
+def _names(function: int) -> tuple[str, str]:
+    return ("inputs", "targets") if function == _FOCAL else ("input", "target")

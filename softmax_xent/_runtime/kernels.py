@@ -9,8 +9,8 @@ from torch import Tensor
 from softmax_xent import _C
 from softmax_xent._runtime import storage, torch_private
 
-# The keywords of the tensors that a user may supply and a kernel may write.
-_OUTPUTS = "loss", "output"
+GRADIENT_KEYWORDS = "output", "second_output", "third_output", "fourth_output"
+_OUTPUTS = "loss", *GRADIENT_KEYWORDS  # what a kernel may write, in the layout that it is given
 
 
 def before_cuda_call(takes_labels: bool) -> None:

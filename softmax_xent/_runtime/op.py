@@ -73,7 +73,11 @@ class Op(Generic[Options]):
         """Computes the results in plain torch operations."""
         raise NotImplementedError
 
-    # A subclass overrides the next six only where their defaults do not fit.
+    # A subclass overrides the next seven only where their defaults do not fit.
+
+    def has_kernels(self, input: Tensor) -> bool:
+        """If not, the reference serves the device of `input`, within the operators too."""
+        return True
 
     def flatten_options(self, options: Any) -> Sequence[Any]:
         """The inverse of `make_options`."""
@@ -123,7 +127,7 @@ class Op(Generic[Options]):
 
     def __call__(self, options: Options, *tensors: Any) -> Sequence[Tensor]:
         path = paths.choose(tensors[0], tensors)
-        if path is EAGER:
+        if path is EAGER and self.has_kernels(tensors[0]):
             if tensors[0].is_cuda:
                 kernels.before_cuda_call(self.takes_labels)
             return self.run_eager(options, tensors)
@@ -235,14 +239,17 @@ class Op(Generic[Options]):
         """Fills in `needs` where autograd records the call. A compiler's forward graph is traced
         below this, so it keeps them although it runs with no grad."""
         options, tensors = self._parse(arguments)
-        if torch_private.is_transformed() or tensors[0].is_meta:
-            state = tensors[0].new_full((self.state_size(options),), math.nan, dtype=torch.float64)
-            return [*self._run_reference(options, tensors), state]
+        if torch_private.is_transformed() or tensors[0].is_meta or not self.has_kernels(tensors[0]):
+            return [*self._run_reference(options, tensors), self._unused_state(options, tensors)]
         if is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
             return list(self._traced_apply(options, *tensors))
         with torch_private.below_autograd():
             outputs: list[Tensor] = self.forward_operator(needs, *arguments)
         return outputs
+
+    def _unused_state(self, options: Options, tensors: Tensors) -> Tensor:
+        input: Tensor = tensors[0]
+        return input.new_full((self.state_size(options),), math.nan, dtype=torch.float64)
 
     def _traced_forward(self, ctx: Any, options: Options, *tensors: Any) -> tuple[Tensor, ...]:
         needs = list(ctx.needs_input_grad[1:])
@@ -275,6 +282,10 @@ class Op(Generic[Options]):
     def _forward_kernel(self, needs: list[bool], *arguments: Any) -> list[Tensor]:
         options, tensors = self._parse(arguments)
         input = tensors[0]
+        if not self.has_kernels(input):  # in inference mode, which passes autograd by
+            pairs = zip(self.fake(options, tensors), self.reference(options, tensors), strict=True)
+            laid_out = [empty.copy_(result) for empty, result in pairs]
+            return [*laid_out, self._unused_state(options, tensors)]
         if input.is_cuda:
             kernels.before_cuda_call(self.takes_labels)
         may_stash = any(needs) and stash.is_allowed(input)

@@ -6,13 +6,15 @@ such names out of all other files.
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn._reduction
 import torch.utils._python_dispatch
 import torch.utils._pytree
 from torch import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 Loss = torch.nn.modules.loss._Loss
 WeightedLoss = torch.nn.modules.loss._WeightedLoss
@@ -79,6 +81,12 @@ def bare_apply(function: type) -> Callable[..., Any]:
     """Returns `function.apply` without its check for `torch.func`, which takes microseconds."""
     apply: Callable[..., Any] = vars(torch._C._FunctionBase)["apply"].__get__(None, function)
     return apply
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its import of the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def is_fake(tensor: Tensor) -> bool:

@@ -49,8 +49,8 @@ def test_the_programs_name_every_operator_that_a_trace_records():
 
 def test_the_enum_values_that_programs_store():
     functions = "CROSS_ENTROPY LOGSUMEXP SOFTMAX LOG_SOFTMAX SOFTMAX_BACKWARD LOG_SOFTMAX_BACKWARD"
-    names = f"{functions} BINARY HINGE COUNT".split()
-    assert [getattr(_C.Function, name) for name in names] == list(range(9))
+    names = f"{functions} BINARY HINGE COUNT DIVERGENCE FOCAL USER".split()
+    assert [getattr(_C.Function, name) for name in names] == list(range(12))
     assert [_C.Reduction.NONE, _C.Reduction.MEAN, _C.Reduction.SUM] == [0, 1, 2]
 
 

@@ -21,11 +21,13 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
+from user_losses import huber
 
 import softmax_xent as sx
 from softmax_xent import compat
 
 CLASSES = 5
+HUBER = sx.pointwise_loss(huber)
 
 
 def with_every_option(logits, labels, weight, sample_weight):
@@ -59,6 +61,15 @@ def linear_distillation_with_every_option(hidden, head, teacher, teacher_head, b
     )
 
 
+@sx.pointwise_loss
+def siglip(x, sign, bias, *, scale):
+    return -torch.nn.functional.logsigmoid(sign * (scale * x + bias))
+
+
+def huber_with_every_option(logits, target, weight):
+    return HUBER(logits, target, delta=1.5, weight=weight, normalizer=3)
+
+
 # Each row has the function, and the names in `make_tensors` of its arguments. A row's name starts
 # with that of the public function.
 CALLS = {
@@ -84,6 +95,9 @@ CALLS = {
     "logsumexp": (partial(sx.logsumexp, dim=1), "logits"),
     "binary_cross_entropy_with_logits": (sx.binary_cross_entropy_with_logits, "logits soft weight"),
     "hinge_loss": (partial(sx.hinge_loss, margin=1.5), "logits signs"),
+    "sigmoid_focal_loss": (partial(sx.sigmoid_focal_loss, gamma=1.5), "logits soft"),
+    "pointwise_loss": (partial(siglip, scale=0.7, reduction="none"), "logits signs bias"),
+    "pointwise_loss/options": (huber_with_every_option, "logits soft weight"),
     "softmax_with_cross_entropy": (
         partial(compat.softmax_with_cross_entropy, return_softmax=True),
         "logits labels",
@@ -128,6 +142,11 @@ class Call:
         self.name, self.device = name, device
         function, self.names = CALLS[name]
         self.function = lambda *tensors: tuple(tree_leaves(function(*tensors)))
+
+    @property
+    def has_kernels(self):
+        """On the CPU, the operator of a user's loss decomposes into torch's own."""
+        return self.device.type == "cuda" or not self.name.startswith("pointwise_loss")
 
     def inputs(self, rows=4):
         tensors = make_tensors(rows, self.device)
@@ -194,7 +213,10 @@ def test_compile(call, backend):
 def test_export(call, strict):
     program = torch.export.export(as_module(call.function), call.inputs(), strict=strict)
     for each in program, program.run_decompositions():
-        assert "softmax_xent" in each.graph_module.print_readable(print_output=False)
+        has_operator = each is program or call.has_kernels
+        assert not has_operator or "softmax_xent" in each.graph_module.print_readable(
+            print_output=False
+        )
         call.assert_same(each.module())
     call.assert_same(compiled(program.module()))
 
@@ -221,7 +243,8 @@ def test_a_program_prepares_a_gradient_only_if_one_is_needed(differentiable, exp
         for grad_mode in False, True:
             with torch.set_grad_enabled(grad_mode), NeedsSeen() as seen:
                 results = module(*inputs)
-            assert any(seen.needs) == grad_mode == results[0].requires_grad
+            assert results[0].requires_grad == grad_mode
+            assert any(seen.needs) == (grad_mode and differentiable.has_kernels)
             assert grad_mode or not waiting_guesses()
             del results
 
@@ -351,7 +374,7 @@ def test_opcheck_on_the_operators_that_a_trace_records(call):
             return super().call_function(operator, arguments, keywords)
 
     Checker(graph).run(*(t.detach() for t in call.inputs()))
-    assert checked
+    assert bool(checked) == call.has_kernels
 
 
 def on_dtensors(device):

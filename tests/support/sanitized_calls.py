@@ -9,6 +9,7 @@ from linear_oracle import cut_into, layer
 from log_probs_oracle import ids_for
 from oracle import FLOATS, labels_for, peaked, probabilities_for
 from plans import DIVERGENCE_PLANS, PLANS, SOFTMAX_PLANS
+from user_losses import huber, of_four
 
 import softmax_xent
 from softmax_xent import _C, check_labels, cross_entropy, linear_cross_entropy, loss_and_grad
@@ -17,6 +18,7 @@ from softmax_xent._linear.tiles import Tiles
 SHAPES = [(1, 1), (67, 19), (5, 1027), (3, 2056), (2, 9001), (2, 19, 37), (2, 40, 64), (5, 70, 3)]
 KINDS = ["labels", "smoothed", "smoothed_weighted", "soft", "soft_float32", "probabilities"]
 EXTRAS = [{}, {}, {"z_loss": 0.01}, {"softcap": 30.0}, {"return_stats": True}]
+HUBER, OF_FOUR = map(softmax_xent.pointwise_loss, (huber, of_four))
 
 
 def on_gpu(values, offset=0):
@@ -92,6 +94,11 @@ def run_points(shape, dtype, offset):
     for reduction in ("none", "mean", "mean"):
         run_with_gradient(softmax_xent.hinge_loss, input, target, reduction)
         run_with_gradient(binary, input, target < 0.5, reduction=reduction, **options)
+        run_with_gradient(softmax_xent.sigmoid_focal_loss, input, target, 0.25, 1.5, reduction)
+        run_with_gradient(HUBER, input, target, delta=0.5, reduction=reduction)
+    leaves = [tensor.detach().requires_grad_() for tensor in (input, target, target[..., :1])]
+    loss = OF_FOUR(*leaves, target < 0.5, weight=options["pos_weight"])
+    torch.stack([grad.sum() for grad in torch.autograd.grad(loss, leaves)]).cpu()
 
 
 def run_slices(dtype, positions, soft, extras):

@@ -5,11 +5,14 @@
 
 namespace xent {
 
-struct HingeLoss {
+struct HingeLoss : PointwiseLoss {
+  static constexpr int kNumbers = 1;  // the margin
+
   template <class V>
-  static XENT_INLINE PointResult<V> of(const Point<V>& point, V margin) {
-    const V shortfall = Math<V>::multiply_add(-point.logit, point.target, margin);
-    return {shortfall <= 0 ? V{} : shortfall, shortfall <= 0 ? V{} : -point.target};
+  static XENT_INLINE PointResult<V> of(const V* operands, const V* numbers) {
+    const V target = operands[1];
+    const V shortfall = Math<V>::multiply_add(-operands[0], target, numbers[0]);
+    return {shortfall <= 0 ? V{} : shortfall, {shortfall <= 0 ? V{} : -target}};
   }
 };
 

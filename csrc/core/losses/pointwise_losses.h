@@ -2,22 +2,26 @@
 #pragma once
 
 #include "core/losses/binary.h"
+#include "core/losses/focal.h"
 #include "core/losses/hinge.h"
 
 namespace xent {
 
 // Gives each element 1. Its sum is the denominator of a mean that ignores some targets.
-struct Count {
+struct Count : PointwiseLoss {
+  static constexpr bool kMayIgnore = true;
+
   template <class V>
-  static XENT_INLINE PointResult<V> of(const Point<V>& /*point*/, V /*margin*/) {
-    return {splat<V>(1), V{}};
+  static XENT_INLINE PointResult<V> of(const V* /*operands*/, const V* /*numbers*/) {
+    return {splat<V>(1), {}};
   }
 };
 
-// Calls `visit` with a value of the function's loss type.
+// Calls `visit` with a value of the function's loss type, which must not be a user's.
 template <class Visit>
 inline auto with_pointwise_loss(Function function, const Visit& visit) {
   if (function == Function::kBinary) return visit(BinaryLoss{});
+  if (function == Function::kFocal) return visit(FocalLoss{});
   return function == Function::kHinge ? visit(HingeLoss{}) : visit(Count{});
 }
 

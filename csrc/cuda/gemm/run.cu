@@ -1,10 +1,9 @@
 // Turns a GEMM problem into launches.
 #include "cuda/gemm/run.h"
 
-#include <dlfcn.h>
-
 #include "cuda/gemm/job.cuh"
 #include "cuda/gemm/row_kernels.cuh"
+#include "cuda/host/driver.cuh"
 #include "cuda/host/runtime.cuh"
 
 namespace xent::cuda {
@@ -13,21 +12,17 @@ namespace {
 // Describes a contiguous bfloat16 matrix to TMA, which moves it in boxes of `box_rows` × 128 bytes.
 CUtensorMap tensor_map(const BFloat16* data, uint64_t rows, uint64_t columns, uint32_t box_rows) {
   static_assert(kGemmDepth == kStoreClasses && kGemmDepth * sizeof(BFloat16) == 128);
-  // Looked up at run time, so that the package loads on a machine without a driver.
-  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
-      dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuTensorMapEncodeTiled"));
   const cuuint64_t sizes[] = {columns, rows};
   const cuuint64_t row_bytes[] = {columns * sizeof(BFloat16)};
   const cuuint32_t box[] = {kGemmDepth, box_rows};
   const cuuint32_t steps[] = {1, 1};
   CUtensorMap map;
-  const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<BFloat16*>(data), sizes,
-             row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result == CUDA_SUCCESS) return map;
-  throw std::runtime_error("softmax_xent could not describe a matrix to TMA: driver error " +
-                           std::to_string(result));
+  check(XENT_DRIVER(cuTensorMapEncodeTiled)(
+            &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<BFloat16*>(data), sizes,
+            row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describe a matrix to TMA");
+  return map;
 }
 
 class GemmLauncher {

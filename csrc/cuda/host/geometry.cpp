@@ -222,7 +222,7 @@ bool has_plain_points(const Problem& problem) {
       problem.layout.rank == 1 && strides.logits == 1 && strides.target == 1 && strides.output <= 1;
   return contiguous && problem.target.dtype == dtype &&
          (!writes_loss || problem.loss.dtype == dtype) &&
-         problem.pointwise.weight.data == nullptr && problem.pointwise.pos_weight.data == nullptr;
+         problem.pointwise.weight.data == nullptr && problem.pointwise.third.data == nullptr;
 }
 
 }  // namespace

@@ -107,7 +107,7 @@ class Launcher {
     if (plan.cluster > kMaxCluster) allow_large_clusters(kernel);
     configure(plan.clusters, plan.threads, plan.cluster, plan.shared_bytes);
     if (plan.most_waves > 0) {
-      plan.clusters = std::clamp(plan.most_waves * resident_clusters(kernel), 1, plan.clusters);
+      plan.limit_waves(resident_clusters(kernel));
       config_.gridDim = plan.clusters * plan.cluster;
     }
     launch(kernel);
@@ -160,7 +160,8 @@ class Launcher {
 
 }  // namespace
 
-Plan run(const Problem& problem, int device, void* stream, const Overrides& overrides) {
+Plan run(const Problem& problem, int device, void* stream, const Overrides& overrides,
+         const UserKernels* user_kernels) {
   const Plan plan = make_plan(problem, device_at(device), overrides);
   const auto queue = static_cast<cudaStream_t>(stream);
   const bool has_partials = problem.sums_loss() && plan.clusters > 1;
@@ -171,7 +172,11 @@ Plan run(const Problem& problem, int device, void* stream, const Overrides& over
   Launcher launcher(job, device, queue);
 
   if (plan.kernel != Kernel::kRegisterLoss) launcher.begin();
-  launcher.walk();
+  if (problem.function == Function::kUser) {
+    launch_user_kernel(*user_kernels, job, device_at(device).multiprocessors, stream);
+  } else {
+    launcher.walk();
+  }
   // If no arrival counter was left, one warp adds in the order that the walk would have, to the
   // same bits.
   if (has_partials && arrivals == nullptr) {

@@ -1,10 +1,13 @@
-// The kernel for pointwise losses, such as binary cross-entropy. It reads the logits and the
-// targets once, and writes the gradient or the unreduced loss once.
+// The kernel for pointwise losses, such as binary cross-entropy. It reads each operand once, and
+// writes the gradients or the unreduced loss once.
 //
 // No element depends on another, so there are no teams. Each thread takes one or two packs along
 // the innermost axis, in a grid-stride loop, and keeps a running sum of their losses. The plain
-// variant is for contiguous arrays of one dtype without weights, and has none of the other's
-// branches.
+// variant is for one or two contiguous operands of one dtype without a weight, and has none of the
+// other's branches.
+//
+// NVRTC compiles this file too, for a user's loss. So what it includes may use no header of CUDA's,
+// and of the standard library only what cuda/nvrtc/standard_library.cuh has.
 #pragma once
 
 #include "core/pointwise.h"
@@ -13,9 +16,8 @@
 
 namespace xent::cuda {
 
-// Up to one pack of elements along the innermost axis. If `kPlain`, all arrays are contiguous and
-// of type T, and there are no weights.
-template <class T, bool kPlain>
+// Up to one pack of elements along the innermost axis, from each of the loss's arrays.
+template <class T, class Loss, bool kPlain>
 class PointFragment {
  public:
   using Acc = Accumulator<T>;
@@ -30,46 +32,76 @@ class PointFragment {
     const int64_t first = line * line_size + start;
     length_ = first < problem.rows ? static_cast<int>(min(int64_t{kSize}, line_size - start)) : 0;
     origin_ = kPlain ? Offsets{first, first, first} : problem.layout.locate(first);
-    load(logits_, problem.logits.as<T>() + origin_.logits, strides(problem).logits);
-    if (is_own_type(problem.target)) {
-      load(targets_, problem.target.as<T>() + origin_.target, strides(problem).target);
+    XENT_UNROLL
+    for (int k = 0; k < kArrays; ++k) {
+      const Run run = run_of(problem, k);
+      if (is_packed(run, k)) load(packs_[k], run.array.template as<T>() + run.start, run.stride);
     }
   }
 
   // Returns the sum of the losses.
-  template <class Formula>
-  __device__ __forceinline__ Acc finish(const Problem& problem, const Formula& formula,
+  __device__ __forceinline__ Acc finish(const Problem& problem,
+                                        const PointwiseFormula<Loss, Acc>& formula,
                                         bool writes_slopes) const {
-    Acc targets[kSize];
-    Acc weights[kSize];
-    Acc pos_weights[kSize];
+    Acc inputs[kArrays][kSize];
     XENT_UNROLL
-    for (int i = 0; i < kSize; ++i) {
-      targets[i] = is_own_type(problem.target) ? targets_[i] : 0;
-      weights[i] = pos_weights[i] = 1;
-    }
-    const Offsets steps = strides(problem);
-    if (!is_own_type(problem.target)) gather(targets, problem.target, origin_.target, steps.target);
-    if constexpr (!kPlain) {
-      gather(weights, problem.pointwise.weight, origin_.upstream, steps.upstream);
-      gather(pos_weights, problem.pointwise.pos_weight, origin_.position, steps.position);
+    for (int k = 0; k < kArrays; ++k) {
+      const Run run = run_of(problem, k);
+      XENT_UNROLL
+      for (int i = 0; i < kSize; ++i) inputs[k][i] = is_packed(run, k) ? packs_[k][i] : 1;
+      if (!is_packed(run, k) && run.array.data != nullptr) gather(inputs[k], run);
     }
 
     Acc sum = 0;
-    Acc values[kSize];
+    Acc outputs[Loss::kSlopes][kSize];
     XENT_UNROLL
     for (int i = 0; i < kSize; ++i) {
-      const PointResult<Acc> result = formula({logits_[i], targets[i], pos_weights[i]}, weights[i]);
+      Acc point[kWeight + 1];
+      XENT_UNROLL
+      for (int k = 0; k <= kWeight; ++k) point[k] = k < kArrays ? inputs[k % kArrays][i] : 1;
+      const auto result = formula(point, point[kWeight]);
       if (i < length_) sum += result.loss;
-      values[i] = writes_slopes ? result.slope : result.loss;
+      XENT_UNROLL
+      for (int k = 0; k < Loss::kSlopes; ++k) outputs[k][i] = result.slopes[k];
+      if (!writes_slopes) outputs[0][i] = result.loss;
     }
+
+    const int64_t stride = strides(problem).output;
     if (writes_slopes || !problem.sums_loss()) {
-      store(values, writes_slopes ? problem.output : problem.loss, steps.output);
+      store(outputs[0], writes_slopes ? problem.output : problem.loss, stride);
+    }
+    XENT_UNROLL
+    for (int k = 1; k < Loss::kSlopes; ++k) {
+      if (writes_slopes) store(outputs[k], problem.pointwise.later_outputs[k - 1], stride);
     }
     return sum;
   }
 
  private:
+  // The arrays are numbered: first the operands, and then the weight. One that is absent is 1.
+  static constexpr int kWeight = Loss::kOperands;
+  static constexpr int kArrays = !kPlain ? kWeight + 1 : Loss::kOperands == 1 ? 1 : 2;
+
+  struct Run {
+    const AnyArray& array;
+    int64_t start;
+    int64_t stride;
+  };
+
+  __device__ __forceinline__ Run run_of(const Problem& problem, int k) const {
+    const Offsets steps = strides(problem);
+    if (k == kWeight) return {problem.pointwise.weight, origin_.upstream, steps.upstream};
+    if (k == 0) return {problem.logits, origin_.logits, steps.logits};
+    if (k == 1) return {problem.target, origin_.target, steps.target};
+    if (k == 2) return {problem.pointwise.third, origin_.position, steps.position};
+    return {problem.pointwise.fourth, origin_.fourth, steps.fourth};
+  }
+
+  // Arrays of other types are read later, one element at a time.
+  static __device__ __forceinline__ bool is_packed(const Run& run, int k) {
+    return kPlain || k == 0 || (run.array.data != nullptr && is_own_type(run.array));
+  }
+
   static __device__ __forceinline__ Offsets strides(const Problem& problem) {
     return kPlain ? Offsets{1, 1, 1} : problem.layout.axes[0].strides;
   }
@@ -90,14 +122,11 @@ class PointFragment {
     pack = bit_cast<Pack<T>>(elements);
   }
 
-  // An array that is absent leaves `values` as they are.
-  __device__ __forceinline__ void gather(Acc (&values)[kSize], const AnyArray& array, int64_t start,
-                                         int64_t stride) const {
-    if (array.data == nullptr) return;
-    with_numbers(array, [&](const auto* from) {
+  __device__ __forceinline__ void gather(Acc (&values)[kSize], const Run& run) const {
+    with_numbers(run.array, [&](const auto* from) {
       XENT_UNROLL
       for (int i = 0; i < kSize; ++i) {
-        if (i < length_) values[i] = read<Acc>(from + start, i * stride);
+        if (i < length_) values[i] = read<Acc>(from + run.start, i * run.stride);
       }
     });
   }
@@ -118,12 +147,11 @@ class PointFragment {
 
   Offsets origin_;
   int length_;
-  Pack<T> logits_;
-  Pack<T> targets_;
+  Pack<T> packs_[kArrays];
 };
 
 template <class T, class Loss, bool kPlain>
-__global__ void __launch_bounds__(kPointThreads) points(const __grid_constant__ Job job) {
+__device__ __forceinline__ void walk_points(const Job& job) {
   using Acc = Accumulator<T>;
   constexpr int kDepth = packs_in_flight(kPlain);
   const Problem& problem = job.problem;
@@ -136,7 +164,7 @@ __global__ void __launch_bounds__(kPointThreads) points(const __grid_constant__ 
   Totals totals;
 
   for (int64_t step = blockIdx.x; step < plan.steps; step += plan.clusters) {
-    PointFragment<T, kPlain> fragments[kDepth];
+    PointFragment<T, Loss, kPlain> fragments[kDepth];
     XENT_UNROLL
     for (int d = 0; d < kDepth; ++d) {
       fragments[d].start_loads(job, (step * kDepth + d) * kPointThreads + threadIdx.x);
@@ -147,6 +175,14 @@ __global__ void __launch_bounds__(kPointThreads) points(const __grid_constant__ 
     totals.loss += sum;
   }
   reduce_loss(job, Team<Span::kThread>(plan), totals);
+}
+
+// Four 16-bit arrays would take so many registers that only three blocks fit a multiprocessor.
+template <class T, class Loss, bool kPlain>
+__global__ void __launch_bounds__(kPointThreads,
+                                  !kPlain && sizeof(T) == 2 && Loss::kOperands > 2 ? 4 : 0)
+    points(const __grid_constant__ Job job) {
+  walk_points<T, Loss, kPlain>(job);
 }
 
 }  // namespace xent::cuda
