@@ -6,7 +6,15 @@ import pickle
 
 import pytest
 import torch
-from stored import DATA, nodes_of, public_callables, signatures, training_step, values_and_gradients
+from stored import (
+    DATA,
+    nodes_of,
+    public_callables,
+    schemas,
+    signatures,
+    training_step,
+    values_and_gradients,
+)
 from torch.export.passes import move_to_device_pass
 from torch.utils._pytree import tree_leaves
 
@@ -81,6 +89,17 @@ def test_a_patched_model(file):
     assert (output.past_key_values is None) == ("wrapper" in file.stem)
     plain = torch.nn.functional.cross_entropy(output.logits[:, :-1].mT, tokens[:, 1:])
     torch.testing.assert_close(output.loss, plain)
+
+
+@each_file("modules.pt")
+def test_modules(file):
+    actual = [values_and_gradients(*pair) for pair in torch.load(file, weights_only=False)]
+    torch.testing.assert_close(actual, expected(file.parent, "modules"))
+
+
+@each_file("schemas.txt")
+def test_no_operator_has_changed_its_schema(file):
+    assert set(file.read_text().splitlines()) <= set(schemas())
 
 
 @each_release

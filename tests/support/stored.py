@@ -14,14 +14,15 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import softmax_xent
-from softmax_xent import compat, distributed, hf
+from softmax_xent import compat, distributed, hf, trl
 
 DATA = Path(__file__).parents[1] / "data"
 
 
 def public_callables():
     """By their paths within the package."""
-    modules = {"": softmax_xent, "compat.": compat, "distributed.": distributed, "hf.": hf}
+    modules = {"": softmax_xent, "compat.": compat, "distributed.": distributed}
+    modules |= {"hf.": hf, "trl.": trl}
     return {
         prefix + name: getattr(module, name)
         for prefix, module in modules.items()
@@ -43,6 +44,15 @@ def signatures():
         ]
         for path, value in callables.items()
     }
+
+
+def schemas():
+    """Of every operator, since a program may name any of them."""
+    return sorted(
+        str(schema)
+        for schema in torch._C._jit_get_all_schemas()
+        if schema.name.startswith("softmax_xent::") and "example" not in schema.name
+    )
 
 
 def nodes_of(program):
@@ -69,6 +79,15 @@ def training_step(model, tokens):
     return [loss.detach(), *torch.autograd.grad(loss, [*model.parameters()])]
 
 
+@softmax_xent.pointwise_loss
+def _with_every_operation(x, t, *, k):
+    """A program stores the names of the operations that this is traced to."""
+    condition = ((x < t) & (x <= 2 * k)) | ~((x.sign() == 1) ^ (t < k))
+    chosen = torch.where(condition, t.log() * x.abs() ** k, -t.sqrt() / x.exp())
+    tails = t.expm1() + t.log1p() - x.tanh() * x.erf() + x.sigmoid() * x.detach()
+    return chosen + tails + torch.nn.functional.softplus(x)
+
+
 def _calls():
     """A function and its inputs, for each way to reach each operator."""
     x, y = 3 * torch.randn(4, 5), torch.tensor([2, -100, 0, 4])
@@ -93,6 +112,22 @@ def _calls():
             x, tags, weight, pos_weight=weight + 1, ignore_index=-1
         )
 
+    def log_probs(x, ids, rows):
+        options = {"logit_scale": 0.7, "softcap": 4.0, "return_stats": True}
+        return softmax_xent.log_probs(x, ids, temperature=rows + 0.5, **options)
+
+    def linear_log_probs(hidden, head, y, bias):
+        return softmax_xent.linear_log_probs(hidden, head, y, linear_bias=bias, temperature=0.7)
+
+    def distillation(x, teacher, mask):
+        return softmax_xent.distillation_loss(x, teacher, beta=0.3, temperature=2.0, mask=mask)
+
+    def user_loss(x, t, weight):
+        return _with_every_operation(x, t, k=1.5, weight=weight, normalizer=7)
+
+    linear_distillation = partial(
+        softmax_xent.linear_distillation_loss, beta=1.0, softcap=4.0, teacher_logit_scale=0.7
+    )
     loss_and_grad = partial(softmax_xent.loss_and_grad, grad_scale=3.0, **constants)
     paddle = partial(compat.softmax_with_cross_entropy, return_softmax=True)
     mxnet = partial(compat.softmax_output, ignore_label=-100, use_ignore=True, smooth_alpha=0.1)
@@ -113,6 +148,12 @@ def _calls():
         "logsumexp": (partial(softmax_xent.logsumexp, dim=1), x),
         "binary": (binary, x, torch.randint(-1, 2, (4, 5)), weight),
         "hinge": (partial(softmax_xent.hinge_loss, margin=1.5), x, (soft - 0.5).sign()),
+        "log_probs": (log_probs, x, torch.stack([y, y.flip(0)], 1), rows),
+        "linear_log_probs": (linear_log_probs, hidden, head, y, bias),
+        "distillation": (distillation, x, soft, y >= 0),
+        "linear_distillation": (linear_distillation, hidden, head, soft, torch.randn(5, 5)),
+        "focal": (partial(softmax_xent.sigmoid_focal_loss, alpha=0.4, gamma=1.5), x, soft),
+        "user_loss": (user_loss, x, soft.clone().requires_grad_(), weight),
         "paddle": (paddle, x, y),
         "mxnet": (mxnet, x, y),
     }
@@ -137,7 +178,7 @@ class _Gradient(_Call):
 def _programs():
     for name, (function, *inputs) in _calls().items():
         yield name, torch.export.export(_Call(function), tuple(inputs))
-        if name in ("cross_entropy", "linear", "binary", "logsumexp"):
+        if name in ("cross_entropy", "linear", "binary", "logsumexp", "linear_log_probs", "focal"):
             yield f"{name}_gradient", torch.export.export(_Gradient(function), tuple(inputs))
 
 
@@ -152,8 +193,23 @@ def _models():
     return {
         "patched": hf.patch(llama(), **options),
         "patched_over_a_wrapper": hf.patch(wrapped, **options),
+        "patched_always": hf.patch(llama(), skip_logits="always", **options),
         "patched_with_logits": hf.patch(llama(), skip_logits=False, **options),
     }
+
+
+def _modules():
+    """Each module, and its inputs."""
+    x, y, soft = 3 * torch.randn(4, 5), torch.tensor([2, -100, 0, 4]), torch.rand(4, 5)
+    weight = torch.rand(5) + 0.5
+    x.requires_grad_()
+    return [
+        (softmax_xent.CrossEntropyLoss(weight, label_smoothing=0.1, softcap=4.0), (x, y)),
+        (softmax_xent.LinearCrossEntropyLoss(5, 7, z_loss=0.01), (x, y)),
+        (softmax_xent.DistillationLoss(beta=0.3, temperature=2.0, reduction="none"), (x, soft)),
+        (softmax_xent.BCEWithLogitsLoss(weight, pos_weight=weight + 1), (x, soft)),
+        (softmax_xent.HingeLoss("sum", margin=2), (x, (soft - 0.5).sign())),
+    ]
 
 
 def main():
@@ -169,6 +225,10 @@ def main():
     for name, model in _models().items():
         expected[name] = training_step(model, expected["tokens"])
         torch.save(model, folder / f"{name}.pt")
+    modules = _modules()
+    torch.save(modules, folder / "modules.pt")
+    expected["modules"] = [values_and_gradients(*pair) for pair in modules]
+    (folder / "schemas.txt").write_text("".join(f"{schema}\n" for schema in schemas()))
     _, stats = softmax_xent.cross_entropy(torch.randn(2, 3), torch.arange(2), return_stats=True)
     expected["stats"] = tree_leaves(stats)
     (folder / "stats.pickle").write_bytes(pickle.dumps(stats))
