@@ -116,7 +116,7 @@ struct Plan {
   // Applies `most_waves`, once the kernel is known.
   void limit_waves(int resident_clusters) {
     const int most = resident_clusters > 0 ? most_waves * resident_clusters : 1;
-    if (most < clusters) clusters = most;
+    clusters = most < clusters ? most : clusters;  // NVRTC has no std::min
   }
 
   bool blocks_loop() const {
