@@ -59,7 +59,7 @@ class Extras(NamedTuple):
     def with_upstreams(self, of_stats: Sequence[Tensor | None]) -> "Extras":
         """Adds the upstream gradients of the stats. `of_stats` is empty if there are no stats."""
         storage.check_upstreams(of_stats)
-        logsumexp, entropy, *_ = (*map(contiguous, of_stats), None, None)
+        logsumexp, entropy, *_ = (*[contiguous("upstream", each) for each in of_stats], None, None)
         return self._replace(logsumexp_upstream=logsumexp, entropy_upstream=entropy)
 
     def of_rows(self, rows: slice) -> "Extras":
@@ -229,8 +229,11 @@ def join_slices(
     return forward(Pass.LOSS, nothing, target, weight, normalizer, options, extras)
 
 
-def contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
+def contiguous(name: str, tensor: Tensor | None) -> Tensor | None:
+    if tensor is None or tensor.is_contiguous():
+        return tensor
+    storage.check(**{name: tensor})
+    return tensor.contiguous()
 
 
 def as_kernel_weight(weight: Tensor, logits_dtype: torch.dtype) -> Tensor:

@@ -90,7 +90,9 @@ class CrossEntropy(Op[Options]):
         saved = saved or Saved()
         bare_loss, extras = saved.bare_loss, saved.slice
         if sample_weight is not None or options.return_stats:
-            extras = extras._replace(sample_weight=kernels.contiguous(sample_weight))
+            extras = extras._replace(
+                sample_weight=kernels.contiguous("sample_weight", sample_weight)
+            )
             extras = extras.with_upstreams(upstreams[1:])
 
         upstream = upstreams[0]
@@ -164,7 +166,8 @@ def input_gradient(call: BackwardCall, saved: Saved, upstreams: Tensors) -> Tens
 def forward_extras(
     options: Options, input: Tensor, sample_weight: Tensor | None, bare_loss: bool
 ) -> Extras:
-    extras, rows = Extras(kernels.contiguous(sample_weight)), row_shape(input.shape, options.dim)
+    extras = Extras(kernels.contiguous("sample_weight", sample_weight))
+    rows = row_shape(input.shape, options.dim)
     return extras.with_results(input, rows, bare_loss, options.return_stats)
 
 

@@ -12,6 +12,7 @@ from softmax_xent._cross_entropy.kernels import Extras
 from softmax_xent._cross_entropy.options import Divergence, Options
 from softmax_xent._distillation import reference
 from softmax_xent._distillation.checks import MASKED
+from softmax_xent._runtime import storage
 from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
 from softmax_xent._runtime.rows import MEAN, SUM, row_shape
 
@@ -63,8 +64,9 @@ class Distillation(Op[Options]):
         self, options: Options, tensors: Tensors, needs: Sequence[bool], may_keep: bool
     ) -> Forward:
         input, teacher, mask, normalizer = tensors
+        storage.check(teacher=teacher)  # the kernel calls it its target, which would mislead
         rows = row_shape(input.shape, options.dim)
-        extras = Extras(mask=kernels.contiguous(mask))
+        extras = Extras(mask=kernels.contiguous("mask", mask))
         extras = extras.with_results(input, rows, False, options.return_stats)
         which_pass, saved = loss.plan_forward(options, input, needs[0], may_keep, teacher)
         grad = saved.guessed.grad if saved.guessed else None
@@ -82,7 +84,8 @@ class Distillation(Op[Options]):
         upstreams: Tensors,
     ) -> Gradients:
         input, teacher, mask, _ = tensors
-        extras = Extras(mask=kernels.contiguous(mask)).with_upstreams(upstreams[1:])
+        storage.check(teacher=teacher)
+        extras = Extras(mask=kernels.contiguous("mask", mask)).with_upstreams(upstreams[1:])
         upstream = upstreams[0]
         if upstream is None:  # only the stats are used, and a mean over nothing must not spoil them
             upstream, options = state.new_zeros(()), options._replace(reduction=SUM)

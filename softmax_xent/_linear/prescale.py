@@ -182,7 +182,7 @@ def _bounds(
         # |p·(log p + H)| is at most H.
         others.append(extras.entropy_upstream.abs() * rows.entropy.double().clamp(_LEAST_ENTROPY))
     other_bounds = sum(others[1:], others[0]).expand(rows.shape).contiguous() if others else None
-    return kernels.contiguous(masses), losses, other_bounds
+    return None if masses is None else masses.contiguous(), losses, other_bounds
 
 
 def _bound_on_divergence(losses: Tensor, beta: float) -> Tensor:

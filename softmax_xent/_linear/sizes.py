@@ -9,6 +9,7 @@ import torch
 from softmax_xent import _C
 from softmax_xent._linear import own_gemm
 from softmax_xent._linear.options import Needs, Operands, Settings
+from softmax_xent._runtime import storage
 from softmax_xent._runtime.rows import NONE
 
 # On an H100, cuBLAS takes 7 times as long on 50257 columns as on 50256, whatever their pitch. From
@@ -90,7 +91,7 @@ class Sizes(NamedTuple):
             input_fits, weight_fits = is_aligned(input), is_aligned(weight)
         else:
             input_fits = input.is_contiguous() and soft  # with labels, `without_nans` makes a copy
-            weight_fits = weight.is_contiguous() or (weight.dim() == 2 and weight.T.is_contiguous())
+            weight_fits = weight.is_contiguous() or _is_transposed(weight)
         return cls(
             tokens,
             classes,
@@ -138,3 +139,8 @@ class Sizes(NamedTuple):
         if self.own_gemm or (width % ALIGNMENT and (self.pads or width >= WIDE)):
             return round_up(width, PITCH_MULTIPLE)
         return 2 if width == 1 else width  # torch would round a single column before it adds a bias
+
+
+def _is_transposed(weight: torch.Tensor) -> bool:
+    storage.check(linear_weight=weight)
+    return weight.dim() == 2 and weight.T.is_contiguous()

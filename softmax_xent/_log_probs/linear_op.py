@@ -91,7 +91,6 @@ class LinearLogProbs(Op[Settings]):
             grads = passes.backward(*upstreams[:3])[:3]
         grad_temperature = None
         if needs[4]:
-            storage.check_upstreams(upstreams)
             slices = functools.partial(_slices, operands, settings, saved.tiles.tiling.sizes)
             call = temperature, target, upstreams, settings.options, slices, settings.shard
             grad_temperature = saved.results.gradient(*call).contiguous()

@@ -16,6 +16,7 @@ from softmax_xent._log_probs import reference
 from softmax_xent._log_probs.ids import Ids, as_ids, choose_labels
 from softmax_xent._log_probs.temperature import LOGITS_AT_A_TIME, Results, check_values
 from softmax_xent._parallel.shard import Shard
+from softmax_xent._runtime import storage
 from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
 from softmax_xent._runtime.rows import NONE, row_shape
 
@@ -122,6 +123,7 @@ class LogProbs(Op[Settings]):
         extras = extras.with_upstreams(upstreams[1:])
         grad_temperature = None
         if needs[2]:  # first, since the logits may be overwritten next
+            storage.check(input=input)
             width = max(LOGITS_AT_A_TIME // max(temperature.numel(), 1), 1)
             grad_temperature = saved.results.gradient(
                 temperature, target, upstreams, options,
@@ -169,7 +171,7 @@ def _slice_of(
 ) -> Extras:
     options, shard = settings
     return Extras(
-        temperature=kernels.contiguous(temperature),
+        temperature=kernels.contiguous("temperature", temperature),
         slice_records=records,
         first_class=shard.first_class if shard else 0,
         all_classes=shard.all_classes if shard else input.shape[options.dim],

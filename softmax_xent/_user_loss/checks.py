@@ -27,8 +27,7 @@ def check_arguments(
     operands = [beside(name, tensor, input) for name, tensor in zip(names, tensors, strict=True)]
     described = tuple([checks.metadata(*pair) for pair in zip(names, operands, strict=True)])
     dtype, takes_float64, broadcasts = _check_operands(names, described)
-    if takes_float64 or broadcasts:
-        storage.check(**dict(zip(names, operands, strict=True)))
+    storage.check(**dict(zip(names, operands, strict=True)))
     if takes_float64:
         operands[0] = input.double()
     if loss_dtype is None:

@@ -13,8 +13,13 @@ from softmax_xent import compat
 SHAPES = {"rows": (4, 8), "lone_row": (8,), "many_axes": (2, 8, 2, 1, 2, 1, 2, 2)}
 
 
-def arguments(name, shape, dtype):
-    """The function, its tensors, and the names of those that its backward pass reads."""
+@sx.pointwise_loss
+def squared_error(x, t):
+    return (x - t) ** 2
+
+
+def cases(shape, dtype):
+    """Each function, its tensors, and the names of those that its backward pass reads."""
     axis = min(len(shape) - 1, 1)
     logits, rows = torch.randn(shape, dtype=dtype), shape[:axis] + shape[axis + 1 :]
     labels, soft = torch.randint(8, rows), torch.rand(shape, dtype=dtype)
@@ -60,7 +65,7 @@ def arguments(name, shape, dtype):
         "distillation": (
             partial(sx.distillation_loss, dim=axis, reduction="none"),
             {"input": logits, "teacher": soft, "mask": labels >= 0},
-            ["input", "teacher"],
+            ["input", "teacher", "mask"],
         ),
         "linear_distillation": (sx.linear_distillation_loss, models, models),
         "softmax": (partial(sx.softmax, dim=axis), {"input": logits.movedim(0, -1)}, []),
@@ -76,6 +81,8 @@ def arguments(name, shape, dtype):
             points | weights,
         ),
         "hinge": (sx.hinge_loss, points, points),
+        "focal": (sx.sigmoid_focal_loss, {"inputs": logits, "targets": soft}, []),
+        "user": (squared_error, {"x": logits, "t": soft, "weight": soft + 1}, []),
         "paddle": (
             partial(compat.softmax_with_cross_entropy, return_softmax=True, axis=axis),
             {"logits": logits, "label": labels},
@@ -86,13 +93,20 @@ def arguments(name, shape, dtype):
             {"data": logits, "label": torch.zeros(shape[:-1])},
             ["data"],
         ),
-    }[name]
+    }
 
 
-FUNCTIONS = [
-    "plain", "unreduced", "options", "loss_and_grad", "linear", "softmax", "log_softmax",
-    "logsumexp", "binary", "hinge", "paddle", "mxnet",
-]  # fmt: skip
+def arguments(name, shape, dtype, strided=False):
+    function, tensors, read = cases(shape, dtype)[name]
+    return function, {key: with_gaps(t) if strided else t for key, t in tensors.items()}, read
+
+
+def with_gaps(tensor):
+    """The view ends where its storage does."""
+    return torch.stack([tensor, tensor], -1)[..., 1]
+
+
+FUNCTIONS = list(cases(SHAPES["rows"], torch.float32))
 DIFFERENTIABLE = [name for name in FUNCTIONS if name != "loss_and_grad"]
 
 
@@ -114,21 +128,24 @@ def differentiable_results(function, tensors):
 @pytest.mark.usefixtures("planned_device")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+@pytest.mark.parametrize("strided", [False, True], ids=["contiguous", "strided"])
 class TestEveryTensor:
     @pytest.mark.parametrize("name", FUNCTIONS)
-    def test_in_forward(self, name, shape, dtype):
-        for argument in arguments(name, shape, dtype)[1]:
+    def test_in_forward(self, name, shape, dtype, strided):
+        for argument in arguments(name, shape, dtype, strided)[1]:
             for keep, mode in (0, torch.enable_grad), (-1, torch.no_grad):
-                function, tensors, _ = arguments(name, shape, dtype)
+                function, tensors, _ = arguments(name, shape, dtype, strided)
                 first_as_leaf(tensors)
                 with refused(argument, tensors[argument], keep), mode():
                     function(**tensors)
 
     @pytest.mark.parametrize("name", DIFFERENTIABLE)
     @pytest.mark.parametrize("create_graph", [False, True])
-    def test_in_backward(self, name, shape, dtype, create_graph):
-        for argument in arguments(name, shape, dtype)[2]:
-            function, tensors, _ = arguments(name, shape, dtype)
+    def test_in_backward(self, name, shape, dtype, strided, create_graph):
+        for argument in arguments(name, shape, dtype, strided)[2]:
+            if strided and argument == "input" and name in ("log_probs", "ids"):
+                continue  # forward has copied it
+            function, tensors, _ = arguments(name, shape, dtype, strided)
             leaf = first_as_leaf(tensors)
             total = sum(result.sum() for result in differentiable_results(function, tensors))
             with refused(argument, tensors[argument]):
@@ -137,7 +154,7 @@ class TestEveryTensor:
 
 @pytest.mark.usefixtures("planned_device")
 @pytest.mark.parametrize("create_graph", [False, True])
-@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if name != "mxnet"])
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if name not in ("mxnet", "user")])
 def test_an_upstream_gradient(name, create_graph):
     function, tensors, _ = arguments(name, SHAPES["rows"], torch.float32)
     leaf = first_as_leaf(tensors)
@@ -156,6 +173,30 @@ def test_the_result_that_softmax_has_saved(create_graph):
     result = sx.softmax(input, 1)
     with refused("result", result):
         torch.autograd.grad(result, input, torch.ones(4, 8), create_graph=create_graph)
+
+
+@pytest.mark.usefixtures("planned_device")
+@pytest.mark.parametrize("name", ["log_probs", "linear_log_probs"])
+@pytest.mark.parametrize("freed", ["input", "target", "temperature", "upstream"])
+def test_what_the_gradient_of_a_temperature_reads(name, freed):
+    function, tensors, _ = arguments(name, SHAPES["rows"], torch.float32)
+    leaf = tensors["temperature"].requires_grad_()
+    result, stats = function(**tensors, return_stats=True)
+    tensors["upstream"] = torch.ones_like(result)
+    with refused(freed, tensors[freed]):
+        torch.autograd.grad([result, stats.entropy], leaf, [tensors["upstream"]] * 2)
+
+
+@pytest.mark.parametrize("name", ["focal", "user"])
+@pytest.mark.parametrize(("place", "called"), [(0, "input"), (1, "target")])
+def test_backward_names_a_pointwise_operand_by_its_role(planned_device, name, place, called):
+    if name == "user" and planned_device == "cpu":
+        pytest.skip("its backward pass is torch's own")
+    function, tensors, _ = arguments(name, SHAPES["rows"], torch.float32)
+    leaf = first_as_leaf(tensors)
+    total = function(**tensors).sum()
+    with refused(called, list(tensors.values())[place]):
+        torch.autograd.grad(total, leaf)
 
 
 @pytest.mark.parametrize("name", ["plain", "linear", "softmax", "logsumexp", "binary"])
