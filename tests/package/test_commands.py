@@ -105,13 +105,13 @@ def test_linear_benchmark_checks_every_objective_and_option(suite):
         linear.verify(case, linear.make_inputs(case, "cpu"))
 
 
-@pytest.mark.parametrize("index", [1, 3, 5, -2, -1])
+@pytest.mark.parametrize("index", [1, 3, 5, -4, -3, -2, -1])
 def test_family_benchmark_times_only_a_right_result(monkeypatch, index):
     suite = cases.SUITES["cpu-family"]
     case = replace(suite.cases[index], shape=(8, 300), dtype=torch.float32)
     assert family.measure(suite, case, ["Liger"]).ms == {}
-    right = getattr(softmax_xent, case.function)
-    monkeypatch.setattr(softmax_xent, case.function, with_wrong_gradient(right))
+    right = family._function("softmax_xent", case)
+    monkeypatch.setitem(family._OURS, case.function, with_wrong_gradient(right))
     with pytest.raises(AssertionError, match="not timed"):
         family.measure(suite, case, [])
 
