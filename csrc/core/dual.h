@@ -36,8 +36,22 @@ XENT_INLINE Dual<V> detach(Dual<V> a) {
   return {a.value};
 }
 
+// CUDA 13.0 merges two choices that look like a min or a max, and forgets that a comparison with
+// NaN is false: after c = (1 < x ? 1 : x), it takes (c < 1 ? c : 1) for c. So it must not see where
+// a condition comes from.
+XENT_INLINE bool opaque(bool condition) {
+#ifdef __CUDA_ARCH__
+  int bit = condition;
+  asm("" : "+r"(bit));
+  return bit != 0;
+#else
+  return condition;
+#endif
+}
+
 template <class V>
 XENT_INLINE Dual<V> where(bool condition, Dual<V> a, Dual<V> b) {
+  condition = opaque(condition);
   return {condition ? a.value : b.value, condition ? a.slope : b.slope,
           condition ? a.depends : b.depends};
 }

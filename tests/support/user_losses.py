@@ -41,6 +41,7 @@ BRANCHES = {
     "sqrt": (lambda x: torch.where(x > 0, x.sqrt(), x), [-1, 0], [-1, 0], [1, 1]),
     "exp": (lambda x: torch.where(x > 0, x, x.exp() - 1), [1e4], [1e4], [1]),
     "nan": (lambda x: torch.where(x == x, x * x, 0), [math.nan, 2], [0, 4], [0, 4]),
+    "nan_twice": (lambda x: torch.where((c := x.clamp(max=1)) < 1, c, 1), [math.nan], [1], [0]),
     "inner": (lambda x: x.clamp(min=0) ** 0.25 + x.relu().sqrt(), [-1], [0], [0]),
     "outer": (lambda x: (x.sqrt() - 1).relu() + x.log().clamp(min=-3), [0], [-3], [0]),
     "own_value": (lambda x: torch.where(x.log() > 0, x.log(), x), [-1], [-1], [1]),
