@@ -194,16 +194,6 @@ XENT_INLINE V splat(Number value) {
   return static_cast<typename Math<V>::Scalar>(value) - V{};
 }
 
-// The inverse of `splat`.
-template <class V>
-XENT_INLINE auto first_lane(V value) {
-  if constexpr (std::is_same_v<V, typename Math<V>::Scalar>) {
-    return value;
-  } else {
-    return value[0];
-  }
-}
-
 template <class V>
 XENT_INLINE V lowest() {
   return splat<V>(std::is_same_v<typename Math<V>::Scalar, float> ? -FLT_MAX : -DBL_MAX);

@@ -46,7 +46,7 @@ double walk_as(const Problem& problem, int64_t first, int64_t end) {
 template <class Acc>
 double walk_in(const Problem& problem, int64_t first, int64_t end) {
   if (problem.is_pointwise()) {
-    return with_pointwise_loss(problem.function, [&](auto loss) {
+    return with_pointwise_loss(problem, [&](auto loss) {
       return AlongPoints<decltype(loss), Acc>(problem).walk(first, end);
     });
   }

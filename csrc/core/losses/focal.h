@@ -9,15 +9,18 @@ namespace xent {
 
 // The loss is a·m^γ times the binary cross-entropy. Here a is the target's class weight, and
 // m = t·σ(−x) + (1 − t)·σ(x) is the probability of a miss, which is never taken as 1 − p.
+// `kSquares` is for the usual γ of 2, which needs no logarithm.
+template <bool kSquares>
 struct FocalLoss : PointwiseLoss {
   static constexpr int kNumbers = 3;  // the weights of a positive and of a negative target, and γ
+  static constexpr int kGamma = 2;
 
   template <class V>
   static XENT_INLINE PointResult<V> of(const V* operands, const V* numbers) {
     const V logit = operands[0];
     const V positive = operands[1];
     const V negative = 1 - positive;
-    const V gamma = numbers[2];
+    const V gamma = numbers[kGamma];
     const Sigmoids<V> sigmoids(logit);
     const PointResult<V> binary = sigmoids.cross_entropy(positive, negative);
 
@@ -35,7 +38,7 @@ struct FocalLoss : PointwiseLoss {
   // Returns miss^(γ − 1). It stays finite for a miss of 0, whose loss and slope are 0 anyway.
   template <class V>
   static XENT_INLINE V lower_power(V miss, V gamma) {
-    if (first_lane(gamma) == 2) return miss;  // the usual γ needs no logarithm
+    if constexpr (kSquares) return miss;
     const V smallest = splat<V>(sizeof(typename Math<V>::Scalar) == 4 ? FLT_MIN : DBL_MIN);
     const V base = Math<V>::abs(miss) < smallest ? smallest : miss;
     return Math<V>::exp2((gamma - 1) * Math<V>::quick_log2(base));

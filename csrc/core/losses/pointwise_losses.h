@@ -17,11 +17,15 @@ struct Count : PointwiseLoss {
   }
 };
 
-// Calls `visit` with a value of the function's loss type, which must not be a user's.
+// Calls `visit` with a value of the problem's loss type, which must not be a user's.
 template <class Visit>
-inline auto with_pointwise_loss(Function function, const Visit& visit) {
+inline auto with_pointwise_loss(const Problem& problem, const Visit& visit) {
+  const Function function = problem.function;
   if (function == Function::kBinary) return visit(BinaryLoss{});
-  if (function == Function::kFocal) return visit(FocalLoss{});
+  if (function == Function::kFocal) {
+    const bool squares = problem.pointwise.numbers[FocalLoss<true>::kGamma] == 2;
+    return squares ? visit(FocalLoss<true>{}) : visit(FocalLoss<false>{});
+  }
   return function == Function::kHinge ? visit(HingeLoss{}) : visit(Count{});
 }
 

@@ -177,10 +177,15 @@ __device__ __forceinline__ void walk_points(const Job& job) {
   reduce_loss(job, Team<Span::kThread>(plan), totals);
 }
 
-// Four 16-bit arrays would take so many registers that only three blocks fit a multiprocessor.
+// The blocks that must fit a multiprocessor, or 0. Left alone, the compiler gives the general
+// kernel so many registers that one fewer fits, and too few loads are in flight.
 template <class T, class Loss, bool kPlain>
-__global__ void __launch_bounds__(kPointThreads,
-                                  !kPlain && sizeof(T) == 2 && Loss::kOperands > 2 ? 4 : 0)
+constexpr int kResidentPointBlocks = kPlain || sizeof(T) == 8                ? 0
+                                     : sizeof(T) == 2 && Loss::kOperands > 2 ? 4
+                                                                             : 5;
+
+template <class T, class Loss, bool kPlain>
+__global__ void __launch_bounds__(kPointThreads, kResidentPointBlocks<T, Loss, kPlain>)
     points(const __grid_constant__ Job job) {
   walk_points<T, Loss, kPlain>(job);
 }

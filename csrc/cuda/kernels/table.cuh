@@ -163,7 +163,7 @@ const void* softmax_kernel(const Plan& plan) {
 
 template <class T>
 const void* pointwise_kernel(const Problem& problem, const Plan& plan) {
-  return with_pointwise_loss(problem.function, [&](auto loss) {
+  return with_pointwise_loss(problem, [&](auto loss) {
     return plan.kernel == Kernel::kPlainPoints
                ? reinterpret_cast<const void*>(points<T, decltype(loss), true>)
                : reinterpret_cast<const void*>(points<T, decltype(loss), false>);
