@@ -167,7 +167,7 @@ cuda::Kernel kernel_named(const std::string& name) {
   throw std::invalid_argument("there is no kernel " + name);
 }
 
-using DeviceFields = std::tuple<int, int, int, int, bool>;  // those of cuda::Device, in order
+using DeviceFields = std::tuple<int, int, int, int, bool, int>;  // those of cuda::Device, in order
 
 void force_plan(const std::optional<std::string>& kernel, std::optional<int> threads,
                 std::optional<int> lanes, std::optional<int> cluster, std::optional<int> tile_rows,

@@ -94,6 +94,7 @@ struct Plan {
 
   int slice = 0;       // classes for each block of a cluster (kStaged, kStreamed, kRegisterLoss)
   int staged = 0;      // how many of those kStaged copies to shared memory
+  int rows_ahead = 0;  // how far ahead kStaged prefetches into L2, or 0
   int per_thread = 0;  // elements for each thread (kRegisterLoss, kRegisterSoftmax)
   int alignment = 0;   // bytes; a team's 16-byte accesses start at a multiple of this
   int tile_rows = 0;   // rows that a block takes at a time

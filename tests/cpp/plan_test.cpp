@@ -13,14 +13,14 @@ using cuda::Device;
 using cuda::Kernel;
 using cuda::Plan;
 
-constexpr Device kH100{132, 228 << 10, 227 << 10, 16, true};
+constexpr Device kH100{132, 228 << 10, 227 << 10, 16, true, 50 << 20};
 constexpr Device kA100{108, 164 << 10, 163 << 10, 1, false};
 constexpr Device kT4{40, 64 << 10, 64 << 10, 1, false};
 constexpr Device kRtx4090{128, 100 << 10, 99 << 10, 1, false};
-constexpr Device kRtx5090{170, 100 << 10, 99 << 10, 8, true};
+constexpr Device kRtx5090{170, 100 << 10, 99 << 10, 8, true, 96 << 20};
 // These two have cluster sizes that a driver might give, and that are less than the portable one.
-constexpr Device kSmallBlackwell{20, 100 << 10, 99 << 10, 4, true};
-constexpr Device kH100Slice{16, 228 << 10, 227 << 10, 7, true};
+constexpr Device kSmallBlackwell{20, 100 << 10, 99 << 10, 4, true, 24 << 20};
+constexpr Device kH100Slice{16, 228 << 10, 227 << 10, 7, true, 5 << 20};
 
 Plan plan_for(const Device& device, int64_t outer, int32_t classes, int64_t inner = 1,
               Pass pass = Pass::kLossAndGuess) {
@@ -180,6 +180,17 @@ void test_small_clusters() {
          "and reads again what they cannot hold");
 }
 
+void test_prefetching() {
+  const auto ahead = [](const Device& device, int64_t rows, Pass pass = Pass::kLossAndGuess) {
+    return plan_for(device, rows, 32768, 1, pass).rows_ahead;
+  };
+  expect(ahead(kH100, 8192) == 80, "a tenth of L2 is prefetched");
+  expect(ahead(kH100Slice, 8192) == 8, "which is less on a slice of a GPU");
+  expect(ahead(kH100, int64_t{4} * kMaxPartials) == 20, "also where clusters loop");
+  expect(ahead(kH100, 8192, Pass::kGradientUnlessGuessed) == 0, "but not in a few waves");
+  expect(ahead(kA100, 8192) == 0, "nor without the instruction");
+}
+
 void test_a_forced_device() {
   const Problem problem = shaped(8192, 128256, 1, DType::kBFloat16, Pass::kLossAndGuess);
   const auto forced = [&](const Device& real, const Device& other) {
@@ -273,6 +284,7 @@ int main() {
   test::test_divergences();
   test::test_points();
   test::test_small_clusters();
+  test::test_prefetching();
   test::test_a_forced_device();
   for (const DType dtype : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
     test::test_register_softmax_takes_everything(Function::kSoftmax, dtype);

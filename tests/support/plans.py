@@ -1,15 +1,16 @@
 """The GPU plans that tests force, so that small inputs reach every kernel."""
 
-KIB = 1024
-# Multiprocessors, shared bytes for each and for a block, the largest cluster, and whether launches
-# overlap. tests/cpp/plan_test.cpp plans for the same GPUs.
+KIB, MIB = 2**10, 2**20
+# Multiprocessors, shared bytes for each and for a block, the largest cluster, whether launches
+# overlap, and the bytes of an L2 that takes bulk prefetches. tests/cpp/plan_test.cpp plans for the
+# same GPUs.
 GPUS = {
-    "t4": (40, 64 * KIB, 64 * KIB, 1, False),
-    "a100": (108, 164 * KIB, 163 * KIB, 1, False),
-    "rtx_4090": (128, 100 * KIB, 99 * KIB, 1, False),
-    "rtx_5090": (170, 100 * KIB, 99 * KIB, 8, True),
-    "small_blackwell": (20, 100 * KIB, 99 * KIB, 4, True),
-    "h100_slice": (16, 228 * KIB, 227 * KIB, 7, True),
+    "t4": (40, 64 * KIB, 64 * KIB, 1, False, 0),
+    "a100": (108, 164 * KIB, 163 * KIB, 1, False, 0),
+    "rtx_4090": (128, 100 * KIB, 99 * KIB, 1, False, 0),
+    "rtx_5090": (170, 100 * KIB, 99 * KIB, 8, True, 96 * MIB),
+    "small_blackwell": (20, 100 * KIB, 99 * KIB, 4, True, 24 * MIB),
+    "h100_slice": (16, 228 * KIB, 227 * KIB, 7, True, 5 * MIB),
 }
 # A plan that a problem does not allow falls back to the planner's own.
 PLANS = {
@@ -21,6 +22,12 @@ PLANS = {
     "staged_block": {"kernel": "staged", "lanes": 512, "cluster": 1, "max_clusters": 3},
     "staged_pair": {"kernel": "staged", "lanes": 64, "cluster": 2, "as_if_large": True},
     "staged_cluster": {"kernel": "staged", "lanes": 256, "cluster": 8, "max_clusters": 2},
+    "staged_prefetching": {
+        "kernel": "staged",
+        "lanes": 64,
+        "cluster": 2,
+        "device": (132, 228 * KIB, 227 * KIB, 8, True, 160 * KIB),  # a few small rows ahead
+    },
     "streamed_part_of_warp": {"kernel": "streamed", "lanes": 16, "cluster": 1, "max_clusters": 2},
     "streamed_block": {"kernel": "streamed", "lanes": 1024, "cluster": 1},
     "streamed_cluster": {"kernel": "streamed", "lanes": 32, "cluster": 4, "max_clusters": 5},

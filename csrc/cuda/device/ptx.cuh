@@ -33,6 +33,14 @@ __device__ __forceinline__ void prefetch_to_l1(const void* global) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
 }
 
+// Both `global` and `bytes` must be multiples of 16.
+__device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const void* global,
+                                               [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
+#endif
+}
+
 // Waits for this thread's copies. Other threads see them after a barrier.
 __device__ __forceinline__ void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800

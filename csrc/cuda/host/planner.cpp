@@ -381,6 +381,16 @@ int counting_blocks(const Problem& problem, const Device& device) {
       std::min<int64_t>(ceil_div<int64_t>(problem.rows, kMaxThreads), device.multiprocessors));
 }
 
+// Clusters that take several steps start that much further apart, so the distance in rows shrinks.
+// A grid of a few waves has no steady distance between its clusters.
+int rows_prefetched_ahead(const Problem& problem, const Plan& plan, const Device& device) {
+  const int64_t row_bytes = problem.classes * bytes_per_class(problem);
+  if (plan.kernel != Kernel::kStaged || plan.most_waves > 0 || row_bytes <= kShortRowBytes)
+    return 0;
+  const auto steps_each = std::max<int64_t>(ceil_div<int64_t>(plan.steps, plan.clusters), 1);
+  return static_cast<int>(device.l2_bytes / kL2BytesPerPrefetchedByte / row_bytes / steps_each);
+}
+
 Plan choose(const Problem& problem, const Device& device, const Overrides& overrides) {
   if (problem.is_pointwise()) return lay_out_points(problem);
   std::optional<Plan> best = Planner(problem, device, overrides).best();
@@ -401,7 +411,8 @@ Device usable_part(const Device& real, const Overrides& overrides) {
           std::min(real.shared_bytes_per_multiprocessor, forced.shared_bytes_per_multiprocessor),
           std::min(real.shared_bytes_per_block, forced.shared_bytes_per_block),
           fit(cluster / 2 + 1, 1, kLargeCluster),
-          real.overlaps_launches && forced.overlaps_launches};
+          real.overlaps_launches && forced.overlaps_launches,
+          std::min(real.l2_bytes, forced.l2_bytes)};
 }
 
 }  // namespace
@@ -434,6 +445,7 @@ Plan make_plan(Problem problem, Device device, const Overrides& overrides) {
     }
   }
   plan.reduces_in_kernel = plan.clusters <= kPartialsForOneWarp && !overrides.as_if_large;
+  plan.rows_ahead = rows_prefetched_ahead(problem, plan, device);
   plan.overlaps_launches = device.overlaps_launches;
   return plan;
 }

@@ -15,9 +15,10 @@ struct Device {
   int multiprocessors = 0;
   int shared_bytes_per_multiprocessor = 0;
   int shared_bytes_per_block = 0;
-  // These two need both Hopper or later, and code that was compiled for it.
+  // These three need both Hopper or later, and code that was compiled for it.
   int largest_cluster = 1;  // in blocks; it need not be a power of two
   bool overlaps_launches = false;
+  int l2_bytes = 0;  // 0 where there is no bulk prefetch
 };
 
 // Choices that tests and tuning runs force on the planner. If the problem does not allow them, all

@@ -42,6 +42,7 @@ Device describe(int index) {
   Device device{attribute(cudaDevAttrMultiProcessorCount, index),
                 attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index),
                 attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index), 1, hopper};
+  if (hopper) device.l2_bytes = attribute(cudaDevAttrL2CacheSize, index);
   if (hopper && attribute(cudaDevAttrClusterLaunch, index) != 0) {
     device.largest_cluster = find_largest_cluster(device);
   }

@@ -39,6 +39,12 @@ constexpr int kThreadsInLoneBlock = 512;
 constexpr int kStagedBlocks = 3;
 constexpr int kFewestOtherBlocks = 2;
 
+// A staged block issues no loads while it sums, merges and writes, and three blocks do not cover
+// that at an H200's bandwidth. So each prefetches a later row into L2. There, rows of 128256
+// bfloat16 take 1.10 without it, 1.06 at 4 to 8 MiB ahead, and 1.29 at 16, where lines are evicted
+// before their use.
+constexpr int kL2BytesPerPrefetchedByte = 10;
+
 // The block size for teams within a warp. Rows of 1000 bfloat16 take 1.13, against 1.14 with half
 // as many threads.
 constexpr int kBlockThreads = 256;

@@ -8,7 +8,8 @@
 //
 // With `kStaged`, the team first copies its row to shared memory with cp.async, and both passes
 // read that copy. Without it, both read global memory. That suits the loss alone, rows that are
-// still in cache, and rows too long for shared memory.
+// still in cache, and rows too long for shared memory. A staged team also prefetches a later
+// row into L2, which keeps the memory busy while the team computes.
 #pragma once
 
 #include "cuda/device/fixed_order_walk.cuh"
@@ -63,6 +64,20 @@ __device__ __forceinline__ void stage(Walk& walk, int length, const Job& job,
   }
 }
 
+// Prefetches the whole packs of a row's slice, unless the row is ignored and will not be read.
+template <class V>
+__device__ __forceinline__ void prefetch_slice(const Problem& problem, int64_t index,
+                                               int first_class, int length) {
+  using Logit = typename V::Logit;
+  if (index >= problem.rows) return;
+  const Offsets offsets = problem.layout.locate(index);
+  const int64_t label = fetch_label<V>(problem, offsets.target, true);
+  if (reads_labels<typename V::Loss>(problem) && label == problem.ignore_index) return;
+  const Logit* slice = problem.logits.as<Logit>() + offsets.logits + first_class;
+  const Peeled<Logit> run(slice, length, kPackBytes);
+  if (run.packs > 0) prefetch_to_l2(slice + run.head, run.packs * kPackBytes);
+}
+
 template <class V, Span kSpan, bool kStaged>
 __global__ void __launch_bounds__(resident_threads(
     kStaged || V::kLogProbsPass == LogProbsPass::kForward, sizeof(typename V::Logit),
@@ -108,6 +123,11 @@ __global__ void __launch_bounds__(resident_threads(
     first_row += plan.clusters * team.per_block();
     more = first_row < problem.rows;
     if (more) label = label_of(first_row + team.index());
+    if constexpr (kStaged && !V::Loss::kMayReadTargets) {
+      if (plan.rows_ahead > 0 && team.lane() == 0) {
+        prefetch_slice<V>(problem, index + plan.rows_ahead, first_class, length);
+      }
+    }
     if constexpr (kStaged) {
       wait_for_copies();
       team.sync();
