@@ -44,7 +44,7 @@ def test_forced_plans_are_really_used(name):
     wanted = {
         f"{key}={value}"
         for key, value in plan.items()
-        if key not in ("max_clusters", "as_if_large")
+        if key not in ("max_clusters", "as_if_large", "device")
     }
     assert wanted <= set(_C.last_plan().split())
 

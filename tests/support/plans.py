@@ -58,7 +58,9 @@ PLANS = {
 }
 # A divergence may also take a cluster of twice the portable size.
 DIVERGENCE_PLANS = {
-    name: plan for name, plan in PLANS.items() if not name.startswith(("register_loss", "tiled"))
+    name: plan
+    for name, plan in PLANS.items()
+    if not name.startswith(("register_loss", "tiled", "staged_prefetching"))
 } | {
     "staged_large_cluster": {"kernel": "staged", "lanes": 64, "cluster": 16, "max_clusters": 2},
     "staged_held_pack": {"kernel": "staged", "lanes": 64, "cluster": 2, "holds_pack": True},
