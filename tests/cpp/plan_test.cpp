@@ -189,6 +189,12 @@ void test_prefetching() {
   expect(ahead(kH100, int64_t{4} * kMaxPartials) == 20, "also where clusters loop");
   expect(ahead(kH100, 8192, Pass::kGradientUnlessGuessed) == 0, "but not in a few waves");
   expect(ahead(kA100, 8192) == 0, "nor without the instruction");
+  expect(plan_for(kH100, 1 << 18, 520).rows_ahead == 0, "nor on short rows");
+  Problem weighted = shaped(8192, 32768, 1, DType::kBFloat16, Pass::kLossAndGuess);
+  weighted.weight = &weighted;  // the planner never reads it
+  expect(cuda::make_plan(weighted, kH100).rows_ahead > 0, "the label's weight alone costs nothing");
+  weighted.smoothing = 0.1;
+  expect(cuda::make_plan(weighted, kH100).rows_ahead == 0, "but all the weights do");
 }
 
 void test_a_forced_device() {

@@ -45,6 +45,10 @@ constexpr int kFewestOtherBlocks = 2;
 // before their use.
 constexpr int kL2BytesPerPrefetchedByte = 10;
 
+// Shorter rows are bound by their instructions, and are not prefetched. On an H200 a prefetch costs
+// rows of 520 bfloat16 1 to 3%, and saves rows of 1000 3%.
+constexpr int64_t kPrefetchedRowBytes = 1536;
+
 // The block size for teams within a warp. Rows of 1000 bfloat16 take 1.13, against 1.14 with half
 // as many threads.
 constexpr int kBlockThreads = 256;
