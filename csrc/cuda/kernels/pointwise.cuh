@@ -177,12 +177,18 @@ __device__ __forceinline__ void walk_points(const Job& job) {
   reduce_loss(job, Team<Span::kThread>(plan), totals);
 }
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 750
+constexpr int kMostPointBlocks = 4;  // Turing's multiprocessor holds only 1024 threads
+#else
+constexpr int kMostPointBlocks = 5;
+#endif
+
 // The blocks that must fit a multiprocessor, or 0. Left alone, the compiler gives the general
 // kernel so many registers that one fewer fits, and too few loads are in flight.
 template <class T, class Loss, bool kPlain>
 constexpr int kResidentPointBlocks = kPlain || sizeof(T) == 8                ? 0
                                      : sizeof(T) == 2 && Loss::kOperands > 2 ? 4
-                                                                             : 5;
+                                                                             : kMostPointBlocks;
 
 template <class T, class Loss, bool kPlain>
 __global__ void __launch_bounds__(kPointThreads, kResidentPointBlocks<T, Loss, kPlain>)
