@@ -35,6 +35,7 @@ class PointFragment {
     XENT_UNROLL
     for (int k = 0; k < kArrays; ++k) {
       const Run run = run_of(problem, k);
+      packs_[k] = Pack<T>::filled(1);  // cheaper than a choice for each element later
       if (is_packed(run, k)) load(packs_[k], run.array.template as<T>() + run.start, run.stride);
     }
   }
@@ -48,7 +49,7 @@ class PointFragment {
     for (int k = 0; k < kArrays; ++k) {
       const Run run = run_of(problem, k);
       XENT_UNROLL
-      for (int i = 0; i < kSize; ++i) inputs[k][i] = is_packed(run, k) ? packs_[k][i] : 1;
+      for (int i = 0; i < kSize; ++i) inputs[k][i] = packs_[k][i];
       if (!is_packed(run, k) && run.array.data != nullptr) gather(inputs[k], run);
     }
 
