@@ -48,7 +48,7 @@ __all__ = [
     "sigmoid_focal_loss",
     "softmax",
 ]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Pickles then name the public path, which leaves the private modules free to move. RowStats keeps
 # its module, since `torch.load` allows a class by the name that older files have for it.
