@@ -186,8 +186,9 @@ void test_prefetching() {
   };
   expect(ahead(kH100, 8192) == 80, "a tenth of L2 is prefetched");
   expect(ahead(kH100Slice, 8192) == 8, "which is less on a slice of a GPU");
-  expect(ahead(kH100, int64_t{4} * kMaxPartials) == 20, "also where clusters loop");
-  expect(ahead(kH100, 8192, Pass::kGradientUnlessGuessed) == 0, "but not in a few waves");
+  expect(ahead(kH100, kMaxPartials) == 80, "as long as each cluster takes one row");
+  expect(ahead(kH100, kMaxPartials + 1) == 0, "but not where clusters loop");
+  expect(ahead(kH100, 8192, Pass::kGradientUnlessGuessed) == 0, "nor in a few waves");
   expect(ahead(kA100, 8192) == 0, "nor without the instruction");
   expect(plan_for(kH100, 1 << 18, 520).rows_ahead == 0, "nor on short rows");
   Problem weighted = shaped(8192, 32768, 1, DType::kBFloat16, Pass::kLossAndGuess);

@@ -381,15 +381,15 @@ int counting_blocks(const Problem& problem, const Device& device) {
       std::min<int64_t>(ceil_div<int64_t>(problem.rows, kMaxThreads), device.multiprocessors));
 }
 
-// A grid of a few waves has no steady distance between its clusters. A loss that reads all the
-// class weights for each row gets slower: 2.07 against 1.64 on an H200.
+// A prefetch pays only if rows start in their order, and clusters that loop drift apart: on an H100
+// 65536×32000 takes 1.18 with it and 1.04 without. A loss that reads all the class weights for each
+// row gets slower too: 2.07 against 1.64 on an H200.
 int rows_prefetched_ahead(const Problem& problem, const Plan& plan, const Device& device) {
   const int64_t row_bytes = problem.classes * bytes_per_class(problem);
-  if (plan.kernel != Kernel::kStaged || plan.most_waves > 0) return 0;
+  const bool may_loop = plan.clusters < plan.steps || plan.most_waves > 0;
+  if (plan.kernel != Kernel::kStaged || may_loop) return 0;
   if (plan.profile == Profile::kSmoothedWeighted || row_bytes < kPrefetchedRowBytes) return 0;
-  // Clusters that take several steps start that much further apart.
-  const auto steps_each = std::max<int64_t>(ceil_div<int64_t>(plan.steps, plan.clusters), 1);
-  return static_cast<int>(device.l2_bytes / kL2BytesPerPrefetchedByte / row_bytes / steps_each);
+  return static_cast<int>(device.l2_bytes / kL2BytesPerPrefetchedByte / row_bytes);
 }
 
 Plan choose(const Problem& problem, const Device& device, const Overrides& overrides) {
