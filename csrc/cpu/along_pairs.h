@@ -55,16 +55,20 @@ class AlongPairs {
                record.student.argmax.index()[0]};
     }
     if (formula.needs_baseline() && output_.wanted) {
-      summary.baseline = sum(row, false, [&](const auto& batch, Acc*) XENT_INLINE_LAMBDA {
-        return formula.baseline_terms(summary, batch);
+      auto sums = sum<SplitSum<V>>(row, false, [&](const auto& batch, Acc*) XENT_INLINE_LAMBDA {
+        return formula.baseline_terms(summary, batch, true);
       });
+      Lanes<Acc>{}.sum(sums.rest, sums.peaks);
+      formula.set_baseline(summary, sums);
     }
-    return sum(row, output_.wanted, [&](const auto& batch, Acc* output) XENT_INLINE_LAMBDA {
+    V loss = sum<V>(row, output_.wanted, [&](const auto& batch, Acc* output) XENT_INLINE_LAMBDA {
       V values[1];
-      const V terms = formula.outputs(summary, batch, values);
+      const V terms = formula.outputs(summary, batch, values, true);
       store(output, values[0]);
       return terms;
-    })[0];
+    });
+    Lanes<Acc>{}.sum(loss);
+    return loss[0];
   }
 
   template <int kCount>
@@ -94,14 +98,14 @@ class AlongPairs {
     return record;
   }
 
-  // Adds up `terms_of(batch, output)` over the row. With `writes`, the outputs go to the gradient.
-  template <class Terms>
-  XENT_INLINE V sum(const Offsets& row, bool writes, const Terms& terms_of) {
-    V total{};
+  // Adds up `terms_of(batch, output)` in each lane. With `writes`, the outputs go to the gradient.
+  template <class Sum, class Terms>
+  XENT_INLINE Sum sum(const Offsets& row, bool writes, const Terms& terms_of) {
+    Sum total{};
     for (int first = 0, length = 0; first < problem_.classes; first += length) {
       const Chunk chunk = chunks_.read(row, first, length, true);
       Acc* values = writes ? chunks_.room_for_output(row, first) : chunks_.spare_room();
-      V part{};
+      Sum part{};
       for (int index = 0; index < chunk.padded; index += kWidth) {
         const Element<V> batch[] = {chunk.at(index)};
         part += terms_of(batch, values + index);
@@ -109,7 +113,6 @@ class AlongPairs {
       total += part;
       if (writes) chunks_.finish_output(row, first, values);
     }
-    Lanes<Acc>{}.sum(total);
     return total;
   }
 

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from softmax_xent._cross_entropy import reference
 from softmax_xent._cross_entropy.options import Options
@@ -51,13 +52,20 @@ def _mixture_terms(logs: Tensor, teacher_logs: Tensor, beta: float) -> Tensor:
     largest = -math.log(torch.finfo(logs.dtype).tiny) / 2  # a second derivative squares its exp
     log_ratio = (logs - teacher_logs).masked_fill(from_student + from_teacher == 0, 0)
     log_ratio = log_ratio.clamp(-largest, largest)
-    return -from_teacher * _log_mixed(log_ratio, 1 - beta) - from_student * _log_mixed(
-        -log_ratio, beta
-    )
+    terms = -from_teacher * _log_mixed(log_ratio, 1 - beta)
+    if logs.shape[-1] == 0:
+        return terms
+    # In a saturated row, log(M/S) counts from its limit, whose sum over S is a constant.
+    log_odds = math.log(beta / (1 - beta)) - log_ratio
+    is_saturated = log_odds.gather(-1, logs.argmax(-1, keepdim=True)) < -math.log(16)
+    from_limit = from_student * functional.softplus(log_odds, threshold=40)
+    saturated = from_limit + from_student.detach() * math.log1p(-beta)
+    return terms - saturated.where(is_saturated, from_student * _log_mixed(-log_ratio, beta))
 
 
 def _log_mixed(x: Tensor, share: float) -> Tensor:
     """Returns log(1 − share + share·exp(x)). Far below 0, expm1's derivative is rounded away."""
-    return torch.where(
-        x > -1, (share * x.clamp(min=-1).expm1()).log1p(), (1 - share + share * x.exp()).log()
-    )
+    near = (share * x.clamp(min=-1).expm1()).log1p()
+    if share < 0.5:
+        return torch.where(x > -1, near, (share * x.exp() - share).log1p())
+    return torch.where(x > -1, near, (1 - share + share * x.exp()).log())

@@ -110,6 +110,46 @@ def test_a_lone_row_and_many_axes(planned_device):
     check(*(t.permute(*range(7, -1, -1), 8) for t in pair((2,) * 8 + (3,))), reduction="none")
 
 
+def assert_close_row_by_row(function, input, teacher, beta, tolerance=1e-4):
+    """Unlike `check`, this allows nothing for terms that cancel."""
+    options = {"beta": beta, "reduction": "none"}
+    loss, grad = value_and_gradient(function, input, teacher, **options)
+    wanted_loss, *_, wanted = exact(input, teacher, [torch.ones(len(input))], **options)
+    torch.testing.assert_close(loss.double(), wanted_loss.value, rtol=tolerance, atol=0)
+    tolerance = max(tolerance, torch.finfo(grad.dtype).eps)
+    assert ((grad - wanted.value).norm(dim=1) <= tolerance * wanted.value.norm(dim=1)).all()
+    return grad, wanted.value
+
+
+@EITHER_PATH
+@pytest.mark.parametrize("share", [1e-9, 1e-6, 1e-3, 0.06, 0.07])
+def test_a_mixture_that_is_nearly_one_model(divergence_device, function, share):
+    for beta, dtype in itertools.product([share, 1 - share], [torch.float32, torch.bfloat16]):
+        input, teacher = pair((6, 2000), dtype)
+        input[0], input[1, 5], teacher[2, 7] = peaked(2000), 35, 30
+        input[1, 6] = 35
+        if share >= 1e-6:
+            assert_close_row_by_row(function, input, teacher, beta)
+        else:  # even the oracle's terms would cancel, but the limit is known
+            kl = function(input, teacher, beta=round(beta), reduction="none")[3:]
+            mixture = function(input, teacher, beta=beta, reduction="none")[3:]
+            torch.testing.assert_close(plain(mixture) / share, plain(kl), rtol=1e-4, atol=0)
+
+
+@EITHER_PATH
+@pytest.mark.parametrize("beta", [1.0, 0.5, 0.1, 0.01, 0.99])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_student_that_is_sure_of_a_wrong_class(divergence_device, function, beta, dtype):
+    input, teacher = torch.randn(2, 5, 2000).to(dtype)
+    rows, tops = torch.arange(5), torch.tensor([0, 7, 999, 1500, 1999])
+    input[rows, tops] = input.amax(1) + 22
+    grad, wanted = assert_close_row_by_row(function, input, teacher, beta)
+    tolerance = max(1e-4, torch.finfo(dtype).eps)
+    torch.testing.assert_close(
+        grad[rows, tops].double(), wanted[rows, tops], rtol=tolerance, atol=0
+    )
+
+
 @EITHER_PATH
 def test_which_way_the_kl_goes(divergence_device, function):
     for beta, expected in (0, 0.061554), (1, 0.076667), (0.5, 0.016874):

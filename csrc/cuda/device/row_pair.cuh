@@ -56,8 +56,9 @@ class RowPair {
     Acc loss = 0;
     // A block's threads agree on whether their row counts, so together they can skip the merges.
     if (kSpan != Span::kBlock || kept_) {
+      bool may_peak = true;
       if constexpr (kStaged) {
-        sum_under_max(walk, team);
+        may_peak = sum_under_max(walk, team);
       } else {
         walk.absorb(*this);
         team.merge(record_, formula_.rate());
@@ -65,18 +66,18 @@ class RowPair {
       auto summary = formula_.summarise(record_, upstream());
       if (team.leads()) write_row_stats(summary);
       if (formula_.needs_baseline() && output_.wanted) {
-        const Acc own = sum(walk, [&](const auto& batch, int /*first*/) {
-          return formula_.baseline_terms(summary, batch);
+        const auto own = sum<SplitSum<Acc>>(walk, [&](const auto& batch, int /*first*/) {
+          return formula_.baseline_terms(summary, batch, may_peak);
         });
-        summary.baseline = sum_across(team, own);
+        formula_.set_baseline(summary, sum_across<true>(team, own));
       }
-      loss = sum(walk, [&](const auto& batch, int first) {
+      loss = sum<Acc>(walk, [&](const auto& batch, int first) {
         Acc values[std::extent_v<std::remove_reference_t<decltype(batch)>>];
-        const Acc terms = formula_.outputs(summary, batch, values);
+        const Acc terms = formula_.outputs(summary, batch, values, may_peak);
         if (output_.wanted) walk.store(first, values, output...);
         return terms;
       });
-      if (problem_.computes_loss()) loss = sum_across(team, loss);
+      if (problem_.computes_loss()) loss = sum_across<false>(team, {loss, 0}).rest;
     } else if (team.leads()) {
       write_row_stats({});
     }
@@ -125,6 +126,7 @@ class RowPair {
     }
   };
 
+  template <bool kHasPeaks>
   struct OneSum {
     RowRecord room;
 
@@ -133,21 +135,26 @@ class RowPair {
 
     template <class Visit>
     __device__ __forceinline__ void with_fields(const Visit& visit) {
-      visit(room.cross);
+      if constexpr (kHasPeaks) {
+        visit(room.cross.rest, room.cross.peaks);
+      } else {
+        visit(room.cross.rest);
+      }
     }
 
     template <class Group>
     __device__ __forceinline__ void merge_across(const Group& group) {
-      group.sum(room.cross);
+      with_fields([&](auto&... sums) { group.sum(sums...); });
     }
   };
 
   __device__ __forceinline__ Offsets offsets() const { return problem_.layout.locate(index_); }
 
   // Rows in shared memory are cheap to read again, so this finds their largest logits first. Then
-  // no sum is rebased, and only the warps that hold such a logit count peaks.
+  // no sum is rebased, and only the warps that hold such a logit count peaks. Returns whether this
+  // thread's warp is one of them.
   template <class Walk, Span kSpan>
-  __device__ __forceinline__ void sum_under_max(const Walk& walk, Team<kSpan>& team) {
+  __device__ __forceinline__ bool sum_under_max(const Walk& walk, Team<kSpan>& team) {
     const Element<Acc> own = kept_ ? walk.largest() : Element<Acc>{};
     auto largest = Largest::of(own.logit, own.target);
     team.merge(largest);
@@ -169,18 +176,19 @@ class RowPair {
     team.merge(sums);
     record_ = sums.record;
     formula_.set_max(record_, largest.logit(), largest.teacher_logit());
+    return may_peak;
   }
 
-  template <class Walk, class Terms>
-  __device__ __forceinline__ Acc sum(const Walk& walk, const Terms& terms_of) const {
-    Acc sum = 0;
+  template <class Sum, class Walk, class Terms>
+  __device__ __forceinline__ Sum sum(const Walk& walk, const Terms& terms_of) const {
+    Sum sum{};
     if (kept_) walk.for_each_batch([&](const auto& batch, int at) { sum += terms_of(batch, at); });
     return sum;
   }
 
-  template <Span kSpan>
-  static __device__ __forceinline__ Acc sum_across(Team<kSpan>& team, Acc own) {
-    OneSum sum = OneSum::empty();
+  template <bool kHasPeaks, Span kSpan>
+  static __device__ __forceinline__ SplitSum<Acc> sum_across(Team<kSpan>& team, SplitSum<Acc> own) {
+    auto sum = OneSum<kHasPeaks>::empty();
     sum.room.cross = own;
     team.merge(sum);
     return sum.room.cross;
