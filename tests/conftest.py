@@ -18,6 +18,11 @@ from softmax_xent._runtime import guess
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--random-seconds", type=float, default=0, help="for each random linear test")
+    parser.addoption("--random-seed", type=int, default=0, help="the first of their seeds")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cuda"):

@@ -54,16 +54,20 @@ void describe_rows(const Call& call, const Describer& describer, Problem& proble
   const bool has_stats = call.argmax.has_value();
   require(has_stats == call.logsumexp.has_value() && has_stats == call.entropy.has_value(),
           "argmax");
+  // A gradient's pass may leave the stats out of its sums, so it must not write them again.
+  const auto result = [&](const std::optional<Tensor>& tensor, const char* name, DType dtype) {
+    return problem.computes_loss() ? data(tensor, name, true, dtype) : nullptr;
+  };
   Extras& extras = problem.extras;
   extras.rows = {data(call.sample_weight, "sample_weight", false, wide),
                  data(call.temperature, "temperature", false, wide),
                  describer.typed<const uint8_t>(call.mask, "mask", problem.rows),
                  data(call.logsumexp_upstream, "logsumexp_upstream", false, wide),
                  data(call.entropy_upstream, "entropy_upstream", false, wide),
-                 data(call.bare_loss, "bare_loss", true, wide),
-                 data(call.logsumexp, "logsumexp", true, wide),
-                 data(call.entropy, "entropy", true, wide),
-                 static_cast<int64_t*>(data(call.argmax, "argmax", true, DType::kInt64))};
+                 result(call.bare_loss, "bare_loss", wide),
+                 result(call.logsumexp, "logsumexp", wide),
+                 result(call.entropy, "entropy", wide),
+                 static_cast<int64_t*>(result(call.argmax, "argmax", DType::kInt64))};
   if (call.entry_classes) {
     const int64_t count = call.entry_classes->size(call.entry_classes->dim() - 1);
     extras.entries = {
@@ -288,10 +292,14 @@ gemm::GemmProblem describe_gemm(const Settings& settings, const Call& call) {
   }
   problem.shifts = floats(call.shifts, "shifts", loss.rows);
 
+  // Backward keeps no partial records.
+  const int64_t length = gemm::scratch_floats(loss.computes_loss() ? loss.rows : 0, loss.classes,
+                                              problem.values_in_partial());
+  float* scratch = floats(call.scratch, "scratch", length);
+  require(call.scratch || !(loss.computes_loss() || problem.checks_logs()), "scratch");
+  problem.rows_to_repeat = reinterpret_cast<gemm::RowRange*>(scratch);
   if (loss.computes_loss()) {
-    const int64_t length =
-        gemm::scratch_floats(loss.rows, loss.classes, problem.values_in_partial());
-    problem.scratch = floats(given(call.scratch, "scratch"), "scratch", length);
+    problem.scratch = scratch + gemm::kRowRangeFloats;
     require(problem.source == gemm::Source::kKept, "source");
     return problem;
   }

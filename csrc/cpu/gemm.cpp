@@ -89,11 +89,13 @@ void forward(const GemmProblem& problem, int64_t row) {
 
 float finish_kept_row(const GemmProblem& problem, int64_t row, const Label<float>& label) {
   const RowGradient gradient(problem, row, label);
+  float excess = 0;
   for (int32_t index = 0; problem.rewrites_tile() && index < problem.pitch; ++index) {
     float values[] = {widen(problem.tile[row * problem.pitch + index])};
-    gradient.rewrite(gradient.factors(), index, values);
+    excess += gradient.rewrite(gradient.factors(), index, values);
     write(problem.tile, row * problem.pitch + index, values[0]);
   }
+  if (problem.checks_logs() && excess > 0) multiply(problem.with_exact_source(), row);
   return gradient.finish();
 }
 

@@ -17,6 +17,7 @@ from softmax_xent._linear.saved import Saved
 from softmax_xent._linear.sizes import ALIGNMENT
 from softmax_xent._linear.sums import Sums
 from softmax_xent._linear.tiles import Tile, part
+from softmax_xent._linear.torch_gemm import count_flops
 
 
 class ExponentialPasses(Passes):
@@ -38,14 +39,11 @@ class ExponentialPasses(Passes):
 
         def visit(tile: Tile, _: bool) -> None:
             stores = sums is not None or (keeps and tile.is_first)
-            floats = _C.gemm_scratch_floats(
-                tile.input.shape[0], tile.layer.width, sizes.partial_values
-            )
             self._run(
                 Pass.LOSS,
                 tile,
                 extras,
-                scratch=self._new_floats(floats),
+                scratch=self._new_scratch(tile.input.shape[0], tile),
                 tile_matrix=self._tiles.matrix(tile) if stores else None,
                 # The first slice comes last, when most is known of each row's max.
                 shifts=saved.shifts if tile.layer.classes.start == 0 else None,
@@ -70,16 +68,15 @@ class ExponentialPasses(Passes):
         sums = self._new_sums()
         if not self._needs.through_logits:
             return sums, None, None
-        # The entropy's gradient needs each logit, which a kept exponential gives to 2⁻⁹. That will
-        # do beside the loss's gradient, unless it includes a cap's slope.
-        logs_will_do = upstream is not None and not self._options.softcap
+        # The entropy's gradient needs each logit. The log of a kept exponential gives it to 2⁻⁹,
+        # unless that includes a cap's slope. The GEMM repeats the rows for which this is too coarse.
+        takes_logs = self._tiling.keeps_first_tile and not self._options.softcap
         if upstream is None:
             upstream = self._scale(None)
 
         def visit(tile: Tile, is_filled: bool) -> None:
             source = Source.KEPT if is_filled else Source.RECOMPUTED
-            may_be_kept = tile.is_first and self._tiling.keeps_first_tile
-            if extras.entropy_upstream is not None and not (may_be_kept and logs_will_do):
+            if extras.entropy_upstream is not None and not (tile.is_first and takes_logs):
                 source = Source.EXACT
             self._add(tile, sums, source, upstream, extras)
 
@@ -106,6 +103,7 @@ class ExponentialPasses(Passes):
             tile_matrix=grad,
             shifts=self._saved.shifts,
             source=source,
+            scratch=None if extras.entropy_upstream is None else self._new_scratch(0, tile),
             state=self._saved.state,
             upstream=part(upstream, tile.rows)
             if upstream is not None and upstream.dim()
@@ -132,6 +130,8 @@ class ExponentialPasses(Passes):
         **fields: Tensor | int | None,
     ) -> None:
         assert self._labels is not None
+        if fields.get("source") != Source.KEPT:
+            count_flops(tile.input.shape[0], self._sizes.hidden, tile.layer.width)
         self._kernel(
             which_pass,
             input=tile.input,
@@ -145,6 +145,11 @@ class ExponentialPasses(Passes):
             **self._extras_of(tile, extras, self._saved.slice_records)._asdict(),
             **fields,
         )
+
+    def _new_scratch(self, rows: int, tile: Tile) -> Tensor:
+        """Has room for the partial records of this many rows."""
+        values = self._sizes.partial_values
+        return self._new_floats(_C.gemm_scratch_floats(rows, tile.layer.width, values))
 
     def _new_floats(self, *shape: int) -> Tensor:
         return self._operands.input.new_empty(shape, dtype=float32)

@@ -29,6 +29,7 @@ from softmax_xent._runtime.rows import MEAN
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 _FLOAT16_CEILING = 2.0**15
 _LEAST_DIVERGENCE = 2.0**-40  # leaves room for the gradient's own rounding errors
+_LEAST_SMOOTHED_LOSS = 2.0**-16  # the same, over a row's Σq
 _LEAST_ENTROPY = 2.0**-60  # keeps the product of a factor and an upstream gradient finite
 
 
@@ -163,6 +164,9 @@ def _bounds(
     weights = 1 if extras.sample_weight is None else extras.sample_weight.abs().double()
     if isinstance(weights, Tensor):
         masses = weights if masses is None else masses * weights
+    if losses is not None and options.smoothing:
+        least = _LEAST_SMOOTHED_LOSS if masses is None else _LEAST_SMOOTHED_LOSS * masses.float()
+        losses = losses.abs().clamp(min=least)
 
     others = []
     if options.z_loss:

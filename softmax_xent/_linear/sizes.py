@@ -1,6 +1,5 @@
 """What the choice of tiles depends on, and the widths that the GEMMs want."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 from softmax_xent import _C
 from softmax_xent._linear import own_gemm
 from softmax_xent._linear.options import Needs, Operands, Settings
+from softmax_xent._linear.torch_gemm import has_wide_gemm, safe_length
 from softmax_xent._runtime import storage
 from softmax_xent._runtime.rows import NONE
 
@@ -30,14 +30,6 @@ def round_up(value: int, multiple: int) -> int:
 def is_aligned(tensor: torch.Tensor) -> bool:
     """Whether our GEMM can read a matrix where it lies."""
     return tensor.is_contiguous() and tensor.data_ptr() % (ALIGNMENT * tensor.itemsize) == 0
-
-
-@functools.cache
-def has_wide_gemm(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether torch can multiply 16-bit floats to a float32 result, without upcast copies."""
-    if device.type != "cuda":
-        return False
-    return dtype is not torch.bfloat16 or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 class Sizes(NamedTuple):
@@ -86,7 +78,7 @@ class Sizes(NamedTuple):
 
         is_own = own_gemm.serves(operands, settings)
         pads = is_own or (on_gpu and dtype.itemsize == 2)
-        padded_hidden = round_up(hidden, ALIGNMENT) if pads else hidden
+        padded_hidden = safe_length(round_up(hidden, ALIGNMENT)) if pads else hidden
         if is_own:
             input_fits, weight_fits = is_aligned(input), is_aligned(weight)
         else:
@@ -133,6 +125,10 @@ class Sizes(NamedTuple):
         """The floats in each of our GEMM's partial records."""
         counts_peaks = self.has_stats or self.gives_log_probs
         return _C.gemm_partial_values(self.is_smoothed, counts_peaks, self.has_stats)
+
+    def summed_length(self, rows: int) -> int:
+        """Returns the rows of a tile with their padding, for a GEMM that sums over them."""
+        return safe_length(rows) if self.pads else rows
 
     def pitch(self, width: int) -> int:
         """Returns the row stride, in elements, of a tile with `width` columns."""

@@ -2,25 +2,15 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from softmax_xent import _C
-from softmax_xent._linear.sizes import ALIGNMENT, has_wide_gemm
+from softmax_xent._linear.sizes import ALIGNMENT
 from softmax_xent._linear.tiles import Tile, part
 from softmax_xent._linear.tiling import Tiling
+from softmax_xent._linear.torch_gemm import multiply
 from softmax_xent._parallel.shard import Shard
 from softmax_xent._runtime.rows import accumulator
-
-
-def multiply(out: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
-    if out.numel() == 0 or right.shape[0] == 0:
-        if not adds:
-            out.zero_()
-    elif out.dtype == left.dtype:
-        torch.addmm(out, left, right, beta=int(adds), out=out)
-    elif has_wide_gemm(out.device, left.dtype):
-        torch.addmm(out, left, right, out.dtype, beta=int(adds), out=out)
-    else:
-        torch.addmm(out, left.to(out.dtype), right.to(out.dtype), beta=int(adds), out=out)
 
 
 def add_column_sums(out: Tensor, matrix: Tensor, weights: Tensor | None = None) -> None:
@@ -85,7 +75,7 @@ class Sums:
         layer = tile.layer
         if self._input is None:
             self._input = self._new(self._tiling.kept, self._sizes.padded_hidden, self._wide)
-        for run in self._tiling.column_runs(layer.width):
+        for run in self._tiling.column_runs(layer.width, is_summed=True):
             operands = part(grad, run, 1), part(layer.weight, run)
             multiply(part(self._input, tile.rows), *operands, layer.columns.start + run.start > 0)
 
@@ -153,6 +143,13 @@ class Sums:
         return _shaped_like(_round_into(bias.new_empty(len(sums)), sums, self.bias_scale), bias)
 
     def _add_transposed(self, sums: Tensor, tile: Tile, grad: Tensor, right: Tensor) -> None:
+        # Zeros pad the tokens, since a GEMM for the last few would pass over all the sums again.
+        rows, pitch = grad.shape
+        if padding := self._sizes.summed_length(rows) - rows:
+            assert tile.memory is not None
+            grad = tile.memory.view(-1)[: (rows + padding) * pitch].view(-1, pitch)
+            grad[rows:].zero_()
+            right = functional.pad(right, (0, 0, 0, padding))
         for run in self._tiling.column_runs(tile.layer.width):
             multiply(part(sums, run), part(grad, run, 1).T, right, tile.rows.start > 0)
 

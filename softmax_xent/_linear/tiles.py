@@ -10,6 +10,7 @@ from torch.nn import functional
 from softmax_xent._linear.options import Operands
 from softmax_xent._linear.sizes import is_aligned
 from softmax_xent._linear.tiling import Tiling
+from softmax_xent._linear.torch_gemm import multiply
 
 
 class Layer(NamedTuple):
@@ -121,13 +122,14 @@ class Tiles:
         """Computes the tile's logits with torch's GEMM, and returns its matrix."""
         layer, matrix = tile.layer, self.matrix(tile)
         if layer.bias is not None:
-            return torch.addmm(layer.bias, tile.input, layer.weight.T, out=matrix)
+            multiply(matrix, tile.input, layer.weight.T, bias=layer.bias)
+            return matrix
         for run in self._tiling.column_runs(layer.width):
-            torch.mm(tile.input, part(layer.weight, run).T, out=part(matrix, run, 1))
+            multiply(part(matrix, run, 1), tile.input, part(layer.weight, run).T)
         return matrix
 
     def _new_memory(self) -> Tensor:
-        shape = self._tiling.rows, self._tiling.widest_pitch
+        shape = self._tiling.padded_rows, self._tiling.widest_pitch
         return self._operands.input.new_empty(shape, dtype=self._sizes.dtype)
 
     def _layer(self, classes: slice, weight_copy: Tensor | None) -> Layer:

@@ -16,6 +16,7 @@ import torch
 from softmax_xent import _C
 from softmax_xent._linear import prescale
 from softmax_xent._linear.sizes import ALIGNMENT, PITCH_MULTIPLE, WIDE, Sizes
+from softmax_xent._linear.torch_gemm import safe_multiple
 from softmax_xent._runtime.rows import accumulator
 
 # With this many rows in a tile, adding to the float32 weight gradient hides behind its GEMM.
@@ -129,6 +130,13 @@ class Tiling:
         return max(sizes.pitch(classes * sizes.positions) for classes in widths)
 
     @cached_property
+    def padded_rows(self) -> int:
+        """The rows of a tile's memory. A sum over tokens may take some zeros after the last."""
+        needs = self.sizes.needs
+        sums_tokens = needs.linear_weight or needs.linear_bias
+        return self.sizes.summed_length(self.rows) if sums_tokens else self.rows
+
+    @cached_property
     def row_ranges(self) -> list[slice]:
         return _ranges(self.kept, self.rows)
 
@@ -136,13 +144,15 @@ class Tiling:
     def class_ranges(self) -> list[slice]:
         return _ranges(self.sizes.classes, self.classes)
 
-    def column_runs(self, width: int) -> list[slice]:
-        """Returns the columns that each GEMM takes of a tile, so that a large one is aligned."""
+    def column_runs(self, width: int, is_summed: bool = False) -> list[slice]:
+        """Returns the columns that each GEMM takes of a tile, so that a large one is aligned.
+        `is_summed` says that the GEMMs sum over the columns."""
         if self.pads_classes:
             return [slice(0, self.widest_pitch)]
-        if width < WIDE or width % ALIGNMENT == 0:
+        multiple = max(ALIGNMENT, safe_multiple(width) if is_summed and self.sizes.pads else 1)
+        if width < WIDE or width % multiple == 0:
             return [slice(0, width)]
-        even = width - width % ALIGNMENT
+        even = width - width % multiple
         return [slice(0, even), slice(even, width)]
 
     def cost(self) -> float:
@@ -169,7 +179,11 @@ class Tiling:
         # At least the widest pitch, and unlike that it never falls as the classes grow.
         width = max(self.classes * sizes.positions, 2)
         width += PITCH_MULTIPLE * (sizes.pads or width >= WIDE)
-        logits, inputs, weights = self.rows * width, self.rows * hidden, width * hidden
+        logits, inputs, weights = (
+            self.padded_rows * width,
+            self.padded_rows * hidden,
+            width * hidden,
+        )
 
         # Labels, their indices and the kernels' scratch; then losses, weights and upstream values.
         values = 5 + 8 * sizes.has_sample_weight + 14 * sizes.has_stats
@@ -194,6 +208,10 @@ class Tiling:
             total += replace(self, sizes=sizes.teacher).workspace()
         if sizes.copies_input or self.kept < sizes.tokens:
             total += 2 * inputs * max(own, sizes.input_dtype.itemsize)
+        # See `Sums._add_transposed`. Unless all tiles are full, one of them may need its padding.
+        may_be_ragged = sizes.may_skip or any(n % _ROW_MULTIPLES[0] for n in (self.rows, self.kept))
+        if may_be_ragged and sizes.pads and safe_multiple(self.rows) > 1:
+            total += inputs * own * needs.linear_weight
         # See `Tiles._layer`. Only a weight of an odd width is padded, and that may be the last.
         may_be_odd = sizes.positions > 1 or sizes.classes % ALIGNMENT != 0 or self.classes < WIDE
         pads_for_bias = sizes.has_bias and not sizes.own_gemm and may_be_odd

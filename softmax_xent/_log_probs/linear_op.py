@@ -13,7 +13,7 @@ from softmax_xent._linear.op import forward_in_tiles
 from softmax_xent._linear.options import Needs, Operands, Settings, logits_like
 from softmax_xent._linear.saved import Saved
 from softmax_xent._linear.sizes import Sizes
-from softmax_xent._linear.sums import multiply
+from softmax_xent._linear.torch_gemm import multiply
 from softmax_xent._log_probs import op, reference
 from softmax_xent._log_probs.ids import as_ids, choose_labels
 from softmax_xent._log_probs.passes import passes_of
@@ -136,7 +136,7 @@ def _slices(operands: Operands, settings: Settings, sizes: Sizes) -> Iterator[Te
     for first in range(0, sizes.classes, width):
         own = weight[first : first + width].to(sizes.dtype)
         products = matrix.new_empty(sizes.tokens, len(own), dtype=settings.options.loss_dtype)
-        multiply(products, matrix, own.T, adds=False)
+        multiply(products, matrix, own.T)
         if bias is not None:
             products += bias[first : first + width].to(sizes.dtype)
         products = products if sizes.own_gemm else products.to(sizes.dtype)

@@ -11,7 +11,11 @@ from torch import Tensor, is_grad_enabled
 from softmax_xent._runtime import kernels, paths, stash, storage, torch_private
 from softmax_xent._runtime.operator import Operator, parameter_names
 from softmax_xent._runtime.paths import DTENSOR, EAGER, TRACED
-from softmax_xent._runtime.torch_private import is_batched_by_autograd, under_saved_tensor_hooks
+from softmax_xent._runtime.torch_private import (
+    dispatch_mode_count,
+    is_batched_by_autograd,
+    under_saved_tensor_hooks,
+)
 
 Options = TypeVar("Options")
 Tensors = Sequence[Any]  # each is a Tensor, or None where the schema allows it
@@ -21,6 +25,8 @@ Forward = tuple[Sequence[Tensor], Tensor | None, Any]
 
 # These take precedence over the kernel that `custom_op` registers for autograd.
 AUTOGRAD_KEYS = "AutogradCPU", "AutogradCUDA", "AutogradMeta"
+
+_CHECKPOINT = "torch.utils.checkpoint"
 
 
 class Op(Generic[Options]):
@@ -137,10 +143,13 @@ class Op(Generic[Options]):
             return self.on_dtensors(options, tensors)
         return self._run_reference(options, tensors)
 
+    def by_name(self, tensors: Tensors) -> dict[str, Any]:
+        return dict(zip(self._names, tensors, strict=True))
+
     # The reference path.
 
     def _run_reference(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
-        storage.check(**dict(zip(self._names, tensors, strict=True)))
+        storage.check(**self.by_name(tensors))
         return self.reference(options, self.check_labels(options, tensors))
 
     def _backward_path(
@@ -170,6 +179,10 @@ class Op(Generic[Options]):
 
     def run_eager(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
         """Runs the kernels on plain tensors. Unlike a call, it raises no earlier call's error."""
+        if dispatch_mode_count() and torch_private.has_dispatch_mode_from(_CHECKPOINT):
+            # A selective checkpoint would save results that forward goes on to overwrite.
+            with torch_private.without_dispatch_modes_from(_CHECKPOINT):
+                return self.run_eager(options, tensors)
         if is_grad_enabled():
             for tensor in tensors:
                 if tensor is not None and tensor.requires_grad:
@@ -178,8 +191,11 @@ class Op(Generic[Options]):
         return self.forward(options, tensors, self._needs_nothing, False)[0]
 
     def _make_function(self, forward: Any, backward: Any) -> Callable[..., Any]:
+        def plain_backward(ctx: Any, *upstreams: Tensor | None) -> Any:
+            return backward(ctx, *upstreams)  # compiled autograd cannot call a bound method
+
         # Not in the style with `setup_context`, which costs each call several microseconds.
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(plain_backward)}
         function = type(type(self).__name__, (torch.autograd.Function,), methods)
         return torch_private.bare_apply(function)
 

@@ -72,6 +72,28 @@ def sees_only_operators() -> bool:
     return is_recording_graph() or any(torch._C._get_dispatch_mode(key) for key in keys)
 
 
+def has_dispatch_mode_from(module: str) -> bool:
+    """Whether a dispatch mode is active whose class the named module defines."""
+    if not dispatch_mode_count():
+        return False
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == module for mode in modes)
+
+
+@contextlib.contextmanager
+def without_dispatch_modes_from(module: str) -> Iterator[None]:
+    """Suspends those modes, and leaves the others active."""
+    with contextlib.ExitStack() as stack:
+        popped = []
+        while has_dispatch_mode_from(module):
+            popped.append(stack.enter_context(torch.utils._python_dispatch._pop_mode_temporarily()))
+        for mode in reversed(popped):
+            if type(mode).__module__ != module:
+                torch.utils._python_dispatch._push_mode(mode)
+                stack.callback(torch.utils._python_dispatch._pop_mode)
+        yield
+
+
 def under_saved_tensor_hooks() -> bool:
     """Whether checkpointing or offloading is active."""
     return _saved_tensor_hooks(True) is not None

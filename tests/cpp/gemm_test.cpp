@@ -110,7 +110,7 @@ void test_row(float lead) {
   problem.tile = tile.data();
   problem.pitch = kPitch;
   problem.shifts = &shift;
-  problem.scratch = scratch.data();
+  problem.scratch = scratch.data() + gemm::kRowRangeFloats;
   cpu::run_gemm(problem);
   problem.loss.pass = Pass::kGradient;
   problem.row_scales = &scale;

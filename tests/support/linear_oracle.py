@@ -181,6 +181,41 @@ def check_linear(
         assert error(our, exact) <= allowed, f"{place}: {error(our, exact)} > {allowed}"
 
 
+def assert_rows_match(grads, exact, input, weight, dtype, cancelled=0):
+    """Judges the gradients in `grads` row by row, and norm-wise. `exact` is the logits' gradient.
+
+    Each term of a sum is rounded to `dtype` a few times. Those errors add up as independent ones
+    do, or at worst in step among the terms of one sign. The worst case of all would hide a lost
+    token. `cancelled` is what was rounded in an entry beyond its value.
+    """
+    rounded = exact.value.abs() + cancelled
+    grad, terms, rounded = (part.reshape(-1, len(weight)) for part in (*exact, rounded))
+    input, weight = input.detach().double().reshape(len(grad), -1), weight.detach().double()
+    accumulated = 1e-13 if dtype == torch.float64 else 1e-5
+    # A term is lost if it lies too far below its row's sum for the tile's dtype.
+    share, least = (2.0**-36, 2.0**-86) if dtype == torch.float16 else (1e-30, 1e-37)
+    least += share * terms.sum(1, keepdim=True)
+    noise = accumulated * terms + least
+    products = {
+        "input": (grad, rounded, noise, weight),
+        "linear_weight": (grad.T, rounded.T, noise.T, input),
+        "linear_bias": (grad.T, rounded.T, noise.T, input.new_ones(len(input), 1)),
+    }
+    for name in products.keys() & grads.keys():
+        left, left_sizes, left_noise, right = products[name]
+        parts = left.clamp(min=0) @ right, left.clamp(max=0) @ right
+        sizes = (left_sizes.square() @ right.square().sum(1)).sqrt()
+        sizes += sum(part.norm(dim=1) for part in parts)
+        info = torch.finfo(grads[name].dtype)
+        rounding = max(torch.finfo(dtype).eps, info.eps) / 2 * sizes
+        floor = left_noise @ right.norm(dim=1) + info.tiny * info.eps * right.shape[1] ** 0.5
+        errors = (grads[name].double().reshape(len(left), -1) - sum(parts)).norm(dim=1)
+        shares = (errors / (2.5 * rounding + floor)).nan_to_num(torch.inf)
+        assert shares.max() <= 1, f"row {shares.argmax()} of {name}: {shares.max():.3g} × allowed"
+        share = errors.norm() / (1.25 * rounding + floor).norm().clamp(min=info.tiny)
+        assert share <= 1, f"{name}, norm-wise: {share:.3g} × allowed"
+
+
 def step(*arguments, **options):
     results, leaves = fused(*arguments, **options), leaves_of(arguments, options)
     if not leaves or not torch.is_grad_enabled():

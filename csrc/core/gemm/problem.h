@@ -26,7 +26,8 @@ enum class Source : uint8_t {
   kExact,       // the GEMM stores the gradient itself; only beside an entropy's upstream gradient
 };
 
-// The rows that the GEMM must store again, since their first shift was too far from their max.
+// The rows that the GEMM must store again. In forward, their first shift was too far from their
+// max. In backward, their exponentials are too coarse for the entropy's gradient.
 struct RowRange {
   int32_t first;
   int32_t end;
@@ -47,7 +48,8 @@ XENT_INLINE float bias_of(const BFloat16* bias, int64_t index) {
 
 constexpr int kRowRangeFloats = sizeof(RowRange) / sizeof(float);
 
-// The floats needed at `GemmProblem::scratch`: a RowRange, the partial records, the labels' logits.
+// The floats of a call's scratch: a RowRange, and then what `GemmProblem::scratch` points to, which
+// is the partial records and the labels' logits.
 constexpr int64_t scratch_floats(int64_t rows, int64_t classes, int values) {
   const auto partials = ceil_div<int64_t>(classes, kTileClasses);
   return kRowRangeFloats + rows * (partials * values + 1);
@@ -71,6 +73,7 @@ struct GemmProblem {
   // the shifts of the one that forward saw last.
   float* shifts = nullptr;
   float* scratch = nullptr;  // forward only
+  RowRange* rows_to_repeat = nullptr;
 
   // What backward writes. The last two may be null.
   float* row_scales = nullptr;
@@ -97,10 +100,17 @@ struct GemmProblem {
     return source != Source::kExact && (is_smoothed() || has_entropy_upstream());
   }
 
-  XENT_INLINE RowRange* rows_to_repeat() const { return reinterpret_cast<RowRange*>(scratch); }
+  // Whether the rewrite may find rows whose gradient the GEMM must store itself.
+  XENT_INLINE bool checks_logs() const { return rewrites_tile() && has_entropy_upstream(); }
+
+  XENT_INLINE GemmProblem with_exact_source() const {
+    GemmProblem exact = *this;
+    exact.source = Source::kExact;
+    return exact;
+  }
 
   XENT_INLINE float* partial_record(int64_t row, int32_t class_tile) const {
-    return scratch + kRowRangeFloats + (row * class_tiles() + class_tile) * values_in_partial();
+    return scratch + (row * class_tiles() + class_tile) * values_in_partial();
   }
 
   XENT_INLINE float* label_logits() const { return partial_record(loss.rows, 0); }

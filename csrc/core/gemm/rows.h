@@ -30,6 +30,10 @@ constexpr float kLeadOverFirstClass = 24;
 // classes' gradients by at most this share of the label's.
 constexpr float kLeastShareOfLabel = 0x1p-32F;
 
+// The log of a stored exponential is off by up to 2^-9, which the entropy's gradient multiplies.
+// Those factors may add up to this multiple of the gradient's own size. Flat rows exceed it.
+constexpr float kLargestErrorGain = 1.5F;
+
 // The class whose logit `first_shift` needs.
 XENT_INLINE int32_t shifting_class(const Label<float>& label) {
   return label.index < 0 ? 0 : label.index;
@@ -127,7 +131,7 @@ class RowGradient {
     BFloat16* entries = problem_.tile + row_ * problem_.pitch;
     if (problem_.has_entropy_upstream()) {
       // The entropy's gradient takes the log of a term, which for the largest may be near 0.
-      const int32_t argmax = whole_.record.argmax.index() - problem_.loss.extras.first_class;
+      const int32_t argmax = this->argmax();
       if (argmax >= 0 && argmax < problem_.loss.classes) {
         const Element<float> largest = element(argmax, whole_.record.argmax.logit);
         entries[argmax] = round_to_bfloat16(formula_.output(summary_, largest));
@@ -148,27 +152,44 @@ class RowGradient {
     float to_term;
     float inverse_rate;
     float inverse_divisor;
+    float error_gain;  // of a term of 1, over kLargestErrorGain
   };
 
-  XENT_INLINE Factors factors() const { return {to_term(), 1 / formula_.rate(), 1 / divisor()}; }
+  XENT_INLINE Factors factors() const {
+    const float inverse_rate = 1 / formula_.rate();
+    const float gain = Math<float>::abs(summary_.entropy_factor) * inverse_rate;
+    return {to_term(), inverse_rate, 1 / divisor(), gain / kLargestErrorGain};
+  }
 
   // Replaces the exponentials of the classes from `first` on with their entries of the gradient.
+  // If the results of a row's calls add up to more than 0, its entries are too coarse.
   template <int kCount>
-  XENT_INLINE void rewrite(const Factors& factors, int32_t first, float (&values)[kCount]) const {
+  XENT_INLINE float rewrite(const Factors& factors, int32_t first, float (&values)[kCount]) const {
     Element<float> batch[kCount];
+    float terms[kCount];
     XENT_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const float log_term = Math<float>::quick_log(values[i] * factors.to_term);
-      batch[i] = element(first + i, log_term * factors.inverse_rate);
+      terms[i] = values[i] * factors.to_term;
+      batch[i] = element(first + i, Math<float>::quick_log(terms[i]) * factors.inverse_rate);
     }
     Summary<float> from_max = summary_;  // these logits count from the row's max
     from_max.max = 0;
     formula_.outputs(from_max, batch, values);
+    float excess = 0;
     XENT_UNROLL
-    for (float& value : values) value *= factors.inverse_divisor;
+    for (int i = 0; i < kCount; ++i) {
+      if (first + i != argmax())
+        excess += terms[i] * factors.error_gain - Math<float>::abs(values[i]);
+      values[i] *= factors.inverse_divisor;
+    }
+    return excess;
   }
 
  private:
+  XENT_INLINE int32_t argmax() const {
+    return whole_.record.argmax.index() - problem_.loss.extras.first_class;
+  }
+
   XENT_INLINE Element<float> element(int32_t index, float logit) const {
     const Problem& loss = problem_.loss;
     float weight = index < loss.classes ? 1 : 0;

@@ -15,7 +15,7 @@ struct GemmJob {
   CUtensorMap tile;
   gemm::GemmProblem problem;
   GemmPlan plan;
-  bool repeats = false;  // whether it takes only `problem.rows_to_repeat()`
+  bool repeats = false;  // whether it takes only `problem.rows_to_repeat`
 };
 
 // TMA's swizzle repeats every 1024 bytes, and each matrix here is a multiple of that.

@@ -59,7 +59,7 @@ __global__ void __cluster_dims__(kGemmCluster, 1, 1) __launch_bounds__(kGemmThre
   extern __shared__ GemmShared gemm_shared[];
   GemmShared& shared = gemm_shared[0];
   const gemm::GemmProblem& problem = job.problem;
-  const auto rows = job.repeats ? *problem.rows_to_repeat() : gemm::RowRange{0, problem.rows()};
+  const auto rows = job.repeats ? *problem.rows_to_repeat : gemm::RowRange{0, problem.rows()};
   const TileScheduler scheduler(rows, problem.class_tiles(), job.plan.group);
   if (own_cluster() >= scheduler.tiles()) return;
 

@@ -30,6 +30,11 @@ const char* name_of_epilogue(const GemmPlan& plan) {
 
 }  // namespace
 
+void GemmPlan::choose_epilogue(const gemm::GemmProblem& problem) {
+  stores_gradient = problem.source == gemm::Source::kExact;
+  profile = gemm::epilogue_profile(problem);
+}
+
 GemmPlan make_gemm_plan(const gemm::GemmProblem& problem, int multiprocessors,
                         const Overrides& overrides) {
   const int64_t tiles = ceil_div<int64_t>(problem.loss.rows, kClusterRows) * problem.class_tiles();
@@ -38,8 +43,7 @@ GemmPlan make_gemm_plan(const gemm::GemmProblem& problem, int multiprocessors,
   const int64_t row_tile_bytes = int64_t{problem.hidden} * kClusterRows * size_of(DType::kBFloat16);
 
   GemmPlan plan;
-  plan.stores_gradient = problem.source == gemm::Source::kExact;
-  plan.profile = gemm::epilogue_profile(problem);
+  plan.choose_epilogue(problem);
   plan.clusters = static_cast<int>(std::min<int64_t>(tiles, most));
   plan.group =
       static_cast<int>(std::clamp<int64_t>(kGroupBytes / row_tile_bytes, 1, kLargestGroup));

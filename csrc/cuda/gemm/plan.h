@@ -39,6 +39,8 @@ struct GemmPlan {
   bool stores_gradient = false;        // and not exponentials
   int clusters = 0;
   int group = 0;  // the row tiles, of kClusterRows each, that go through the classes together
+
+  void choose_epilogue(const gemm::GemmProblem& problem);
 };
 
 // Of the overrides, only `max_clusters` applies.

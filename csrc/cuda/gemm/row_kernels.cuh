@@ -5,6 +5,7 @@
 #include <climits>
 
 #include "core/gemm/rows.h"
+#include "cuda/device/branchless_groups.cuh"
 #include "cuda/device/row_warp.cuh"
 
 namespace xent::cuda {
@@ -12,12 +13,21 @@ namespace xent::cuda {
 static_assert(gemm::kAlignment % kBFloat16PackSize == 0);
 static_assert(gemm::kGroupClasses == kWarpSize * gemm::kTileClasses);
 
+__device__ __forceinline__ void repeat_no_row(const gemm::GemmProblem& problem) {
+  *problem.rows_to_repeat = {INT_MAX, 0};
+}
+
+__device__ __forceinline__ void repeat_row(const gemm::GemmProblem& problem, int64_t row) {
+  atomicMin(&problem.rows_to_repeat->first, static_cast<int32_t>(row));
+  atomicMax(&problem.rows_to_repeat->end, static_cast<int32_t>(row + 1));
+}
+
 // Runs before a forward GEMM.
 __global__ void __launch_bounds__(kRowKernelThreads)
     guess_shifts(const __grid_constant__ gemm::GemmProblem problem) {
   const int64_t row = RowWarp::row();
   if (row >= problem.loss.rows) return;
-  if (row == 0 && RowWarp::rank() == 0) *problem.rows_to_repeat() = {INT_MAX, 0};
+  if (row == 0 && RowWarp::rank() == 0) repeat_no_row(problem);
   const Label<float> label = gemm::label_of(problem, row);
   float shift = 0;
   if (label.kept() && problem.loss.classes > 0) {
@@ -34,12 +44,16 @@ __global__ void __launch_bounds__(kRowKernelThreads)
 __global__ void __launch_bounds__(kRowKernelThreads)
     merge_rows(const __grid_constant__ gemm::GemmProblem problem) {
   const int64_t row = RowWarp::row();
-  if (row >= problem.loss.rows || !gemm::merge_row(problem, row, RowWarp{})) return;
-  atomicMin(&problem.rows_to_repeat()->first, static_cast<int32_t>(row));
-  atomicMax(&problem.rows_to_repeat()->end, static_cast<int32_t>(row + 1));
+  if (row < problem.loss.rows && gemm::merge_row(problem, row, RowWarp{})) repeat_row(problem, row);
+}
+
+// One thread runs this before a `rewrite_rows` that checks its logs.
+__global__ void clear_rows_to_repeat(const __grid_constant__ gemm::GemmProblem problem) {
+  repeat_no_row(problem);
 }
 
 // The one pass over the tile, for smoothing and for the entropy's gradient. Each row has a block.
+template <bool kChecksLogs>
 __global__ void __launch_bounds__(kRowKernelThreads)
     rewrite_rows(const __grid_constant__ gemm::GemmProblem problem) {
   constexpr int kStride = kRowKernelThreads * kBFloat16PackSize;
@@ -50,6 +64,7 @@ __global__ void __launch_bounds__(kRowKernelThreads)
   const gemm::RowGradient gradient(problem, row, label);
   const auto factors = gradient.factors();
   BFloat16* entries = problem.tile + row * problem.pitch;
+  float excess = 0;
   for (int first = threadIdx.x * kBFloat16PackSize; first < problem.pitch;
        first += kLoadsInFlight * kStride) {
     BFloat16Pack packs[kLoadsInFlight];
@@ -65,9 +80,13 @@ __global__ void __launch_bounds__(kRowKernelThreads)
       float values[kBFloat16PackSize];
       XENT_UNROLL
       for (int i = 0; i < kBFloat16PackSize; ++i) values[i] = packs[load][i];
-      gradient.rewrite(factors, at, values);
+      excess += gradient.rewrite(factors, at, values);
       BFloat16Pack::rounded(values).store_aligned(entries + at);
     }
+  }
+  if constexpr (kChecksLogs) {
+    BlockGroup{{kRowKernelThreads / kWarpSize - 1}}.sum(excess);
+    if (threadIdx.x == 0 && excess > 0) repeat_row(problem, row);
   }
 }
 

@@ -44,7 +44,16 @@ class GemmLauncher {
 
   void backward() {
     if (job_.problem.source != gemm::Source::kKept) multiply();
-    if (job_.problem.rewrites_tile()) on_rows(rewrite_rows, 1);
+    if (job_.problem.checks_logs()) {
+      launch_with(job_.problem, clear_rows_to_repeat, 1, 1, stream_);
+      on_rows(rewrite_rows<true>, 1);
+      job_.problem = job_.problem.with_exact_source();
+      job_.plan.choose_epilogue(job_.problem);
+      job_.repeats = true;
+      multiply();
+    } else if (job_.problem.rewrites_tile()) {
+      on_rows(rewrite_rows<false>, 1);
+    }
     on_rows(finish_rows, kRowsPerBlock);
   }
 
@@ -59,7 +68,7 @@ class GemmLauncher {
     const int64_t rows = problem.loss.rows;
     if (problem.loss.classes == 0) return;
     const void* kernel = gemm_kernel(job_.plan);
-    if (!job_.repeats) {
+    if (!job_.repeats || job_.plan.stores_gradient) {  // else the launch before has set all this
       allow_shared_memory(kernel, device_, sizeof(GemmShared));
       job_.input = tensor_map(problem.input, rows, problem.hidden, kGemmRows);
       job_.linear_weight = tensor_map(problem.linear_weight, problem.loss.classes, problem.hidden,

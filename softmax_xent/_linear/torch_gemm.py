@@ -1,0 +1,93 @@
+"""The linear forms' calls of torch's GEMM, kept clear of its known faults."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from softmax_xent._runtime import torch_private
+
+_FLOP_COUNTER = "torch.utils.flop_counter"
+_AS_IT_IS = contextlib.nullcontext()
+_setting_lock = threading.Lock()
+
+
+def safe_multiple(length: int) -> int:
+    """Returns what must divide a summed axis of this length, in a GEMM of 16-bit floats.
+
+    On Hopper, cuBLAS 13 may split that axis into s parts, with s up to the number of SMs. If
+    length // s is a multiple of 64, it drops the last length % s terms. Sweeps found no part
+    shorter than 1280. So a short axis is never split, and only a long one has more than 64 parts.
+    """
+    return 1 if length <= 2048 else 64 if length <= 65536 else 256
+
+
+def safe_length(length: int) -> int:
+    """Returns the length to which zeros must pad a summed axis."""
+    return length + -length % safe_multiple(length)
+
+
+@functools.cache
+def has_wide_gemm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch can multiply 16-bit floats to a float32 result, without upcast copies."""
+    if device.type != "cuda":
+        return False
+    return dtype is not torch.bfloat16 or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def multiply(
+    out: Tensor, left: Tensor, right: Tensor, adds: bool = False, bias: Tensor | None = None
+) -> None:
+    """Writes left·right + bias to `out`, or adds left·right to it.
+
+    A 16-bit `out` would be rounded twice if the summed axis were split, so the caller must pad that
+    axis to its `safe_length`.
+    """
+    length = right.shape[0]
+    if out.numel() == 0 or length == 0:
+        if bias is not None:
+            out.copy_(bias)
+        elif not adds:
+            out.zero_()
+    elif out.dtype == left.dtype:
+        _addmm(out, left, right, adds, bias)
+    elif not has_wide_gemm(out.device, left.dtype):
+        _addmm(out, left.to(out.dtype), right.to(out.dtype), adds, bias)
+    elif tail := length % safe_multiple(length):
+        _addmm(out, left[:, :-tail], right[:-tail], adds, bias)
+        _addmm(out, left[:, -tail:], right[-tail:], True, None)
+    else:
+        _addmm(out, left, right, adds, bias)
+
+
+def count_flops(rows: int, length: int, columns: int) -> None:
+    """Shows an active `FlopCounterMode` a GEMM that runs out of its sight."""
+    if torch_private.has_dispatch_mode_from(_FLOP_COUNTER):
+        torch.empty(rows, length, device="meta").mm(torch.empty(length, columns, device="meta"))
+
+
+def _addmm(out: Tensor, left: Tensor, right: Tensor, adds: bool, bias: Tensor | None) -> None:
+    added, beta = (out, int(adds)) if bias is None else (bias, 1)
+    with _float32_accumulation() if left.dtype is torch.float16 and left.is_cuda else _AS_IT_IS:
+        if out.dtype == left.dtype:
+            torch.addmm(added, left, right, beta=beta, out=out)
+            return
+        # Before torch 2.14, the counter raises on a GEMM whose result has another dtype.
+        count_flops(left.shape[0], *right.shape)
+        with torch_private.without_dispatch_modes_from(_FLOP_COUNTER):
+            torch.addmm(added, left, right, out.dtype, beta=beta, out=out)
+
+
+@contextlib.contextmanager
+def _float32_accumulation() -> Iterator[None]:
+    """With `allow_fp16_accumulation`, torch refuses a float32 result. The setting is global."""
+    settings = torch.backends.cuda.matmul
+    with _setting_lock:
+        allowed, settings.allow_fp16_accumulation = settings.allow_fp16_accumulation, False
+        try:
+            yield
+        finally:
+            settings.allow_fp16_accumulation = allowed
