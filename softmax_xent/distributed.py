@@ -118,7 +118,9 @@ def cross_entropy(
         )  # fmt: skip
         _storage.check(target=target, weight=weight)
         _op.check_plain(input, target, weight, divisor, weights)
-        call = _agreement.Call(shard, input, target, weight, options)
+        call = _agreement.Call(
+            shard, input, target, weight, options, sample_weight=weights, normalizer=divisor
+        )
         return (shard, whole, options, divisor, weights), call
 
     shard, whole, options, divisor, weights = _agreement.check_on_all_ranks(check, group, input)

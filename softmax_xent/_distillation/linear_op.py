@@ -98,7 +98,7 @@ class LinearDistillation(Op[Settings]):
         self, settings: Settings, tensors: Tensors, needs: Sequence[bool]
     ) -> tuple[Operands, Operands, Sizes]:
         """Returns each model as a linear call whose labels mark the masked rows."""
-        storage.check(**dict(zip(self._names, tensors, strict=True)))
+        storage.check(**self.by_name(tensors))
         input, weight, bias, teacher_input, teacher_weight, teacher_bias, mask, normalizer = tensors
         label = 0 if len(weight) else MASKED
         labels = input.new_full(input.shape[:-1], label, dtype=torch.int64)

@@ -6,7 +6,7 @@ whatever its arguments, and all ranks judge them alike.
 """
 
 import math
-import warnings
+import struct
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
@@ -15,19 +15,22 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from softmax_xent._cross_entropy.options import Options
+from softmax_xent._cross_entropy.options import Divergence, Options
 from softmax_xent._parallel.shard import Shard
+from softmax_xent._runtime import paths, storage
 from softmax_xent._runtime.rows import row_shape
 
 _Result = TypeVar("_Result")
 _MESSAGE_BYTES = 1024
+# A checksum first adds up elements that lie this far apart. It is a prime, and so no row's length.
+_CHECKSUM_PERIOD = 4093
+_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # What must be the same on every rank, in the words of the error message.
-_SHARED = (
+_SHARED_SIZES = (
     "num_classes",
     "the number of rows",
     "the number of ids in each row",
-    "ignore_index",
     "whether the logits are float64",
     "whether the linear form has float16 logits and probability targets",
     "whether target holds probabilities",
@@ -37,10 +40,34 @@ _SHARED = (
     "skip_ignored",
     "whether temperature needs a gradient",
 )
+_SHARED_OPTIONS = (
+    "ignore_index",
+    "reduction",
+    "from_logits",
+    "return_stats",
+    "whether they want log-probabilities",
+)
+_SHARED_FLOATS = (
+    "logit_scale, divided by any temperature",
+    "softcap, divided by any temperature",
+    "label_smoothing",
+    "z_loss",
+    "beta",
+    "teacher_logit_scale",
+    "teacher_softcap",
+)
+_SHARED_TENSORS = "target", "weight", "sample_weight", "normalizer", "temperature"
+
+_PLAIN_BESIDE_DTENSOR = (
+    "{name} must be the same on every rank, since it is a plain tensor beside a DTensor, but it "
+    "differs. Under FSDP2, where each rank has its own batch, compute the loss within the forward "
+    "of the sharded module, or pass weight.full_tensor(grad_placements=[Partial('avg')] * "
+    "weight.device_mesh.ndim). Otherwise give {name} its placements with DTensor.from_local"
+)
 
 
 class Call(NamedTuple):
-    """What decides the collectives of one rank's call."""
+    """What the ranks must agree on, as one rank has it."""
 
     shard: Shard
     logits: Tensor  # this rank's, or a stand-in
@@ -50,9 +77,11 @@ class Call(NamedTuple):
     hidden: Tensor | None = None  # the linear form's input
     skip_ignored: bool = False
     temperature: Tensor | None = None
+    sample_weight: Tensor | None = None
+    normalizer: Tensor | None = None
 
-    def numbers(self) -> list[int]:
-        """Returns this rank's first class and class count, and then the values of `_SHARED`."""
+    def sizes(self) -> list[int]:
+        """Returns this rank's first class and class count, and then the `_SHARED_SIZES`."""
         soft, hidden = self.target.is_floating_point(), self.hidden
         has_ids = not soft and self.target.dim() == self.logits.dim()
         return [
@@ -61,7 +90,6 @@ class Call(NamedTuple):
             self.shard.all_classes,
             math.prod(row_shape(self.logits.shape, self.options.dim)),
             self.target.shape[self.options.dim] if has_ids else 1,
-            self.options.ignore_index,
             self.logits.dtype == torch.float64,
             self.logits.dtype == torch.float16 and soft and hidden is not None,
             soft,
@@ -71,6 +99,11 @@ class Call(NamedTuple):
             self.skip_ignored,
             _needs_grad(self.temperature),
         ]
+
+    def tensors(self) -> list[Tensor | None]:
+        """Returns the `_SHARED_TENSORS`. Probabilities are sliced, so they are left out."""
+        labels = None if self.target.is_floating_point() else self.target
+        return [labels, self.weight, self.sample_weight, self.normalizer, self.temperature]
 
 
 def check_on_all_ranks(
@@ -82,29 +115,76 @@ def check_on_all_ranks(
     if dist.get_rank(group) < 0:
         raise ValueError("group does not include this process")
     device = _device_for(group, input)
-    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    if is_capturing or dist.get_backend(group) == "fake":  # neither can hear from other ranks
+    if not _hears_others(group, device):
         return check()[0]
     try:
         result, call = check()
+        own = _summary([False, *call.sizes()], call.options, call.tensors(), device)
     except Exception as error:
-        _gather(torch.tensor([True] * (len(_SHARED) + 4), device=device).long(), group)
+        count = 3 + len(_SHARED_SIZES + _SHARED_OPTIONS + _SHARED_FLOATS + _SHARED_TENSORS)
+        _gather(torch.ones(count, dtype=torch.int64, device=device), group)
         _gather_messages(f"{type(error).__name__}: {error}", device, group)
         raise
-    own = torch.tensor([False, *call.numbers()], dtype=torch.int64, device=device)
-    own = torch.cat([own, _checksum(call.target).to(device)])
-    refused, firsts, counts, *shared, checksums = _gather(own, group).T.tolist()
+    refused, firsts, counts, *shared = _gather(own, group).T.tolist()
     if any(refused):
         rank = refused.index(True)
         message = _gather_messages("", device, group)[rank]
         raise ValueError(f"rank {rank} refused its arguments, with {message}")
-    for meaning, values in zip(_SHARED, shared, strict=True):
+    checksums = _check_numbers(_SHARED_SIZES + _SHARED_OPTIONS, shared)
+    _check_slices(firsts, counts, call.shard.all_classes)
+    for name, values in zip(_SHARED_TENSORS, checksums, strict=True):
+        if len(set(values)) > 1 and name == "target":
+            raise _difference_of_labels(call.target.to(device), call.shard)
+        if len(set(values)) > 1:
+            raise ValueError(f"{name} must be the same on every rank, but it differs")
+    return result
+
+
+def check_on_mesh(mesh: Any, options: Options, tensors: dict[str, Tensor | None]) -> None:
+    """Raises unless all the ranks of a DTensor's mesh have the same options and plain tensors."""
+    groups = mesh.get_all_groups()
+    device = _device_for(groups[0], next(iter(tensors.values())))
+    if mesh.size() == 1 or not _hears_others(groups[0], device):
+        return
+    storage.check(**tensors)
+    gathered = _summary([], options, [*tensors.values()], device)
+    for group in groups:
+        gathered = _gather(gathered, group)
+    checksums = _check_numbers(_SHARED_OPTIONS, gathered.flatten(0, -2).T.tolist())
+    for name, values in zip(tensors, checksums, strict=True):
+        if len(set(values)) > 1:
+            raise ValueError(_PLAIN_BESIDE_DTENSOR.format(name=name))
+
+
+def _hears_others(group: Any, device: torch.device) -> bool:
+    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return not is_capturing and dist.get_backend(group) != "fake"
+
+
+def _summary(
+    first: list[int], options: Options, tensors: list[Tensor | None], device: torch.device
+) -> Tensor:
+    """Returns `first`, the `_SHARED_OPTIONS`, the bits of the `_SHARED_FLOATS`, and checksums."""
+    flags = options.from_logits, options.return_stats, options.gives_log_probs
+    floats = options.logit_scale, options.softcap, options.smoothing, options.z_loss
+    packed = struct.pack("7d", *floats, *options.divergence or Divergence(0, 0, 0))
+    numbers = *first, options.ignore_index, options.reduction, *flags, *struct.unpack("7q", packed)
+    summary = torch.tensor([*numbers, *[0] * len(tensors)], dtype=torch.int64, device=device)
+    for place, tensor in enumerate(tensors, len(numbers)):
+        if tensor is not None and not paths.is_dtensor(tensor) and not tensor.is_meta:
+            summary[place] = _checksum(tensor)
+    return summary
+
+
+def _check_numbers(integers: tuple[str, ...], columns: list[list[int]]) -> list[list[int]]:
+    """Checks the named integers and then the `_SHARED_FLOATS`, and returns the other columns."""
+    for meaning, column in zip(integers + _SHARED_FLOATS, columns, strict=False):
+        values: list[Any] = column
+        if meaning in _SHARED_FLOATS:
+            values = [struct.unpack("d", struct.pack("q", bits))[0] for bits in column]
         if len(set(values)) > 1:
             raise ValueError(f"the ranks must agree on {meaning}, but they have {values}")
-    _check_slices(firsts, counts, call.shard.all_classes)
-    if len(set(checksums)) > 1:
-        raise _difference_of_labels(call.target.to(device), call.shard)
-    return result
+    return columns[len(integers + _SHARED_FLOATS) :]
 
 
 def _needs_grad(tensor: Tensor | None) -> bool:
@@ -130,13 +210,16 @@ def _gather_messages(message: str, device: torch.device, group: Any) -> list[str
     return [bytes(text).decode(errors="ignore").rstrip() for text in gathered.tolist()]
 
 
-def _checksum(target: Tensor) -> Tensor:
-    """Hashes labels with their positions. Probabilities are sliced, so they are not compared."""
-    if target.is_floating_point():
-        return target.new_zeros(1, dtype=torch.int64)
-    places = torch.arange(target.numel(), device=target.device)
-    mixed = (target.long().flatten() + (places << 32)) * 0x2545F4914F6CDD1D  # it wraps around
-    return (mixed ^ (mixed >> 29)).sum(0, keepdim=True)
+def _checksum(tensor: Tensor) -> Tensor:
+    """Hashes the elements' bits with their positions, in one read. All the sums wrap around."""
+    flat = tensor.detach().resolve_neg().flatten().contiguous()
+    flat = flat.view(_INTEGERS_BY_SIZE[flat.itemsize]) if flat.is_floating_point() else flat.long()
+    whole = len(flat) - len(flat) % _CHECKSUM_PERIOD
+    sums = flat[:whole].view(-1, _CHECKSUM_PERIOD).sum(0, dtype=flat.dtype)
+    values = torch.cat([sums, flat[whole:]]).long()
+    places = torch.arange(len(flat), len(flat) + len(values), device=flat.device)
+    mixed = (values + (places << 32)) * 0x2545F4914F6CDD1D
+    return (mixed ^ (mixed >> 29)).sum()
 
 
 def _check_slices(firsts: list[int], counts: list[int], all_classes: int) -> None:
@@ -144,10 +227,8 @@ def _check_slices(firsts: list[int], counts: list[int], all_classes: int) -> Non
     if any(a[1] > b[0] for a, b in pairwise(sorted(s for s in slices if s[0] < s[1]))):
         raise ValueError(f"class_offset gives the ranks slices that overlap: {slices}")
     if sum(counts) < all_classes:
-        warnings.warn(
-            f"num_classes is {all_classes}, but the ranks hold only the slices {slices}",
-            RuntimeWarning,
-            stacklevel=5,
+        raise ValueError(
+            f"num_classes is {all_classes}, but the ranks hold only the slices {slices}"
         )
 
 

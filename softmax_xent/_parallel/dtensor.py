@@ -14,7 +14,7 @@ from softmax_xent._cross_entropy.op import cross_entropy_op
 from softmax_xent._cross_entropy.options import Options
 from softmax_xent._linear.op import linear_op
 from softmax_xent._linear.options import Operands, Settings, logits_like
-from softmax_xent._parallel.agreement import Call, check_on_all_ranks
+from softmax_xent._parallel.agreement import Call, check_on_all_ranks, check_on_mesh
 from softmax_xent._parallel.op import (
     describe_linear_call,
     sharded_cross_entropy_op,
@@ -22,6 +22,7 @@ from softmax_xent._parallel.op import (
 )
 from softmax_xent._parallel.shard import Shard, warning_of_bad_labels
 from softmax_xent._runtime import torch_private
+from softmax_xent._runtime.op import Op, Tensors
 from softmax_xent._runtime.rows import MEAN, NONE, accumulator, row_shape
 
 # torch's NCCL backend refuses these.
@@ -68,8 +69,6 @@ class Layout:
     def __init__(
         self, mesh: Any, splits: list[int | None], logits: Tensor, options: Options
     ) -> None:
-        if torch_private.is_recording_graph():  # the graph would miss the kernels
-            raise NotImplementedError("make_fx and torch.export cannot trace a loss of DTensors")
         dim = options.dim
         # Only one mesh axis may split the classes. Any other that does is gathered first.
         of_classes = splits.index(dim) if dim in splits else None
@@ -173,8 +172,13 @@ class Layout:
         )
 
 
-def mesh_of(*tensors: Tensor | None) -> Any:
-    return next(tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor))
+def mesh_of(op: Op[Any], options: Options, tensors: Tensors) -> Any:
+    """Returns the mesh of a call of `op`, once its ranks agree on whatever is not a DTensor."""
+    if torch_private.is_recording_graph():  # the graph would miss the kernels
+        raise NotImplementedError("make_fx and torch.export cannot trace a loss of DTensors")
+    mesh = next(tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor))
+    check_on_mesh(mesh, options, op.by_name(tensors))
+    return mesh
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -186,7 +190,7 @@ def cross_entropy(
     normalizer: Tensor | None,
     sample_weight: Tensor | None,
 ) -> Sequence[Tensor]:
-    mesh = mesh_of(input, target, weight, normalizer, sample_weight)
+    mesh = mesh_of(cross_entropy_op, options, (input, target, weight, normalizer, sample_weight))
     layout = Layout(mesh, split_axes(input, mesh), input, options)
     logits = layout.local(input, range(input.dim()))
     target = _with_whole_labels(target)
@@ -229,7 +233,7 @@ def layout_of_layer(
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def linear_cross_entropy(settings: Settings, operands: Operands) -> Sequence[Tensor]:
     layout, (input, linear_weight, linear_bias) = layout_of_layer(
-        mesh_of(*operands), *operands[:3], settings
+        mesh_of(linear_op, settings.options, operands), *operands[:3], settings
     )
     target = _with_whole_labels(operands.target)
     layer = operands._replace(input=input, linear_weight=linear_weight, target=target)

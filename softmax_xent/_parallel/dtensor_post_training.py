@@ -25,7 +25,10 @@ from softmax_xent._runtime.rows import MEAN, NONE
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def log_probs(options: Options, tensors: Tensors) -> Sequence[Tensor]:
     input, target, temperature = tensors
-    mesh, options = mesh_of(*tensors), options._replace(inplace_backward=False)
+    mesh, options = (
+        mesh_of(log_probs_op, options, tensors),
+        options._replace(inplace_backward=False),
+    )
     layout = Layout(mesh, split_axes(input, mesh), input, options)
     logits, target = layout.local(input, range(input.dim())), whole(target)
     temperature = layout.local(temperature, layout.row_axes)
@@ -45,7 +48,8 @@ def log_probs(options: Options, tensors: Tensors) -> Sequence[Tensor]:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def linear_log_probs(settings: linear.Settings, tensors: Tensors) -> Sequence[Tensor]:
-    layout, layer = layout_of_layer(mesh_of(*tensors), tensors[0], tensors[1], tensors[2], settings)
+    mesh = mesh_of(linear_log_probs_op, settings.options, tensors)
+    layout, layer = layout_of_layer(mesh, tensors[0], tensors[1], tensors[2], settings)
     target, temperature = whole(tensors[3]), layout.local(tensors[4], layout.row_axes)
     operands = linear.Operands(*layer, target, None, None, None)
     count = target.shape[-1] if target.dim() == layer[0].dim() else None
@@ -80,7 +84,7 @@ def _of_ids(
 def distillation_loss(options: Options, tensors: Tensors) -> Sequence[Tensor]:
     input, teacher, mask, normalizer = tensors
     options = options._replace(inplace_backward=False)
-    layout = _layout_of_rows(mesh_of(*tensors), input, input, options)
+    layout = _layout_of_rows(mesh_of(distillation_op, options, tensors), input, input, options)
     logits = [layout.local(each, range(input.dim())) for each in (input, teacher)]
     shared = layout.local(mask, layout.row_axes), _normalizer(layout, options, mask, normalizer)
     return _reduced(layout, distillation_op.run_eager(options, (*logits, *shared)), options)
@@ -92,12 +96,12 @@ def linear_distillation_loss(
 ) -> Sequence[Tensor]:
     (input, weight, *_, mask, normalizer), options = tensors, settings.student.options
     logits = linear.logits_like(input, weight, settings.student.dtype)
-    layout = _layout_of_rows(mesh_of(*tensors), input, logits, options)
+    op = linear_divergence.linear_distillation_op
+    layout = _layout_of_rows(mesh_of(op, options, tensors), input, logits, options)
     rows = layout.row_axes
     parts = [*map(layout.local, tensors[:7], [rows, [], [], rows, [], [], rows])]
     parts.append(_normalizer(layout, options, mask, normalizer))
-    results = linear_divergence.linear_distillation_op.run_eager(settings, parts)
-    return _reduced(layout, results, options)
+    return _reduced(layout, op.run_eager(settings, parts), options)
 
 
 def _layout_of_rows(mesh: Any, input: Tensor, logits: Tensor, options: Options) -> Layout:

@@ -98,7 +98,7 @@ def describe_linear_call(
     logits = logits_like(operands.input, operands.linear_weight, settings.dtype)
     return agreement.Call(
         settings.shard, logits, operands.target, operands.weight, settings.options,
-        operands.input, settings.skip_ignored,
+        operands.input, settings.skip_ignored, None, operands.sample_weight, operands.normalizer,
     )  # fmt: skip
 
 

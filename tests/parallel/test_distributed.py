@@ -229,12 +229,12 @@ def traffic(device):
     with collectives() as sent:
         loss, stats = distributed.cross_entropy(logits, labels, **options)
         (loss + stats.entropy.sum()).backward()
-        assert sent() == [[128, 16 * 36], []]
+        assert sent() == [[248, 16 * 36], []]
     with collectives() as sent, cut_into(5, 7):
         loss, _ = distributed.linear_cross_entropy(input, weight[classes], labels, **options)
-        assert sent() == [[128, 16 * 36], []]
+        assert sent() == [[248, 16 * 36], []]
         loss.backward()
-        assert sent() == [[128, 16 * 36], [16 * 8 * 4]]
+        assert sent() == [[248, 16 * 36], [16 * 8 * 4]]
 
 
 def bad_label(device):
@@ -317,6 +317,15 @@ def fault_on_one_rank(device):
         ({"num_classes": 4 * size + 1, "class_offset": 4 * size - 4}, "agree on num_classes"),
         ({"class_offset": 1}, "slices that overlap"),
         ({"softcap": -1.0}, "softcap must be positive"),
+        ({"softcap": 30.0}, r"agree on softcap.* 30.0\]"),
+        ({"logit_scale": 0.5}, "agree on logit_scale"),
+        ({"label_smoothing": 0.1}, "agree on label_smoothing"),
+        ({"z_loss": 0.1}, "agree on z_loss"),
+        ({"reduction": "sum"}, "agree on reduction"),
+        ({"return_stats": True}, "agree on return_stats"),
+        ({"normalizer": 3}, "normalizer must be the same"),
+        ({"weight": torch.ones(4 * size, device=device)}, "weight must be the same"),
+        ({"sample_weight": torch.ones(6, device=device)}, "sample_weight must be the same"),
     ]
     only_linear = [
         ({"memory_limit": 1}, "memory_limit is 1 bytes"),
@@ -329,7 +338,7 @@ def fault_on_one_rank(device):
                 call(**sound | (changes if is_last else {}))
         with pytest.raises(ValueError, match=f"rank {size - 1} holds 4 classes, .* gives it 3"):
             call(**sound | {"num_classes": 4 * size - 1})
-        with pytest.warns(RuntimeWarning, match="the ranks hold only the slices"):
+        with pytest.raises(ValueError, match="the ranks hold only the slices"):
             call(**sound | {"num_classes": 99, "class_offset": 4 * dist.get_rank()})
         assert_same_on_all_ranks(call(**sound))
 

@@ -200,6 +200,77 @@ def data_parallel_step(device, wrapper):
     )
 
 
+def plain_tensors_that_differ(device):
+    """Each call differs on the last rank, in one element of one tensor or in one option."""
+    is_last = dist.get_rank() == dist.get_world_size() - 1
+    input, weight, _, labels = layer((1500,), 3, 6)  # more elements than a checksum's period
+    other_input, other_labels = input.detach().clone(), labels.clone()
+    other_input[7, 1] += is_last
+    other_labels[0] = int(is_last)
+    for mesh in meshes(device):
+        head = on_mesh(weight, mesh, [Shard(0)] * mesh.ndim)
+        logits = on_mesh(input @ weight.T, mesh, [Shard(0)] * mesh.ndim)
+        for name, function, *arguments in [
+            ("input", softmax_xent.linear_cross_entropy, other_input, head, labels),
+            ("input", softmax_xent.linear_log_probs, other_input, head, labels),
+            ("input", softmax_xent.linear_log_probs, input[is_last:], head, labels[is_last:]),
+            ("input", softmax_xent.linear_distillation_loss, other_input, head, input, weight),
+            (
+                "teacher_input",
+                softmax_xent.linear_distillation_loss,
+                input,
+                head,
+                other_input,
+                head,
+            ),
+            ("target", softmax_xent.cross_entropy, logits, other_labels),
+            ("target", softmax_xent.loss_and_grad, logits, other_labels),
+            ("target", softmax_xent.log_probs, logits, other_labels),
+            ("teacher", softmax_xent.distillation_loss, logits, other_input @ weight.T),
+        ]:
+            with pytest.raises(ValueError, match=f"^{name} must be the same on every rank.*FSDP2"):
+                function(*arguments)
+        with pytest.raises(ValueError, match="agree on beta"):
+            softmax_xent.distillation_loss(logits, logits, beta=float(is_last))
+
+
+class Head(torch.nn.Linear):
+    def forward(self, hidden, *teacher):
+        return softmax_xent.linear_distillation_loss(hidden, self.weight, *teacher)
+
+
+def each_ranks_own_batch_under_fsdp2(device):
+    """Both remedies that the error names give the gradient of the ranks' mean loss."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    hidden, teacher, taught = torch.randn(size, 5, 4), torch.randn(7, 3), torch.randn(size, 5, 3)
+    alone = Head(4, 7, bias=False)
+    alone(hidden, taught, teacher).backward()
+
+    def outside(weight):
+        return softmax_xent.linear_distillation_loss(hidden[rank], weight, taught[rank], teacher)
+
+    def gathered(head):
+        averaged = [Partial("avg")] * head.weight.device_mesh.ndim
+        return outside(head.weight.full_tensor(grad_placements=averaged))
+
+    for shape in (size,), (size, 1), (1, size):
+        names = ("replicas", "shards")[-len(shape) :]
+        mesh = init_device_mesh(device, shape, mesh_dim_names=names)
+        for loss_of in gathered, lambda head: head(hidden[rank], taught[rank], teacher):
+            head = Head(4, 7, bias=False)
+            head.load_state_dict(alone.state_dict())
+            fully_shard(head, mesh=mesh)
+            with pytest.raises(ValueError, match="FSDP2"):
+                outside(head.weight)
+            loss_of(head).backward()
+            assert_same_parts([head.weight.grad], [alone.weight.grad])
+
+
+@pytest.mark.parametrize("check", [plain_tensors_that_differ, each_ranks_own_batch_under_fsdp2])
+def test_a_plain_tensor_must_be_the_same_on_every_rank(ranks, check):
+    ranks.run(check, "cpu")
+
+
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 class TestOnEveryRank:
     @pytest.mark.parametrize("check", [dtensor_logits, dtensor_linear])

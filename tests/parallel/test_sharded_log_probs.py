@@ -96,6 +96,11 @@ def faults(device):
         distributed.log_probs(
             logits, labels, temperature=torch.full((3,), float(is_first)), **sharding
         )
+    for temperature in 1.0 + is_first, torch.tensor([1, 1 + is_first, 1.0]):
+        with pytest.raises(
+            ValueError, match="agree on .* temperature|temperature must be the same"
+        ):
+            distributed.log_probs(logits, labels, temperature=temperature, **sharding)
     with pytest.warns(RuntimeWarning, match="12"):
         result = distributed.log_probs(logits, torch.tensor([[0, 1], [2, 12], [3, 4]]), **sharding)
     assert result[:, 1].isnan().tolist() == [False, True, False]
