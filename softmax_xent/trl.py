@@ -11,8 +11,8 @@ def enable() -> None:
     """Makes TRL's SFT, DPO, KTO, GRPO, RLOO and distillation trainers run on our kernels.
 
     It holds for the whole process, and for trainers that already exist. It replaces private
-    functions of TRL 1.20, so it first checks their names, parameters and results. If they differ,
-    it warns and changes nothing.
+    functions of TRL 1.20 and 1.21, so it first checks their names and results. If those differ, it
+    warns and changes nothing. A call that sets a keyword of a later TRL stays TRL's.
 
     Raises:
         ImportError: TRL is not installed.

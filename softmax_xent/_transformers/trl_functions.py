@@ -1,6 +1,6 @@
 """Our forms of the two private functions from which TRL's trainers take their numbers.
 
-Each has the parameters of TRL's, by the same names, and its conventions for the results.
+Each takes the parameters of TRL's by their names, and has its conventions for the results.
 """
 
 import math
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from softmax_xent._cross_entropy.reference import log_softmax
 from softmax_xent._distillation.functional import linear_distillation_loss
 from softmax_xent._linear.checks import gemm_dtype
 from softmax_xent._linear.functional import linear_cross_entropy
@@ -37,13 +38,14 @@ def log_probs(
     outputs: tuple[str, ...] = OPTIONAL_OUTPUTS,
     support_ids: Tensor | None = None,
     score_ids: Tensor | None = None,
+    vocab_size: int | None = None,
 ) -> tuple[Tensor | None, ...]:
     """Returns the targets' log-probabilities, each optional output, and those of `score_ids`."""
     cap = final_logit_softcapping
     _check_numbers(temperature=temperature, logit_scale=logit_scale, softcap=cap)
     if unknown := set(outputs) - {"log_probs", *OPTIONAL_OUTPUTS}:
         raise Unserved(f"it asks for {sorted(unknown)}")
-    layer = hidden, weight, bias = _in_one_dtype(hidden, weight, bias)
+    layer = hidden, weight, bias = _layer(hidden, weight, bias, vocab_size)
     # TRL has already dropped the rows that do not count.
     options: dict[str, Any] = {
         "linear_bias": bias, "logit_scale": logit_scale, "softcap": cap, "skip_ignored": False,
@@ -88,18 +90,20 @@ def _split_ids(
         support = support.gather(1, order)
         is_member = (ids != _PADDING) & (ids != functional.pad(ids, (1, 0), value=_PADDING)[:, :-1])
         # The target's term stays out of the sum, so that a confident row keeps its precision.
-        others = _logsumexp(support, is_member & (ids != targets.unsqueeze(1)))
+        others = _masked(support, is_member & (ids != targets.unsqueeze(1))).logsumexp(1)
         chosen = functional.logsigmoid(chosen - others)
         if score_ids is not None:
-            scores = (scores - _logsumexp(support, is_member).unsqueeze(1)) * (
-                score_ids != _PADDING
-            )
+            # The others count from the top class, whose log-probability may be as tiny.
+            logs = log_softmax(_masked(support, is_member), 1.0, 0.0)[0]
+            top_log, top = logs.max(1, keepdim=True)
+            gaps = (scores - support.gather(1, top)).where(score_ids != ids.gather(1, top), 0)
+            scores = (top_log + gaps).where(score_ids != _PADDING, 0)
     return chosen, None if score_ids is None else scores
 
 
-def _logsumexp(values: Tensor, counts: Tensor) -> Tensor:
+def _masked(values: Tensor, counts: Tensor) -> Tensor:
     """With −inf for the terms that do not count, an empty row would have a NaN gradient."""
-    return values.where(counts, torch.finfo(values.dtype).min / 2).logsumexp(1)
+    return values.where(counts, torch.finfo(values.dtype).min / 2)
 
 
 def _mean_logits(layer: Layer, targets: Tensor, scale: float, cap: float | None) -> Tensor:
@@ -131,6 +135,7 @@ def divergence(
     student_final_logit_softcapping: float | None = None,
     teacher_final_logit_softcapping: float | None = None,
     temperature: float = 1.0,
+    vocab_size: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the loss, the sum of the student's entropies, and the number of rows that count."""
     transforms: dict[str, Any] = {
@@ -143,12 +148,10 @@ def divergence(
     _check_numbers(**transforms)
     if not 0 <= beta <= 1:
         raise Unserved(f"beta is {beta}")
-    hidden, weight, bias = _in_one_dtype(
-        student_hidden_states, _gathered(student_lm_head_weight), _gathered(student_lm_head_bias)
-    )
-    *teacher, teacher_bias = _in_one_dtype(
-        teacher_hidden_states, _gathered(teacher_lm_head_weight), _gathered(teacher_lm_head_bias)
-    )
+    of_student = _gathered(student_lm_head_weight), _gathered(student_lm_head_bias)
+    of_teacher = _gathered(teacher_lm_head_weight), _gathered(teacher_lm_head_bias)
+    hidden, weight, bias = _layer(student_hidden_states, *of_student, vocab_size)
+    *teacher, teacher_bias = _layer(teacher_hidden_states, *of_teacher, vocab_size)
     mask = completion_mask.to(hidden.device) != 0
     count = mask.sum()
     normalizer = count.clamp(min=1) if num_items_in_batch is None else num_items_in_batch
@@ -160,11 +163,16 @@ def divergence(
 
 
 def _gathered(parameter: Any) -> Any:
-    """FSDP2 leaves a head sharded when its forward has not run."""
-    return parameter.full_tensor() if paths.is_dtensor(parameter) else parameter
+    """FSDP2 leaves a head sharded when its forward has not run. Each rank has its own batch, so the
+    gradient must be averaged, where a plain `full_tensor` would keep only this rank's."""
+    if not paths.is_dtensor(parameter):
+        return parameter
+    from torch.distributed.tensor import Partial  # slow to import
+
+    return parameter.full_tensor(grad_placements=[Partial("avg")] * parameter.device_mesh.ndim)
 
 
-def _in_one_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Layer:
+def _layer(hidden: Tensor, weight: Tensor, bias: Tensor | None, classes: int | None) -> Layer:
     """TRL computes in the hidden states' dtype, or in autocast's, and gives float32 results."""
     for tensor in hidden, weight, bias:
         if hasattr(tensor, "ds_id"):
@@ -173,6 +181,8 @@ def _in_one_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Layer:
             raise Unserved(f"the head holds a {type(tensor).__name__}")
     if not (hidden.is_cuda or hidden.is_cpu) or hidden.dtype == torch.float64:
         raise Unserved(f"the hidden states are {hidden.dtype} on {hidden.device}")
+    if classes is not None and classes != len(weight):  # the head is padded
+        weight, bias = weight[:classes], None if bias is None else bias[:classes]
     dtype = gemm_dtype(hidden)
     weight = weight if gemm_dtype(weight) == dtype else weight.to(dtype)
     return hidden, weight, bias if bias is None or gemm_dtype(bias) == dtype else bias.to(dtype)

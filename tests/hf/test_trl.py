@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from unittest import mock
 
 import pytest
@@ -28,6 +29,18 @@ EVERY_OUTPUT = "log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_to
 def _disabled_afterwards():
     yield
     softmax_xent.trl.disable()
+
+
+@pytest.fixture(autouse=True)
+def _entropies_that_tie_stay_tied(monkeypatch):
+    """Samples of one prompt have the same first entropy, which may be the quantile. Ours differ in
+    the last bit, since the target's term is added apart."""
+    above = trl.GRPOTrainer.get_high_entropy_mask
+    monkeypatch.setattr(
+        trl.GRPOTrainer,
+        "get_high_entropy_mask",
+        lambda self, entropies, *others: above(self, entropies.round(decimals=3), *others),
+    )
 
 
 @contextlib.contextmanager
@@ -228,6 +241,65 @@ def test_a_call_that_we_cannot_serve_goes_to_trl_with_one_warning():
     torch.testing.assert_close(ours, ChunkedLogProbFunction.apply(*arguments), rtol=0, atol=0)
 
 
+@pytest.mark.skipif(
+    "vocab_size" not in inspect.signature(THEIR_DIVERGENCE).parameters, reason="needs TRL 1.21"
+)
+def test_a_padded_head(where):
+    leaves, teacher, size = layer(where, 12), layer(where, 12, 5), VOCABULARY - 5
+    targets, mask = torch.randint(size, (12,), device=where), torch.ones(1, 12, device=where)
+    softmax_xent.trl.enable()
+    scoring = *leaves, targets, 0.7, 16, None, 1.0, EVERY_OUTPUT, None, None, size
+    distilling = (
+        leaves[0][None],
+        teacher[0][None],
+        leaves[1],
+        teacher[1],
+        mask,
+        0.5,
+        None,
+        leaves[2],
+    )
+    with without_trls_kernels():
+        scores = utils._ChunkedLogProbFunction.apply(*scoring)
+        divergence = distillation_trainer._chunked_divergence_loss(*distilling, vocab_size=size)
+    assert_same_results(scores, ChunkedLogProbFunction.apply(*scoring), leaves)
+    assert_same_results(divergence, THEIR_DIVERGENCE(*distilling, vocab_size=size), leaves)
+
+
+def test_a_keyword_of_a_later_trl_is_served_only_at_its_default(monkeypatch):
+    signature = inspect.signature(THEIR_DIVERGENCE)
+    added = inspect.Parameter("gain", inspect.Parameter.KEYWORD_ONLY, default=1.0)
+
+    def later(*arguments, gain=1.0, **keywords):
+        loss, *others = THEIR_DIVERGENCE(*arguments, **keywords)
+        return gain * loss, *others
+
+    later.__signature__ = signature.replace(parameters=[*signature.parameters.values(), added])
+    monkeypatch.setattr(distillation_trainer, "_chunked_divergence_loss", later)
+    (hidden, weight, _), (taught, teacher, _) = layer("cpu"), layer("cpu")
+    arguments = hidden[None], taught[None], weight, teacher, torch.ones(1, 9), 0.5
+    softmax_xent.trl.enable()
+    with without_trls_kernels():
+        loss = distillation_trainer._chunked_divergence_loss(*arguments, gain=1.0)[0]
+    with pytest.warns(UserWarning, match="TRL's own function, since it sets gain"):
+        doubled = distillation_trainer._chunked_divergence_loss(*arguments, gain=2.0)[0]
+    softmax_xent.trl.disable()  # before monkeypatch restores TRL's function
+    torch.testing.assert_close(doubled, 2 * loss)
+
+
+def test_a_confident_target_keeps_its_score_within_a_support(where):
+    hidden = torch.tensor([[18.0, 0, 20]], device=where, requires_grad=True)
+    ids, weight = torch.tensor([[0, 1, -1]], device=where), torch.eye(3, device=where)
+    softmax_xent.trl.enable()
+    chosen, *_, scores = utils._ChunkedLogProbFunction.apply(
+        hidden, weight, None, ids[:, 0], 1.0, 16, None, 1.0, ("log_probs",), ids, ids
+    )
+    tiny = 1.523e-8  # exp(−18)
+    assert [chosen.item(), *scores[0].tolist()] == pytest.approx([-tiny, -tiny, -18, 0], 1e-4, 0)
+    (grad,) = torch.autograd.grad(scores[0, 0], hidden)
+    assert grad[0].tolist() == pytest.approx([tiny, -tiny, 0], 1e-4, 1e-14)
+
+
 def places():
     return vars(utils).get("_ChunkedLogProbFunction"), distillation_trainer._chunked_divergence_loss
 
@@ -253,7 +325,7 @@ class WithAnotherParameter(ChunkedLogProbFunction):
 @functools.wraps(THEIR_DIVERGENCE)
 def times_temperature_squared(*arguments):
     loss, *others = THEIR_DIVERGENCE(*arguments)
-    return loss * arguments[-1] ** 2, *others
+    return loss * arguments[13] ** 2, *others
 
 
 CHANGES = {

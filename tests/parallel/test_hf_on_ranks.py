@@ -11,6 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
+import softmax_xent
 from softmax_xent import hf
 
 pytest.importorskip("transformers")
@@ -134,3 +135,24 @@ def _distillation(device, way):
 @pytest.mark.parametrize("way", ["ddp", "fsdp_resharding", "fsdp_own_head"])
 def test_distillation(ranks, way):
     ranks.run(_distillation, "cpu", way)
+
+
+def _trls_divergence(device):
+    from trl.trainer import distillation_trainer
+
+    rank, size = dist.get_rank(), dist.get_world_size()
+    hidden, teacher, mask = torch.randn(size, 5, 4), torch.randn(7, 4), torch.ones(size, 5)
+    alone = torch.nn.Linear(4, 7)
+    head = sharded(copy.deepcopy(alone), [])
+    softmax_xent.trl.enable()
+    for layer, rows in (alone, slice(None)), (head, slice(rank, rank + 1)):
+        call = hidden[rows], hidden[rows], layer.weight, teacher, mask[rows], 0.5, None, layer.bias
+        distillation_trainer._chunked_divergence_loss(*call)[0].backward()
+    softmax_xent.trl.disable()
+    for own, whole in zip(head.parameters(), alone.parameters(), strict=True):
+        torch.testing.assert_close(own.grad.full_tensor(), whole.grad)
+
+
+def test_trls_divergence_averages_the_gradient_of_a_sharded_head(ranks):
+    pytest.importorskip("trl")
+    ranks.run(_trls_divergence, "cpu")
