@@ -1,6 +1,7 @@
 #include "binding/describe.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 #include "binding/describer.h"
@@ -100,6 +101,7 @@ void describe_options(const Settings& settings, const Call& call, Problem& probl
   problem.extras.keeps_stats = settings.keeps_stats;
   problem.extras.gives_log_probs = settings.gives_log_probs;
   problem.divergence.beta = settings.beta;
+  problem.divergence.log2_limit = -std::log1p(-settings.beta) / kLn2;
   problem.divergence.teacher.set_transform(settings.teacher_logit_scale, settings.teacher_softcap);
 }
 

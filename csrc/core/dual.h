@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "core/dtype.h"
 #include "core/losses/binary.h"
 
 namespace xent::dual {
@@ -160,6 +161,22 @@ template <class V>
 XENT_INLINE Dual<V> softplus(Dual<V> a) {
   const V tail = log1p_of_fraction(Sigmoids<V>(a.value).decay);
   return chain(a.value < 0 ? tail : a.value + tail, a, sigmoid(a).value);
+}
+
+// These three give a comparison its operands in the dtype in which torch would compare them.
+template <class V>
+XENT_INLINE Dual<V> to_bfloat16(Dual<V> a) {
+  return {widen(narrow<BFloat16>(a.value))};
+}
+
+template <class V>
+XENT_INLINE Dual<V> to_float16(Dual<V> a) {
+  return {widen(narrow<Half>(a.value))};
+}
+
+template <class V>
+XENT_INLINE Dual<V> to_float32(Dual<V> a) {
+  return {static_cast<float>(a.value)};
 }
 
 template <class V>

@@ -20,41 +20,15 @@ struct Rates {
   }
 };
 
-// A sum over a row's classes, in which the student's peaks (see record.h) stand apart. A confident
-// student's peak would swallow the other classes, whose sum its own gradient needs.
-template <class V>
-struct SplitSum {
-  V rest;
-  V peaks;
-
-  // Returns Σ mass·value. An element is a peak if its `marks` equals `peak_mark`.
-  template <int kCount>
-  static XENT_INLINE SplitSum of(const V (&masses)[kCount], const V (&values)[kCount],
-                                 const V (&marks)[kCount], V peak_mark) {
-    SplitSum sum{};
-    XENT_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const V term = add_term(V{}, masses[i], values[i]);
-      sum += {marks[i] == peak_mark ? V{} : term, marks[i] == peak_mark ? term : V{}};
-    }
-    return sum;
-  }
-
-  XENT_INLINE void operator+=(const SplitSum& other) {
-    rest += other.rest;
-    peaks += other.peaks;
-  }
-};
-
-// The records of both rows. The forward KL does without the third sum.
+// The records of both rows. Only the reverse KL has the third sum.
 template <class StudentLoss, bool kHasCross, class V>
 struct PairRecord {
   Record<StudentLoss, V> student;
   Record<Softmax, V> teacher;
-  SplitSum<V> cross;  // Σ of the student's term times the `difference` of both v − max
+  V cross;  // Σ of the student's term times the `difference` of both v − max
 
   static XENT_INLINE PairRecord empty() {
-    return {Record<StudentLoss, V>::empty(), Record<Softmax, V>::empty(), {V{}, V{}}};
+    return {Record<StudentLoss, V>::empty(), Record<Softmax, V>::empty(), V{}};
   }
 
   template <class Visit>
@@ -68,7 +42,7 @@ struct PairRecord {
     student.with_all_but_max([&](auto&... of_student) XENT_INLINE_LAMBDA {
       teacher.with_all_but_max([&](auto&... of_teacher) XENT_INLINE_LAMBDA {
         if constexpr (kHasCross) {
-          visit(of_student..., of_teacher..., cross.rest, cross.peaks);
+          visit(of_student..., of_teacher..., cross);
         } else {
           visit(of_student..., of_teacher...);
         }
@@ -81,11 +55,9 @@ struct PairRecord {
     const V teacher_max = Math<V>::max(of_teacher, teacher.max);
     if constexpr (kHasCross) {
       const V shift = student.max - student_max;
-      const V difference = rates.difference(shift, teacher.max - teacher_max);
-      const V rest = add_term(cross.rest, student.rest, difference);
-      const V peaks = add_term(cross.peaks, student.peaks, difference);
-      const V rebased = add_term(V{}, Math<V>::exp(shift, rates.student), rest + peaks);
-      cross = {shift < 0 ? rebased : rest, shift < 0 ? V{} : peaks};
+      const V moved = add_term(cross, student.rest + student.peaks,
+                               rates.difference(shift, teacher.max - teacher_max));
+      cross = add_term(V{}, Math<V>::exp(shift, rates.student), moved);
     }
     student.rebase(student_max, rates.student);
     teacher.rebase(teacher_max, rates.teacher);
@@ -113,7 +85,7 @@ struct PairRecord {
   XENT_INLINE void add_sums_across(const Group& group) {
     student.add_sums_across(group);
     teacher.add_sums_across(group);
-    if constexpr (kHasCross) group.sum(cross.rest, cross.peaks);
+    if constexpr (kHasCross) group.sum(cross);
   }
 };
 

@@ -143,7 +143,8 @@ struct Extras : ScaleAndCap {
 };
 
 struct DivergenceOptions {
-  double beta = 0;  // the teacher's share of the mixture
+  double beta = 0;        // the teacher's share of the mixture
+  double log2_limit = 0;  // −log₂(1 − β), the most that the student has over the mixture
   ScaleAndCap teacher;
 };
 

@@ -54,21 +54,45 @@ class AlongPairs {
       stats = {formula.logsumexp(summary)[0], formula.entropy(summary)[0],
                record.student.argmax.index()[0]};
     }
+    return formula.with_form(
+        [&](auto form) XENT_INLINE_LAMBDA { return finish_row(form, row, formula, summary); });
+  }
+
+  // Writes any gradient, and returns the loss.
+  template <Form kForm>
+  XENT_INLINE Acc finish_row(OfForm<kForm> form, const Offsets& row, const RowFormula& formula,
+                             typename RowFormula::RowSummary& summary) {
+    const Lanes<Acc> lanes;
     if (formula.needs_baseline() && output_.wanted) {
-      auto sums = sum<SplitSum<V>>(row, false, [&](const auto& batch, Acc*) XENT_INLINE_LAMBDA {
-        return formula.baseline_terms(summary, batch, true);
+      summary.baseline = sum<V>(row, false, [&](const auto& batch, Acc*) XENT_INLINE_LAMBDA {
+        return formula.baseline_terms(form, summary, batch);
       });
-      Lanes<Acc>{}.sum(sums.rest, sums.peaks);
-      formula.set_baseline(summary, sums);
+      lanes.sum(summary.baseline);
     }
-    V loss = sum<V>(row, output_.wanted, [&](const auto& batch, Acc* output) XENT_INLINE_LAMBDA {
-      V values[1];
-      const V terms = formula.outputs(summary, batch, values, true);
-      store(output, values[0]);
-      return terms;
-    });
-    Lanes<Acc>{}.sum(loss);
+    const bool cancels = output_.wanted && formula.cancels(summary)[0] != 0;
+    V loss = sum<V>(row, output_.wanted && !cancels,
+                    [&](const auto& batch, Acc* output) XENT_INLINE_LAMBDA {
+                      V values[1];
+                      const V terms = formula.outputs(form, summary, batch, values);
+                      store(output, values[0]);
+                      return terms;
+                    });
+    lanes.sum(loss);
+    if (cancels) store_carefully(row, summary);
     return loss[0];
+  }
+
+  void store_carefully(const Offsets& row, const typename RowFormula::RowSummary summary) {
+    auto baseline = sum<SplitSum<V>>(row, false, [&](const auto& batch, Acc*) XENT_INLINE_LAMBDA {
+      return formula_.careful_baseline_terms(summary, batch);
+    });
+    Lanes<Acc>{}.sum(baseline.others, baseline.top);
+    sum<V>(row, true, [&](const auto& batch, Acc* output) XENT_INLINE_LAMBDA {
+      V values[1];
+      formula_.careful_outputs(summary, baseline, batch, values);
+      store(output, values[0]);
+      return V{};
+    });
   }
 
   template <int kCount>

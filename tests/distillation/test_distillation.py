@@ -122,7 +122,7 @@ def assert_close_row_by_row(function, input, teacher, beta, tolerance=1e-4):
 
 
 @EITHER_PATH
-@pytest.mark.parametrize("share", [1e-9, 1e-6, 1e-3, 0.06, 0.07])
+@pytest.mark.parametrize("share", [1e-9, 1e-6, 1e-3, 0.04, 0.05])
 def test_a_mixture_that_is_nearly_one_model(divergence_device, function, share):
     for beta, dtype in itertools.product([share, 1 - share], [torch.float32, torch.bfloat16]):
         input, teacher = pair((6, 2000), dtype)
@@ -148,6 +148,30 @@ def test_a_student_that_is_sure_of_a_wrong_class(divergence_device, function, be
     torch.testing.assert_close(
         grad[rows, tops].double(), wanted[rows, tops], rtol=tolerance, atol=0
     )
+
+
+@pytest.mark.parametrize("beta", [0.5, 0.01, 0.99])
+def test_models_that_each_rule_out_the_others_class(divergence_device, beta):
+    input, teacher = torch.tensor([[20.0, 0, -38]]), torch.tensor([[-20.0, 0, 30]])
+    grad = value_and_gradient(distillation_loss, input, teacher, beta=beta)[1]
+    wanted = exact(input, teacher, [torch.ones(())], beta=beta)[-1].value
+    wanted[0, 0] = -wanted[0, 1:].sum()  # which cancels even in float64
+    torch.testing.assert_close(grad.double(), wanted, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("beta", [1.0, 0.5, 0.05])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("return_stats", [False, True])
+def test_every_degree_of_confidence(divergence_device, beta, dtype, return_stats):
+    """Somewhere along these rows, the kernels change to their careful passes."""
+    input, teacher = torch.randn(2, 64, 2000)
+    input[:, 3], teacher[::2, 3] = torch.linspace(8, 24, 64), 9
+
+    def function(*logits, **options):
+        result = distillation_loss(*logits, return_stats=return_stats, **options)
+        return result[0] if return_stats else result
+
+    assert_close_row_by_row(function, input.to(dtype), teacher.to(dtype), beta)
 
 
 @EITHER_PATH

@@ -12,10 +12,10 @@
 // series gives the terms of small ℓ. They need both logsumexps, so a walk sums the loss in its last
 // pass over the row, in which it also writes the gradient.
 //
-// In the last two gradients, the sum that is subtracted is the baseline. A confident student's top
-// class makes up nearly all of it, so that class's gradient is computed from the others' part.
-// And where T is far below S, u saturates at −log(1 − β). If that is so at the student's top class,
-// the row's u counts from that limit, which would else cancel against the baseline.
+// The sum that the last two gradients subtract is the baseline. It cancels in two kinds of row,
+// which are rare and take two more passes. A student that is sure of a wrong class has nearly all
+// of the baseline there, so that class's gradient is computed from the others' part. And where T is
+// far below S throughout, u saturates at −log(1 − β), and is then counted from that limit.
 #pragma once
 
 #include <cmath>
@@ -28,6 +28,25 @@ namespace xent {
 
 template <Profile kProfile, class V, bool kOn16Bit = false>
 class DivergenceFormula;
+
+// A sum over a row's classes, with the student's top class apart.
+template <class V>
+struct SplitSum {
+  V others;
+  V top;
+
+  XENT_INLINE void operator+=(const SplitSum& other) {
+    others += other.others;
+    top += other.top;
+  }
+};
+
+// Which terms are summed. In an uneven mixture, one model has so small a share that the mixture's
+// logarithm needs more digits.
+enum class Form : uint8_t { kForwardKl, kReverseKl, kMixture, kUnevenMixture };
+
+template <Form kForm>
+struct OfForm {};
 
 // The loss type of a divergence. An element's target is the teacher's logit.
 template <Profile kProfile, bool kOn16Bit = false>
@@ -45,10 +64,12 @@ struct Divergence : LossTraits {
 
 // A walk uses this formula in this order:
 //   1. `make_room_for` and `add` sum both rows into a record, and `summarise` makes a RowSummary.
-//   2. If `needs_baseline`, and it wants the gradient, it passes the sum of `baseline_terms`
-//      to `set_baseline`.
+//   2. If `needs_baseline`, and it wants the gradient, the row's `baseline` is the sum of
+//      `baseline_terms`.
 //   3. `outputs` gives the gradient, and the row's loss is the sum of what that returns.
-// `may_peak` may be false for a batch whose logits all lie below their row's largest.
+//   4. If the row `cancels`, that gradient is not stored. `careful_outputs` gives it, from the sum
+//      of `careful_baseline_terms`.
+// Steps 2 and 3 take the argument that `with_form` gives, so that no loop has to branch on it.
 template <Profile kProfile, class V, bool kOn16Bit>
 class DivergenceFormula {
   static constexpr bool kIsAny = kProfile == Profile::kAnyDivergence;
@@ -58,7 +79,7 @@ class DivergenceFormula {
   using Scalar = typename Math<V>::Scalar;
 
  public:
-  using RowRecord = PairRecord<StudentLoss, kProfile != Profile::kForwardKl, V>;
+  using RowRecord = PairRecord<StudentLoss, kIsAny || kProfile == Profile::kReverseKl, V>;
 
   struct RowSummary {
     V student_max;
@@ -68,10 +89,7 @@ class DivergenceFormula {
     V log_sum_gap;  // the student's log of its sum, less the teacher's
     V baseline;     // what the gradient subtracts, so that it sums to 0
     V scale;        // the loss's upstream gradient, times the transform's slope
-    V rest;         // the student's sum, less 1
-    V peak_shift;   // 0, the v − max of the student's top class; or NaN if several classes tie
-    V peak_gradient;
-    bool is_saturated;  // whether u counts from its limit
+    V others;       // the student's sum without its top class, or infinity if several tie for that
     Summary<V> stats;
   };
 
@@ -80,10 +98,6 @@ class DivergenceFormula {
         teacher_(problem.divergence.teacher),
         beta_(splat<V>(problem.divergence.beta)),
         one_minus_beta_(splat<V>(1 - problem.divergence.beta)),
-        ratio_(beta_ / one_minus_beta_),
-        log2_limit_(-Math<V>::quick_log2(one_minus_beta_)),
-        is_uneven_(problem.divergence.beta < kLeastEvenShare ||
-                   problem.divergence.beta > 1 - kLeastEvenShare),
         problem_(problem) {}
 
   XENT_INLINE Rates<V> rate() const {
@@ -117,11 +131,7 @@ class DivergenceFormula {
     }
     record.student.template add_terms<kMayPeak>(terms);
     record.teacher.template add_terms<kMayPeak>(teacher_terms);
-    if (!is(Profile::kForwardKl) && kMayPeak) {  // the mixture reads only the peaks' part
-      record.cross += SplitSum<V>::of(terms, pairs.gaps, terms, splat<V>(1));
-    } else if (is(Profile::kReverseKl)) {
-      record.cross.rest += sum_of_terms(terms, pairs.gaps);
-    }
+    if (is(Profile::kReverseKl)) record.cross += sum_of_terms(terms, pairs.gaps);
     if constexpr (kIsAny && kMayPeak) {
       if (keeps_stats()) record.student.add_stats(batch, terms, pairs.student, class_of);
     } else if constexpr (kIsAny) {
@@ -158,16 +168,8 @@ class DivergenceFormula {
     row.student_log2_sum = log_sum * kLog2E;
     row.teacher_log2_sum = teacher_log_sum * kLog2E;
     row.log_sum_gap = gap;
-    row.rest = rest;
-    row.peak_shift = record.student.peaks == 1 ? V{} : splat<V>(NAN);
-    if (is(Profile::kReverseKl)) {
-      set_baseline(row, {record.cross.rest / (1 + rest), record.cross.peaks / (1 + rest)});
-    }
-    if (is(Profile::kMixture)) {
-      const V odds = log2_odds(row, record.cross.peaks / record.student.peaks);
-      const auto teacher_over_student = first_lane(ratio_ * Math<V>::exp2(at_most(odds, 30)));
-      row.is_saturated = teacher_over_student < kSaturatedRatio && first_lane(ratio_) < 0x1p30;
-    }
+    row.others = record.student.peaks == 1 ? rest : splat<V>(INFINITY);
+    if (is(Profile::kReverseKl)) row.baseline = record.cross / (1 + rest);
     // The last term passes a NaN in either row on to every gradient.
     row.scale = upstream.loss * student_.shared_slope() + 0 * gap;
     if (is(Profile::kReverseKl)) row.scale *= rate().student;
@@ -190,41 +192,44 @@ class DivergenceFormula {
 
   XENT_INLINE bool needs_baseline() const { return is(Profile::kMixture); }
 
-  template <int kCount>
-  XENT_INLINE SplitSum<V> baseline_terms(const RowSummary& row, const Element<V> (&batch)[kCount],
-                                         bool may_peak) const {
-    const auto pairs = pairs_of(batch, row.student_max, row.teacher_max);
-    const auto over_classes = [&](const auto& log2_share_of) XENT_INLINE_LAMBDA {
-      V students[kCount];
-      V log2_shares[kCount];
-      V sum{};
-      XENT_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        students[i] = probability(pairs.student[i], rate().student, row.student_log2_sum);
-        log2_shares[i] = log2_share_of(at_most(log2_odds(row, pairs.gaps[i]), kLargestLog2Odds));
-        sum += students[i] * log2_shares[i];
+  template <class Pass>
+  XENT_INLINE auto with_form(const Pass& pass) const {
+    if constexpr (kProfile == Profile::kForwardKl) {
+      return pass(OfForm<Form::kForwardKl>{});
+    } else if constexpr (kProfile == Profile::kReverseKl) {
+      return pass(OfForm<Form::kReverseKl>{});
+    } else {
+      if constexpr (kIsAny) {
+        if (is(Profile::kForwardKl)) return pass(OfForm<Form::kForwardKl>{});
+        if (is(Profile::kReverseKl)) return pass(OfForm<Form::kReverseKl>{});
       }
-      if (!XENT_SELDOM(may_peak)) return SplitSum<V>{sum, -V{}};
-      return SplitSum<V>::of(students, log2_shares, pairs.student, row.peak_shift);
-    };
-    if (row.is_saturated) {
-      return over_classes([&](V odds) XENT_INLINE_LAMBDA { return log2_from_limit(odds); });
+      const double beta = problem_.divergence.beta;
+      const bool is_uneven = beta < kLeastEvenShare || beta > 1 - kLeastEvenShare;
+      if (XENT_SELDOM(is_uneven)) return pass(OfForm<Form::kUnevenMixture>{});
+      return pass(OfForm<Form::kMixture>{});
     }
-    if (XENT_SELDOM(is_uneven_ && is_mostly_student())) {
-      return over_classes([&](V odds) XENT_INLINE_LAMBDA { return -log2_mixed(odds, beta_); });
-    }
-    return over_classes([&](V odds) XENT_INLINE_LAMBDA { return log2_over_mixture(odds); });
   }
 
-  static XENT_INLINE void set_baseline(RowSummary& row, const SplitSum<V>& sum) {
-    row.baseline = sum.rest + sum.peaks;
-    row.peak_gradient = (sum.peaks * row.rest - sum.rest) / (1 + row.rest);
+  template <Form kForm, int kCount>
+  XENT_INLINE V baseline_terms(OfForm<kForm> /*form*/, const RowSummary& row,
+                               const Element<V> (&batch)[kCount]) const {
+    constexpr bool kUneven = kForm == Form::kUnevenMixture;
+    const auto pairs = pairs_of(batch, row.student_max, row.teacher_max);
+    V sum{};
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const V student = probability(pairs.student[i], rate().student, row.student_log2_sum);
+      const V odds = log2_odds(row, pairs.gaps[i]);
+      sum += student * (kUneven ? uneven_mixture(row, V{}, V{}, odds).log2_share
+                                : log2_over_mixture(at_most(odds, kLargestLog2Odds)));
+    }
+    return sum;
   }
 
   // Computes the gradient of a batch, and returns the batch's part of the loss.
-  template <int kCount>
-  XENT_INLINE V outputs(const RowSummary& row, const Element<V> (&batch)[kCount],
-                        V (&values)[kCount], bool may_peak) const {
+  template <Form kForm, int kCount>
+  XENT_INLINE V outputs(OfForm<kForm> /*form*/, const RowSummary& row,
+                        const Element<V> (&batch)[kCount], V (&values)[kCount]) const {
     const auto pairs = pairs_of(batch, row.student_max, row.teacher_max);
     const auto over_classes = [&](const auto& result_of) XENT_INLINE_LAMBDA {
       V sum = -V{};
@@ -239,38 +244,59 @@ class DivergenceFormula {
       return sum;
     };
     V loss;
-    if (is(Profile::kForwardKl)) {
+    if constexpr (kForm == Form::kUnevenMixture) {
+      loss = over_classes([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
+        const Mixed mixed = uneven_mixture(row, student, teacher, log2_odds(row, gap));
+        return Result{mixed.term, student * (mixed.log2_share - row.baseline)};
+      });
+      loss *= static_cast<Scalar>(kLn2);
+    } else if constexpr (kForm == Form::kForwardKl) {
       loss = over_classes([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
         return forward_kl(student, teacher, gap * rate().student - row.log_sum_gap);
       });
-    } else if (is(Profile::kReverseKl)) {
+    } else if constexpr (kForm == Form::kReverseKl) {
       loss = over_classes([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
         return reverse_kl(student, teacher, gap, row);
       });
     } else {
-      const auto of_mixture = [&](auto saturated) XENT_INLINE_LAMBDA {
-        constexpr bool kSaturated = decltype(saturated)::value;
-        if (XENT_SELDOM(is_uneven_)) {
-          return over_classes([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
-            return uneven_mixture<kSaturated>(student, teacher, log2_odds(row, gap), row.baseline);
-          });
-        }
-        return over_classes([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
-          return mixture<kSaturated>(student, teacher, log2_odds(row, gap), row.baseline);
-        });
-      };
-      loss = row.is_saturated ? of_mixture(std::true_type{}) : of_mixture(std::false_type{});
+      loss = over_classes([&](V student, V teacher, V gap) XENT_INLINE_LAMBDA {
+        return mixture(student, teacher, log2_odds(row, gap), row.baseline);
+      });
       loss *= static_cast<Scalar>(kLn2);
-    }
-    if (!is(Profile::kForwardKl) && XENT_SELDOM(may_peak)) {
-      XENT_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        const V of_peak = row.peak_gradient * row.scale * pairs.slopes[i];
-        values[i] = pairs.student[i] == row.peak_shift ? of_peak : values[i];
-      }
     }
     if constexpr (kIsAny) add_gradient_of_stats(row, batch, values);
     return loss;
+  }
+
+  XENT_INLINE bool may_cancel() const { return !is(Profile::kForwardKl); }
+
+  XENT_INLINE auto cancels(const RowSummary& row) const {
+    const V unit = is(Profile::kMixture) ? beta_ : 1 / rate().student;  // of the baseline
+    const V others = row.others * cancellation();
+    const auto is_sure = (others < 1) & (others * unit < Math<V>::abs(row.baseline));
+    return may_cancel() ? is_sure | is_saturated(row) : is_sure & 0;
+  }
+
+  template <int kCount>
+  XENT_INLINE SplitSum<V> careful_baseline_terms(const RowSummary& row,
+                                                 const Element<V> (&batch)[kCount]) const {
+    SplitSum<V> sum{};
+    for_each_careful_term(row, batch, [&](int, V, V term, auto is_top, V) XENT_INLINE_LAMBDA {
+      sum += {is_top ? V{} : term, is_top ? term : V{}};
+    });
+    return sum;
+  }
+
+  template <int kCount>
+  XENT_INLINE void careful_outputs(const RowSummary& row, const SplitSum<V>& baseline,
+                                   const Element<V> (&batch)[kCount], V (&values)[kCount]) const {
+    const V of_top = (baseline.top * row.others - baseline.others) / (1 + row.others);
+    for_each_careful_term(row, batch,
+                          [&](int i, V student, V term, auto is_top, V slope) XENT_INLINE_LAMBDA {
+                            const V gradient = term - student * (baseline.others + baseline.top);
+                            values[i] = (is_top ? of_top : gradient) * row.scale * slope;
+                          });
+    if constexpr (kIsAny) add_gradient_of_stats(row, batch, values);
   }
 
  private:
@@ -282,12 +308,10 @@ class DivergenceFormula {
   static constexpr auto kShortSeriesLimit = static_cast<Scalar>(kSingle ? 0.05 : 5e-5);
   // Beyond these odds S adds nothing to the mixture, and the loss's closed form would cancel.
   static constexpr Scalar kDecisiveLog2Odds = kSingle ? 30 : 60;
-  // This bound keeps 2^(odds + 30) finite, and replaces the NaN of a class that both rows mask.
-  static constexpr Scalar kLargestLog2Odds = kSingle ? 96 : 960;
-  // Below this β·T / ((1 − β)·S), u is near its limit.
-  static constexpr Scalar kSaturatedRatio = Scalar{1} / 16;
-  // If either model has a smaller share of the mixture, the logarithm of M needs more digits.
-  static constexpr double kLeastEvenShare = 1.0 / 16;
+  // This bound keeps 2^odds finite, and replaces the NaN of a class that both rows mask.
+  static constexpr Scalar kLargestLog2Odds = kSingle ? 120 : 1000;
+
+  static constexpr double kLeastEvenShare = 0.045;
 
   template <int kCount>
   struct Pairs {
@@ -302,14 +326,10 @@ class DivergenceFormula {
     V gradient;
   };
 
-  // All the lanes of a vector hold the same row.
-  static XENT_INLINE Scalar first_lane(V value) {
-    if constexpr (std::is_same_v<V, Scalar>) {
-      return value;
-    } else {
-      return value[0];
-    }
-  }
+  struct Mixed {
+    V term;
+    V log2_share;  // log₂(S/M)
+  };
 
   XENT_INLINE bool keeps_stats() const { return problem_.extras.keeps_stats; }
 
@@ -413,60 +433,82 @@ class DivergenceFormula {
     return ((high * odds + coefficient<3>(3)) * odds + coefficient<2>(2)) * odds * odds;
   }
 
-  // Returns log₂(S/M) less its limit, which is −log₂(1 + y) for y = 2^odds·β / (1 − β).
-  XENT_INLINE V log2_from_limit(V odds) const {
-    const V power = Math<V>::exp2(odds);
-    const V first = ratio_ * kLog2E;
-    const V series = (first * ratio_ * ratio_ / 3 * power - first * ratio_ / 2) * power + first;
-    const V closed = Math<V>::quick_log2(ratio_ * power + 1);
-    return -(power < kShortSeriesLimit / 2 / ratio_ ? series * power : closed);
-  }
-
-  template <bool kSaturated>
   XENT_INLINE Result mixture(V student, V teacher, V all_odds, V baseline) const {
     const V odds = Math<V>::max(at_most(all_odds, kDecisiveLog2Odds), splat<V>(-kLargestLog2Odds));
     const V series = mixture_series(odds);
-    const V counted = kSaturated ? log2_from_limit(odds) : log2_over_mixture(odds);
-    const V log2_share = kSaturated ? counted + log2_limit_ : counted;
+    const V log2_share = log2_over_mixture(odds);
     const V from_teacher = beta_ * teacher;
     const V mixed = from_teacher + one_minus_beta_ * student;
     const V closed = mixed * log2_share + from_teacher * odds;
     // Past the decisive odds, log₂(S/M) falls by 1 for each further bit.
     const V further = Math<V>::max(at_most(all_odds, kLargestLog2Odds), odds) - odds;
     return {Math<V>::abs(odds) < kSeriesLimit * kLog2E ? mixed * series : closed,
-            student * (counted - baseline - further)};
+            student * (log2_share - baseline - further)};
   }
 
-  XENT_INLINE bool is_mostly_student() const { return problem_.divergence.beta < 0.5; }
-
-  // Returns log₂(1 + share·(2^odds − 1)), which keeps its precision however small the share is.
-  static XENT_INLINE V log2_mixed(V odds, V share) {
+  // With a small share w of one model, the loss is of order w. So this writes it with the log of M
+  // over the other model, which is of that order too, and which two series keep precise.
+  XENT_INLINE Mixed uneven_mixture(const RowSummary& row, V student, V teacher, V all_odds) const {
     constexpr auto kLn = static_cast<Scalar>(kLn2);
-    const V series =
-        (share * (kLn * kLn * kLn / 6) * odds + share * (kLn * kLn / 2)) * odds + share * kLn;
+    const bool is_teachers = problem_.divergence.beta < 0.5;
+    // Tied to the row, so that what follows from it takes no registers in the other branches.
+    const V share = (is_teachers ? beta_ : one_minus_beta_) + 0 * row.log_sum_gap;
+    const V odds = Math<V>::max(at_most(all_odds, kLargestLog2Odds), splat<V>(-kLargestLog2Odds));
+    const V own_odds = odds * (is_teachers ? Scalar{1} : Scalar{-1});
+    const V first = share * kLn;
+    const V series = (first * (kLn * kLn / 6) * own_odds + first * (kLn / 2)) * own_odds + first;
     const V excess = Math<V>::abs(odds) < kShortSeriesLimit * kLog2E
-                         ? series * odds
-                         : share * Math<V>::exp2(odds) - share;
-    return Math<V>::abs(excess) < kShortSeriesLimit
-               ? excess * horner<Scalar>(excess, -kLog2E / 4, kLog2E / 3, -kLog2E / 2, kLog2E)
-               : Math<V>::quick_log2(1 + excess);
+                         ? series * own_odds
+                         : share * Math<V>::exp2(own_odds) - share;
+    const V log2_excess =
+        Math<V>::abs(excess) < kShortSeriesLimit
+            ? excess * horner<Scalar>(excess, -kLog2E / 4, kLog2E / 3, -kLog2E / 2, kLog2E)
+            : Math<V>::quick_log2(1 + excess);
+    const V log2_share = odds * (is_teachers ? Scalar{0} : Scalar{-1}) - log2_excess;
+    const V own = share * (is_teachers ? teacher : student);
+    const V mixed = beta_ * teacher + one_minus_beta_ * student;
+    const V closed = own * own_odds - mixed * log2_excess;
+    return {Math<V>::abs(odds) < kSeriesLimit * kLog2E ? mixed * mixture_series(odds) : closed,
+            log2_share};
   }
 
-  // Here the loss is of the order of the smaller share w. So it is written with the log of M over
-  // the model that has the larger share, which is of that order too.
-  template <bool kSaturated>
-  XENT_INLINE Result uneven_mixture(V student, V teacher, V all_odds, V baseline) const {
-    const V odds = Math<V>::max(at_most(all_odds, kLargestLog2Odds), splat<V>(-kLargestLog2Odds));
-    const V from_teacher = beta_ * teacher;
-    const V from_student = one_minus_beta_ * student;
-    const V mixed = from_teacher + from_student;
-    const bool on_student = is_mostly_student();
-    const V log2_excess =
-        log2_mixed(on_student ? odds : -odds, on_student ? beta_ : one_minus_beta_);
-    const V closed = (on_student ? from_teacher : -from_student) * odds - mixed * log2_excess;
-    const V log2_share = on_student ? -log2_excess : -odds - log2_excess;
-    return {Math<V>::abs(odds) < kSeriesLimit * kLog2E ? mixed * mixture_series(odds) : closed,
-            student * ((kSaturated ? log2_from_limit(odds) : log2_share) - baseline)};
+  // A difference that is this many times smaller than the baseline has lost too many digits. A
+  // gradient that is rounded to 16 bits can spare more of them.
+  XENT_INLINE Scalar cancellation() const {
+    return kOn16Bit || size_of(problem_.logits.dtype) == 2 ? 1024 : 64;
+  }
+
+  XENT_INLINE auto is_saturated(const RowSummary& row) const {
+    const V limit = splat<V>(is(Profile::kMixture) ? problem_.divergence.log2_limit : NAN);
+    return (limit - row.baseline) * cancellation() < limit;
+  }
+
+  // Returns log₂(S/M) less its limit, which is −log₂(1 + β·T / ((1 − β)·S)).
+  XENT_INLINE V log2_from_limit(V odds) const {
+    const V log2_ratio =
+        at_most(odds, kLargestLog2Odds) + Math<V>::quick_log2(beta_ / one_minus_beta_);
+    const V further = Math<V>::max(log2_ratio - kDecisiveLog2Odds, V{});
+    return -further -
+           kLog2E * Math<V>::log1p(Math<V>::exp2(at_most(log2_ratio, kDecisiveLog2Odds)));
+  }
+
+  // Calls `visit(i, S, S·u, is_top, slope)` with each element. For the reverse KL, u is the gap.
+  template <int kCount, class Visit>
+  XENT_INLINE void for_each_careful_term(const RowSummary& row, const Element<V> (&batch)[kCount],
+                                         const Visit& visit) const {
+    const auto pairs = pairs_of(batch, row.student_max, row.teacher_max);
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      V value = pairs.gaps[i];
+      if (is(Profile::kMixture)) {
+        const V odds = log2_odds(row, value);
+        value = is_saturated(row) ? log2_from_limit(odds)
+                                  : uneven_mixture(row, V{}, V{}, odds).log2_share;
+      }
+      const V student = probability(pairs.student[i], rate().student, row.student_log2_sum);
+      const auto is_top = (pairs.student[i] == 0) & (row.others < 1);
+      visit(i, student, add_term(V{}, student, value), is_top, pairs.slopes[i]);
+    }
   }
 
   template <int kCount>
@@ -486,9 +528,6 @@ class DivergenceFormula {
   ModelTransform teacher_;
   V beta_;
   V one_minus_beta_;
-  V ratio_;       // β / (1 − β)
-  V log2_limit_;  // of S/M
-  bool is_uneven_;
   const Problem& problem_;
 };
 

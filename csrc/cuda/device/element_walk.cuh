@@ -60,6 +60,15 @@ struct ElementWalk {
     for_each_batch<kBatch>(lane, visit);
   }
 
+  template <class Visit>
+  __device__ __forceinline__ void for_each_element(const Visit& visit) const {
+    XENT_NO_UNROLL
+    for (int index = lane; index < problem.classes; index += lanes) {
+      const Element<Acc> batch[] = {load(index)};
+      visit(batch, index);
+    }
+  }
+
   // Writes the outputs of a batch that `for_each_batch` has visited.
   template <int kCount>
   __device__ __forceinline__ void store(int first, const Acc (&values)[kCount]) const {

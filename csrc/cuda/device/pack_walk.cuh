@@ -64,6 +64,15 @@ struct PackWalk {
     for_each_loose(run, visit);
   }
 
+  template <class Visit>
+  __device__ __forceinline__ void for_each_element(const Visit& visit) const {
+    XENT_NO_UNROLL
+    for (int index = lane; index < length; index += lanes) {
+      const Element<Acc> batch[] = {load_element(index)};
+      visit(batch, index);
+    }
+  }
+
   // Writes the outputs of a batch that `for_each_batch` has visited.
   template <int kCount>
   __device__ __forceinline__ void store(int index, const Acc (&values)[kCount],

@@ -56,9 +56,8 @@ class RowPair {
     Acc loss = 0;
     // A block's threads agree on whether their row counts, so together they can skip the merges.
     if (kSpan != Span::kBlock || kept_) {
-      bool may_peak = true;
       if constexpr (kStaged) {
-        may_peak = sum_under_max(walk, team);
+        sum_under_max(walk, team);
       } else {
         walk.absorb(*this);
         team.merge(record_, formula_.rate());
@@ -66,18 +65,27 @@ class RowPair {
       auto summary = formula_.summarise(record_, upstream());
       if (team.leads()) write_row_stats(summary);
       if (formula_.needs_baseline() && output_.wanted) {
-        const auto own = sum<SplitSum<Acc>>(walk, [&](const auto& batch, int /*first*/) {
-          return formula_.baseline_terms(summary, batch, may_peak);
+        const Acc own = formula_.with_form([&](auto form) {
+          return sum(walk, [&](const auto& batch, int /*first*/) {
+            return formula_.baseline_terms(form, summary, batch);
+          });
         });
-        formula_.set_baseline(summary, sum_across<true>(team, own));
+        summary.baseline = sum_across(team, own);
       }
-      loss = sum<Acc>(walk, [&](const auto& batch, int first) {
-        Acc values[std::extent_v<std::remove_reference_t<decltype(batch)>>];
-        const Acc terms = formula_.outputs(summary, batch, values, may_peak);
-        if (output_.wanted) walk.store(first, values, output...);
-        return terms;
+      const bool cancels = kept_ && output_.wanted && formula_.cancels(summary);
+      const bool stores = output_.wanted && !cancels;
+      loss = formula_.with_form([&](auto form) {
+        return sum(walk, [&](const auto& batch, int first) {
+          Acc values[std::extent_v<std::remove_reference_t<decltype(batch)>>];
+          const Acc terms = formula_.outputs(form, summary, batch, values);
+          if (stores) walk.store(first, values, output...);
+          return terms;
+        });
       });
-      if (problem_.computes_loss()) loss = sum_across<false>(team, {loss, 0}).rest;
+      if (problem_.computes_loss()) loss = sum_across(team, loss);
+      if (formula_.may_cancel() && XENT_SELDOM(team.any(cancels))) {
+        store_carefully(walk, team, summary, cancels, output...);
+      }
     } else if (team.leads()) {
       write_row_stats({});
     }
@@ -126,7 +134,6 @@ class RowPair {
     }
   };
 
-  template <bool kHasPeaks>
   struct OneSum {
     RowRecord room;
 
@@ -135,26 +142,21 @@ class RowPair {
 
     template <class Visit>
     __device__ __forceinline__ void with_fields(const Visit& visit) {
-      if constexpr (kHasPeaks) {
-        visit(room.cross.rest, room.cross.peaks);
-      } else {
-        visit(room.cross.rest);
-      }
+      visit(room.cross);
     }
 
     template <class Group>
     __device__ __forceinline__ void merge_across(const Group& group) {
-      with_fields([&](auto&... sums) { group.sum(sums...); });
+      group.sum(room.cross);
     }
   };
 
   __device__ __forceinline__ Offsets offsets() const { return problem_.layout.locate(index_); }
 
   // Rows in shared memory are cheap to read again, so this finds their largest logits first. Then
-  // no sum is rebased, and only the warps that hold such a logit count peaks. Returns whether this
-  // thread's warp is one of them.
+  // no sum is rebased, and only the warps that hold such a logit count peaks.
   template <class Walk, Span kSpan>
-  __device__ __forceinline__ bool sum_under_max(const Walk& walk, Team<kSpan>& team) {
+  __device__ __forceinline__ void sum_under_max(const Walk& walk, Team<kSpan>& team) {
     const Element<Acc> own = kept_ ? walk.largest() : Element<Acc>{};
     auto largest = Largest::of(own.logit, own.target);
     team.merge(largest);
@@ -176,19 +178,43 @@ class RowPair {
     team.merge(sums);
     record_ = sums.record;
     formula_.set_max(record_, largest.logit(), largest.teacher_logit());
-    return may_peak;
   }
 
-  template <class Sum, class Walk, class Terms>
-  __device__ __forceinline__ Sum sum(const Walk& walk, const Terms& terms_of) const {
-    Sum sum{};
+  template <class Walk, Span kSpan, class... Out>
+  __device__ __forceinline__ void store_carefully(const Walk& walk, Team<kSpan>& team,
+                                                  const typename RowFormula::RowSummary& summary,
+                                                  bool cancels, Out... output) const {
+    const auto for_each = [&](const auto& visit) {
+      if (!cancels) return;
+      // With run-time options, whole batches here would make the usual passes spill registers.
+      if constexpr (V::Loss::kHasRunTimeOptions) {
+        walk.for_each_element(visit);
+      } else {
+        walk.for_each_batch(visit);
+      }
+    };
+    SplitSum<Acc> baseline{};
+    for_each([&](const auto& batch, int /*first*/) {
+      baseline += formula_.careful_baseline_terms(summary, batch);
+    });
+    baseline = {sum_across(team, baseline.others), sum_across(team, baseline.top)};
+    for_each([&](const auto& batch, int first) {
+      Acc values[std::extent_v<std::remove_reference_t<decltype(batch)>>];
+      formula_.careful_outputs(summary, baseline, batch, values);
+      walk.store(first, values, output...);
+    });
+  }
+
+  template <class Walk, class Terms>
+  __device__ __forceinline__ Acc sum(const Walk& walk, const Terms& terms_of) const {
+    Acc sum = 0;
     if (kept_) walk.for_each_batch([&](const auto& batch, int at) { sum += terms_of(batch, at); });
     return sum;
   }
 
-  template <bool kHasPeaks, Span kSpan>
-  static __device__ __forceinline__ SplitSum<Acc> sum_across(Team<kSpan>& team, SplitSum<Acc> own) {
-    auto sum = OneSum<kHasPeaks>::empty();
+  template <Span kSpan>
+  static __device__ __forceinline__ Acc sum_across(Team<kSpan>& team, Acc own) {
+    OneSum sum = OneSum::empty();
     sum.room.cross = own;
     team.merge(sum);
     return sum.room.cross;

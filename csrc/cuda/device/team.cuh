@@ -93,6 +93,12 @@ class Team {
     }
   }
 
+  // Whether a condition on the row holds for any team that merges in step with this one.
+  __device__ __forceinline__ bool any(bool condition) const {
+    if (kSpan == Span::kBlock || per_block() == 1) return condition;
+    return spans_warps() || blocks() > 1 ? __syncthreads_or(condition) : __any_sync(~0U, condition);
+  }
+
   // Gives every thread the whole row's record. When it returns, the team has finished reading the
   // row. `rate` is passed on to the record's merges, if they take one.
   template <class RowRecord, class... Rate>
