@@ -69,7 +69,7 @@ class ExponentialPasses(Passes):
         if not self._needs.through_logits:
             return sums, None, None
         # The entropy's gradient needs each logit. The log of a kept exponential gives it to 2⁻⁹,
-        # unless that includes a cap's slope. The GEMM repeats the rows for which this is too coarse.
+        # unless that includes a cap's slope. The GEMM repeats rows for which that is too coarse.
         takes_logs = self._tiling.keeps_first_tile and not self._options.softcap
         if upstream is None:
             upstream = self._scale(None)

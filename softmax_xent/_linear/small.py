@@ -15,7 +15,7 @@ from softmax_xent._cross_entropy.kernels import NO_EXTRAS
 from softmax_xent._linear.options import Operands, Settings
 from softmax_xent._linear.sizes import ALIGNMENT
 from softmax_xent._linear.sums import without_nans
-from softmax_xent._linear.torch_gemm import safe_length
+from softmax_xent._linear.torch_gemm import is_safe
 from softmax_xent._runtime import storage
 
 # Up to this many multiply-adds, neither ignored rows nor odd sizes cost noticeable time.
@@ -45,12 +45,12 @@ def serves(operands: Operands, settings: Settings) -> bool:
         and work <= _MOST_GPU_LOGITS * hidden
         and classes % ALIGNMENT == hidden % ALIGNMENT == 0
     )
-    # Each of the three sizes is the summed axis of one GEMM.
-    lengths = input.numel() // hidden, hidden, classes
+    tokens = input.numel() // hidden
+    gemms = (tokens, hidden, classes), (tokens, classes, hidden), (classes, tokens, hidden)
     may_lose_terms = input.is_cuda and settings.dtype is torch.bfloat16
     return (
         is_small
-        and not (may_lose_terms and any(safe_length(n) > n for n in lengths))
+        and (not may_lose_terms or all(is_safe(*sizes) for sizes in gemms))
         and classes > 1  # torch would round a single column before it adds a bias
         and settings.dtype is not torch.float16  # which needs the prescale
         and settings.memory_limit is None

@@ -16,7 +16,7 @@ import torch
 from softmax_xent import _C
 from softmax_xent._linear import prescale
 from softmax_xent._linear.sizes import ALIGNMENT, PITCH_MULTIPLE, WIDE, Sizes
-from softmax_xent._linear.torch_gemm import safe_multiple
+from softmax_xent._linear.torch_gemm import safe_multiple, scratch_bytes
 from softmax_xent._runtime.rows import accumulator
 
 # With this many rows in a tile, adding to the float32 weight gradient hides behind its GEMM.
@@ -227,6 +227,7 @@ class Tiling:
         total += (logits + inputs + weights) * wide * (sizes.upcasts and needs.through_logits)
         if not sizes.on_gpu:
             return total
+        total += scratch_bytes(max(self.padded_rows, width, hidden)) * sizes.pads
         # The allocator rounds each tensor up to 512 bytes, and may add up to 1 MiB to a larger one.
         gradients = hidden * (2 * sizes.tokens + all_columns) * wide * needs.through_logits
         return total + (32 << 10) + min((total + gradients) >> 20, 8) * (1 << 20)

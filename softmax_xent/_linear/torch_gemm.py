@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Iterator
 
@@ -14,20 +15,40 @@ _FLOP_COUNTER = "torch.utils.flop_counter"
 _AS_IT_IS = contextlib.nullcontext()
 _setting_lock = threading.Lock()
 
+# On Hopper, cuBLAS 13 may split the summed axis of a 16-bit GEMM into s parts, with s up to the
+# number of SMs. If length // s is a multiple of 64, it drops the last length % s terms. So a
+# multiple of 64 loses nothing, unless s is above 64. Sweeps on an H100 and an H200 found no part
+# shorter than 1280, and more than 64 parts only where the result is a single block.
+_LONGEST_UNSPLIT = 2048
+_LONGEST_IN_FEW_PARTS = 65536
+_BLOCK_SIDE = 256
+_FEW_BLOCKS = 4
+
 
 def safe_multiple(length: int) -> int:
-    """Returns what must divide a summed axis of this length, in a GEMM of 16-bit floats.
-
-    On Hopper, cuBLAS 13 may split that axis into s parts, with s up to the number of SMs. If
-    length // s is a multiple of 64, it drops the last length % s terms. Sweeps found no part
-    shorter than 1280. So a short axis is never split, and only a long one has more than 64 parts.
-    """
-    return 1 if length <= 2048 else 64 if length <= 65536 else 256
+    """Returns what must divide a summed axis of this length, in a GEMM of 16-bit floats."""
+    return 1 if length <= _LONGEST_UNSPLIT else 64
 
 
 def safe_length(length: int) -> int:
     """Returns the length to which zeros must pad a summed axis."""
     return length + -length % safe_multiple(length)
+
+
+def is_safe(rows: int, length: int, columns: int) -> bool:
+    """Whether one 16-bit GEMM of these sizes sums all its terms."""
+    return length % safe_multiple(length) == 0 and not _has_many_parts(rows, length, columns)
+
+
+def scratch_bytes(length: int) -> int:
+    """The most that `multiply` allocates for a summed axis of up to this length."""
+    return 4 * _FEW_BLOCKS * _BLOCK_SIDE**2 if length > _LONGEST_IN_FEW_PARTS else 0
+
+
+def _has_many_parts(rows: int, length: int, columns: int) -> bool:
+    if length <= _LONGEST_IN_FEW_PARTS:
+        return False
+    return math.ceil(rows / _BLOCK_SIDE) * math.ceil(columns / _BLOCK_SIDE) <= _FEW_BLOCKS
 
 
 @functools.cache
@@ -52,11 +73,17 @@ def multiply(
             out.copy_(bias)
         elif not adds:
             out.zero_()
-    elif out.dtype == left.dtype:
+    elif left.itemsize > 2 or not has_wide_gemm(out.device, left.dtype):
+        if out.dtype != left.dtype:
+            left, right = left.to(out.dtype), right.to(out.dtype)
         _addmm(out, left, right, adds, bias)
-    elif not has_wide_gemm(out.device, left.dtype):
-        _addmm(out, left.to(out.dtype), right.to(out.dtype), adds, bias)
-    elif tail := length % safe_multiple(length):
+    elif _has_many_parts(left.shape[0], *right.shape):
+        sums = out.float() if bias is None else bias.expand_as(out).float()
+        for start in range(0, length, _LONGEST_IN_FEW_PARTS):
+            run = slice(start, start + _LONGEST_IN_FEW_PARTS)
+            multiply(sums, left[:, run], right[run], adds or start > 0 or bias is not None)
+        out.copy_(sums)
+    elif out.dtype != left.dtype and (tail := length % safe_multiple(length)):
         _addmm(out, left[:, :-tail], right[:-tail], adds, bias)
         _addmm(out, left[:, -tail:], right[-tail:], True, None)
     else:

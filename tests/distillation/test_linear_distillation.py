@@ -9,6 +9,7 @@ from linear_oracle import check_linear, cut_into, layer, least_limit, step, work
 from meter import Meter
 from oracle import FLOATS
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
 
 from softmax_xent import linear_distillation_loss
 from softmax_xent._linear import prescale
@@ -204,3 +205,21 @@ def test_bad_arguments():
     ]:
         with pytest.raises((ValueError, RuntimeError), match=message):
             linear_distillation_loss(input, weight, *teacher, **options)
+
+
+@pytest.mark.parametrize("classes", [10, 3000])
+@pytest.mark.parametrize(
+    "options", [{"softcap": 30.0, "teacher_softcap": 30.0}, {"teacher_logit_scale": 0.5}], ids=str
+)
+def test_a_frozen_heads_gradient_in_forward_leaves_the_stats_alone(
+    planned_device, options, classes
+):
+    (input, weight, *_), teacher = (layer((12,), 24, classes, torch.bfloat16) for _ in range(2))
+    call = input, weight.detach(), *teacher[:2]
+    options = options | {"reduction": "none", "return_stats": True}
+    with cut_into(5, None):
+        _, stats = linear_distillation_loss(*call, **options)
+        with torch.no_grad():
+            _, expected = linear_distillation_loss(*call, **options)
+    assert stats.entropy.min() > 0
+    torch.testing.assert_close(tree_leaves(stats), tree_leaves(expected), rtol=0, atol=0)

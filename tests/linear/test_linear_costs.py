@@ -20,6 +20,7 @@ from linear_oracle import (
 )
 from meter import Meter
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from softmax_xent import linear_cross_entropy
 from softmax_xent._cross_entropy.options import Options
@@ -289,3 +290,12 @@ def test_a_cuda_graph_replays_on_new_labels_and_upstream_gradients(dtype):
         upstream.fill_(value)
         graph.replay()
         torch.testing.assert_close(captured, run(skip_ignored=False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("rows", [None, 16])
+def test_torchs_flop_counter_sees_every_gemm(either_gemm, dtype, rows):
+    input, weight, _, labels = layer((64,), 8, 16_384, dtype)
+    with cut_into(rows, None), FlopCounterMode(display=False) as counter:
+        step(input, weight, labels, skip_ignored=False)
+    assert counter.get_total_flops() == 3 * 2 * len(input) * weight.numel()

@@ -126,3 +126,20 @@ def test_operands_of_two_dtypes_are_multiplied_in_the_wider(pair):
         ]
         grads = [torch.autograd.grad(loss, leaves) for loss in losses]
         torch.testing.assert_close(*zip(losses, grads, strict=True))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_float16_is_summed_in_float32_whatever_torch_allows(reduction):
+    input, weight, bias, labels = layer((30,), 64, 200, torch.float16)
+
+    def results():
+        loss = linear_cross_entropy(input, weight, labels, linear_bias=bias, reduction=reduction)
+        return loss, *torch.autograd.grad(loss.sum(), (input, weight, bias))
+
+    expected = results()
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        torch.testing.assert_close(results(), expected, rtol=0, atol=0)
+        assert torch.backends.cuda.matmul.allow_fp16_accumulation
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False

@@ -135,6 +135,24 @@ def test_a_gradient_through_one_stat_alone(stat, spread):
 
 
 @pytest.mark.usefixtures("tiles")
+@pytest.mark.parametrize("spread", [0.02, 0.2, 0.8])
+@pytest.mark.parametrize("upstream", [0, 1e-3])
+@pytest.mark.parametrize("flat_rows", [slice(None), slice(40, 43)], ids=["all", "some"])
+def test_the_entropys_gradient_on_flat_rows(flat_rows, upstream, spread):
+    """The loss has an upstream gradient, but a tiny one, as where GRPO's advantages are 0."""
+    input, weight, _, labels = layer((ROWS,), 400, CLASSES, BF16)
+    input.detach()[flat_rows] *= spread / 3
+
+    def grads(function, *leaves):
+        loss, _, entropy = function(*leaves, labels, reduction="none", return_stats=True)
+        return torch.autograd.grad((upstream * loss + entropy).sum(), leaves)
+
+    ours, exact = grads(fused, input, weight), grads(unfused, in_float64(input), in_float64(weight))
+    assert all(error(*pair) <= 3.5e-3 for pair in zip(ours, exact, strict=True))
+    assert all(error(*rows) <= 6e-3 for rows in zip(ours[0], exact[0], strict=True))
+
+
+@pytest.mark.usefixtures("tiles")
 def test_upstream_gradients_that_cancel_in_all_but_the_label():
     """The loss less the logsumexp is minus the label's logit."""
     input, weight, _, labels = layer((ROWS,), 40, CLASSES, BF16)

@@ -159,6 +159,8 @@ def check_call(draw, call):
     def widened(pair):
         return Exact(pair.value, gain * pair.terms + flushed)
 
+    # The logsumexp follows the largest capped logit, whose error does not shrink with it.
+    exact[1] = exact[1]._replace(terms=exact[1].terms + cap / 100)
     for actual, expected in zip(results, map(widened, exact), strict=False):
         assert actual.dtype == wide
         assert_matches(actual, expected._replace(terms=expected.terms + twice), dtype)

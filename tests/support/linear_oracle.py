@@ -206,6 +206,9 @@ def assert_rows_match(grads, exact, input, weight, dtype, cancelled=0):
         parts = left.clamp(min=0) @ right, left.clamp(max=0) @ right
         sizes = (left_sizes.square() @ right.square().sum(1)).sqrt()
         sizes += sum(part.norm(dim=1) for part in parts)
+        if name == "input":  # how a term rounds depends on its logit, so errors align along x
+            along = (input @ weight.T).abs() / input.norm(dim=1, keepdim=True).clamp(min=1e-300)
+            sizes = sizes.maximum((left.abs() * along).sum(1) / 2)
         info = torch.finfo(grads[name].dtype)
         rounding = max(torch.finfo(dtype).eps, info.eps) / 2 * sizes
         floor = left_noise @ right.norm(dim=1) + info.tiny * info.eps * right.shape[1] ** 0.5

@@ -1,7 +1,8 @@
 """Draws a call of a linear or post-training function from a seed.
 
 The operands lie on a coarse grid, so their logits are exact in float32 in any order of summing. The
-oracle can then round them just as torch's GEMM does, and need allow nothing for that.
+oracle can then round them just as torch's GEMM does, and need allow nothing for that. Where cuBLAS
+may also round partial sums to 16 bits, the grid is so coarse that those are exact too.
 """
 
 import contextlib
@@ -111,21 +112,29 @@ class Draw(random.Random):
             self.chance(chance_of_grad)
         )
 
-    def layer(self, batch, hidden, classes):
+    def layer(self, batch, hidden, classes, is_16_bit):
         """Returns hidden states, a weight, and a bias or None, in float64."""
 
         def on_grid(*shape):
             return (torch.randn(shape, dtype=torch.float64).clamp(-3.5, 3.5) * 16).round() / 16
 
-        spread = self.choice([0.02, 1, 3, 3, 5])
+        spread, has_bias = self.choice([0.02, 1, 3, 3, 5]), self.chance(0.4)
         input, weight = on_grid(*batch, hidden), on_grid(classes, hidden)
+        if is_16_bit and (has_bias or hidden > 256):
+            # Four terms of up to 32 units and a bias of up to 128 fit in bfloat16's 8 bits.
+            unit = 2.0 ** round(math.log2(spread / 18))
+            places = torch.randint(hidden, (*batch, 4)).index_fill(-1, torch.tensor(0), hidden - 1)
+            input = torch.zeros_like(input).scatter(-1, places, 1) * input.sign()
+            weight = (weight * 9).round() * unit
+            bias = ((on_grid(classes) * 9).round() + self.choice([0, -96])) * unit
+            return input, weight, bias if has_bias else None
         if self.chance(0.4):  # as in a trained model
             direction = on_grid(hidden) * (torch.arange(hidden) < 32)
             input, weight = input + direction, weight - direction
         weight *= 2.0 ** round(math.log2(spread / hidden**0.5))
         offset = self.choice([0, -32]) * (spread >= 1)
         bias = (on_grid(classes) * 4).round() / 4 * (spread >= 1) + offset
-        return input, weight, bias if self.chance(0.4) else None
+        return input, weight, bias if has_bias else None
 
     def ids(self, logits, count=None):
         """Some follow the softmax, and some are ignored. The last token has the last class."""
@@ -181,7 +190,8 @@ def _log_probs(draw, call, logits, wide):
 def _divergence(draw, call, logits, wide):
     batch, classes = logits.shape[:-1], logits.shape[-1]
     dtype = call.arguments[0].dtype if draw.chance(0.7) else draw.choice(FLOATS)
-    *teacher, bias = draw.layer(batch, draw.size(64), classes)
+    is_16_bit = call.is_linear and (dtype.itemsize == 2 or call.autocast)
+    *teacher, bias = draw.layer(batch, draw.size(64), classes, is_16_bit)
     if call.is_linear:
         call.arguments += [draw.leaf(each, dtype, 0) for each in teacher]
         call.options |= {} if bias is None else {"teacher_bias": draw.leaf(bias, dtype, 0)}
@@ -220,9 +230,9 @@ def _choose_path(draw, call, logits):
 
 def draw_call(draw):
     call = Call(draw.choice(FUNCTIONS), draw.device)
-    input, weight, bias = draw.layer(*draw.sizes())
-    logits = input @ weight.T + (0 if bias is None else bias)
     dtype = draw.choice([*FLOATS, torch.float16, *[torch.bfloat16] * 4])
+    input, weight, bias = draw.layer(*draw.sizes(), call.is_linear and dtype.itemsize == 2)
+    logits = input @ weight.T + (0 if bias is None else bias)
     if call.is_linear:
         of_input = of_weight = dtype
         if dtype.itemsize == 2 and draw.chance(0.25):
