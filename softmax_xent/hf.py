@@ -16,9 +16,9 @@ from softmax_xent._transformers import scoring as _scoring
 
 # Pickled models name these as attributes of this module.
 from softmax_xent._transformers.forward import _forward  # noqa: F401
-from softmax_xent._transformers.head import _Head  # noqa: F401
+from softmax_xent._transformers.head import _mark_input  # noqa: F401
 from softmax_xent._transformers.loss import _Loss  # noqa: F401
-from softmax_xent._transformers.migration import _Patch  # noqa: F401
+from softmax_xent._transformers.migration import _Head, _Patch  # noqa: F401
 from softmax_xent._transformers.notices import _BackboneHook  # noqa: F401
 from softmax_xent._transformers.patch import _new_model  # noqa: F401
 
@@ -37,7 +37,8 @@ def patch(
 ) -> _Model:
     """Makes a transformers language model compute its loss with this package, in place.
 
-    It changes only this one instance, and warns once where the model or its trainer passes it by.
+    It changes only this one instance. Where the model or its trainer passes it by, it warns once.
+    If that would lose `label_smoothing` or `z_loss`, the call or its backward raises RuntimeError.
 
     Args:
         model: A causal, masked or sequence-to-sequence language model. It may be wrapped by PEFT,
@@ -54,25 +55,21 @@ def patch(
 
     Raises:
         TypeError: `model` neither is nor holds a transformers model.
+        ValueError: `model` holds several language models, or the options cannot reach its loss.
         ImportError: transformers is not installed.
     """
-    found = _models.models_in(model)
+    inner = _models.language_model_in(model)
     if not isinstance(skip_logits, bool) and skip_logits != "always":
         raise TypeError(f'skip_logits must be a bool or "always", not {skip_logits!r}')
-    options = *_check_loss_constants(label_smoothing, z_loss), _check_limit(memory_limit)
-    path, *others = _models.candidates(found)
-    if len(found) > 1:
-        doubt = ", which may be the wrong one" if others else ""
-        warnings.warn(
-            f"softmax_xent.hf.patch takes only {path}{doubt}, of several transformers models: "
-            f"{_models.listed(found)}. Pass it the one that you train.",
-            stacklevel=2,
-        )
-    inner = found[path]
-    _patch.remove(inner)
+    constants = _check_loss_constants(label_smoothing, z_loss)
+    options = *constants, _check_limit(memory_limit)
     if cause := _patch.why_no_effect(inner):
-        warnings.warn(_notices.no_effect(type(inner).__name__, cause), stacklevel=2)
-    else:
+        message = _notices.no_effect(type(inner).__name__, cause)
+        if any(constants):
+            raise ValueError(f"label_smoothing and z_loss cannot reach the loss. {message}")
+        warnings.warn(message, stacklevel=2)
+    _patch.remove(inner)
+    if not cause:
         _patch.apply(inner, _patch.loss_for(inner, skip_logits, *options))
     return model
 
@@ -122,7 +119,8 @@ def log_probs(
 ) -> Any:
     """Runs `model(**inputs)`, and returns each label's log-probability under the model's logits.
 
-    It needs no `patch`, and leaves the model as it was. It warns if it has to make the logits.
+    It needs no `patch`, and leaves the model as it was. It warns if it has to make the logits. A
+    causal model scores each sequence of a padded or packed batch as if it were alone.
 
     Args:
         model: A transformers language model, which may be wrapped as for `patch`.
@@ -139,7 +137,8 @@ def log_probs(
         of them and a `RowStats`.
 
     Raises:
-        ValueError: The labels are missing or do not fit the logits.
+        ValueError: The labels are missing or do not fit the inputs.
+        TypeError: The model would ignore one of `inputs`.
     """
     task, limit = _scoring.Task("model", model, labels, inputs), _check_limit(memory_limit)
     return _with_stats(
@@ -170,7 +169,7 @@ def distillation_loss(
         temperature: Divides both models' logits.
         normalizer: Replaces the mean's denominator.
         memory_limit: The most bytes of workspace, as in `linear_distillation_loss`.
-        **inputs: The inputs of both models.
+        **inputs: The inputs of both models, which cannot share a cache.
 
     Raises:
         ValueError: As in `log_probs`, or the models' class counts differ.

@@ -35,6 +35,8 @@ is_jit_tracing = torch._C._is_tracing
 is_batched_by_autograd = torch._C._functorch.is_legacy_batchedtensor
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 below_autograd = torch._C._AutoDispatchBelowAutograd
+is_forward_grad_enabled = torch._C._is_fwd_grad_enabled  # not in an autograd.Function's forward
+without_torch_functions = torch._C.DisableTorchFunction
 is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
 
 _forward_ad = torch.autograd.forward_ad
@@ -111,6 +113,12 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+@constant_when_compiled
+def compile_id() -> str:
+    """Names the graph that is being compiled."""
+    return str(torch._guards.CompileContext.current_compile_id())
+
+
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
@@ -141,7 +149,7 @@ def grad_modes() -> tuple[bool, ...]:
     if torch.compiler.is_compiling():
         return (torch.is_grad_enabled(),)
     inference = torch.is_inference_mode_enabled()
-    return torch.is_grad_enabled(), inference, torch._C._is_fwd_grad_enabled()
+    return torch.is_grad_enabled(), inference, is_forward_grad_enabled()
 
 
 def producer_of(tensor: Tensor) -> Any:
@@ -159,6 +167,12 @@ def saved_through_hooks(node: Any) -> bool:
 def hooks_of(module: torch.nn.Module) -> list[Any]:
     forward = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
     return [*forward, *module._backward_hooks.values(), *module._backward_pre_hooks.values()]
+
+
+def remove_forward_pre_hook(module: torch.nn.Module, hook: object) -> None:
+    """Needs no handle, which a copy of the module would lack."""
+    for key in [key for key, own in module._forward_pre_hooks.items() if own is hook]:
+        del module._forward_pre_hooks[key]
 
 
 def without_compiler(module: torch.nn.Module) -> torch.nn.Module:

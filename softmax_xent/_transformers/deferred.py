@@ -18,7 +18,7 @@ from softmax_xent._runtime.torch_private import swap_tensor_impl, tree_map_only
 from softmax_xent._transformers import steps
 from softmax_xent._transformers.call import running
 from softmax_xent._transformers.formula import Formula
-from softmax_xent._transformers.source import LazySource, Source
+from softmax_xent._transformers.source import LazySource, Source, edits_while_compiled
 from softmax_xent._transformers.steps import Kind, Logits
 
 _PROPERTIES = "shape", "dtype", "device", "ndim", "is_cuda", "requires_grad"
@@ -35,6 +35,13 @@ _NEEDS_NO_VALUES = (
 class Deferred(Tensor):
     source: Source
     state: Logits
+    edits: int  # which the compiler had counted when this was made
+
+    def is_as_noted(self) -> bool:
+        """Whether its formula still holds, and one more operation can be deferred here."""
+        if not self.source.may_go_on(self.state.plain):
+            return False
+        return self.edits == edits_while_compiled(self.state.plain)
 
     def made_real(self, cause: str) -> Tensor:
         self.source.make_real(cause)
@@ -70,7 +77,9 @@ class Deferred(Tensor):
     def _after(self, function: Any, arguments: Any) -> "Deferred | None":
         """Returns `function(self, *arguments)`, if that can be deferred."""
         source, state = self.source, self.state
-        if not source.may_go_on(state.plain):
+        if not all(
+            [each.is_as_noted() for each in (self, *arguments) if isinstance(each, Deferred)]
+        ):
             return None
         of_same_source = (
             a.state if isinstance(a, Deferred) and a.source is source else a for a in arguments
@@ -148,7 +157,7 @@ def _renew_view(logits: Deferred) -> None:
 def stand_in_for(source: Source, state: Logits) -> Deferred:
     is_lazy = isinstance(source, LazySource)
     logits: Deferred = state.plain.as_subclass(_Lazy if is_lazy else Deferred)
-    logits.source, logits.state = source, state
+    logits.source, logits.state, logits.edits = source, state, edits_while_compiled(state.plain)
     if isinstance(source, LazySource):
         source.add_stand_in(logits)
     return logits
@@ -165,7 +174,7 @@ def unused_loss(logits: Tensor) -> Tensor:
 
 def formula_of(logits: Tensor) -> Formula | None:
     """Returns the formula of logits that a fused loss may take here, or else None."""
-    if not isinstance(logits, Deferred) or not logits.source.may_go_on(logits.state.plain):
+    if not isinstance(logits, Deferred) or not logits.is_as_noted():
         return None
     if isinstance(logits.source, LazySource):
         logits.source.check_weights()

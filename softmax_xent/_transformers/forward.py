@@ -9,7 +9,7 @@ import torch
 from softmax_xent._transformers import notices, sharding
 from softmax_xent._transformers.call import Call, running
 from softmax_xent._transformers.deferred import Deferred, with_real_logits
-from softmax_xent._transformers.head import class_count, convert_heads, find_heads
+from softmax_xent._transformers.head import class_count, find_heads, hook_heads
 from softmax_xent._transformers.loss import TakingCrossEntropy, _Loss
 from softmax_xent._transformers.source import may_defer
 
@@ -57,7 +57,7 @@ def _with_labels(model: Any, loss: _Loss, forward: Callable[[], Any]) -> Any:
     meant_to_skip = not call.obstacle
     if meant_to_skip:
         find_heads(call, model, model)
-        convert_heads(call)
+        hook_heads(call)
 
     def watched_forward() -> Any:
         with TakingCrossEntropy(call, class_count(model.get_output_embeddings())):

@@ -1,12 +1,16 @@
-"""Finds the linear layers of a model's head, and lets them defer their logits within a call."""
+"""Finds the linear layers of a model's head, and lets them defer their logits within a call.
+
+A head keeps its class, on which quantisers and adapters match. A forward pre-hook marks its input,
+and `F.linear` then returns the deferred tensor.
+"""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from softmax_xent._linear.checks import gemm_dtype
 from softmax_xent._runtime import torch_private
@@ -15,19 +19,38 @@ from softmax_xent._transformers.call import Call, running
 from softmax_xent._transformers.source import may_defer
 
 
-class _Head(nn.Linear):
-    __module__ = "softmax_xent.hf"  # pickled models name it there
+class _MarkedInput(Tensor):
+    plain: Tensor
 
-    def forward(self, input: Tensor) -> Tensor:
-        call = running.calls[-1] if running.calls else None
-        if call is None or not any(head is self for head in call.heads):
-            return super().forward(input)
-        layer = input, self.weight, self.bias
-        if obstacle := _obstacle(call, *layer):
-            call.obstacle = obstacle
-            return super().forward(input)
-        source = call.source_for(input)
-        return deferred.stand_in_for(source, source.linear(layer, call.copies_weight))
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if function is linear and running.calls:
+            (marked, weight, bias), call = arguments, running.calls[-1]
+            source, layer = call.source_for(marked.plain), (marked.plain, weight, bias)
+            return deferred.stand_in_for(source, source.linear(layer, call.copies_weight))
+        # Only a global hook gets here.
+        arguments, keywords = torch_private.tree_map_only(
+            _MarkedInput, lambda marked: marked.plain, (arguments, keywords or {})
+        )
+        return function(*arguments, **keywords)
+
+
+def _mark_input(head: Any, arguments: tuple[Any, ...]) -> tuple[Tensor] | None:
+    """It does nothing outside a call, or on a module to which a quantiser has copied it."""
+    call = running.calls[-1] if running.calls else None
+    if call is None or len(arguments) != 1 or not any(own is head for own in call.heads):
+        return None
+    if obstacle := _obstacle(call, arguments[0], head.weight, head.bias):
+        call.obstacle = obstacle
+        return None
+    marked: _MarkedInput = arguments[0].as_subclass(_MarkedInput)
+    marked.plain = arguments[0]
+    return (marked,)
+
+
+_mark_input.__module__ = "softmax_xent.hf"  # pickled models name it there
 
 
 def _obstacle(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None) -> str:
@@ -59,7 +82,7 @@ def find_heads(call: Call, model: Any, outer: nn.Module) -> None:
     is_adapter = any(base.__module__.startswith("peft.") for base in type(head).__mro__)
     parts = list(head.modules()) if is_adapter else [head]
     classes = class_count(head)
-    linears = [part for part in parts if _is_plain_linear(part) and part.out_features == classes]
+    linears = [part for part in parts if _is_plain_linear(part) and _width(part) == classes]
     if not linears:
         call.obstacle = f"its head has the type {type(head).__name__}, and is no plain nn.Linear"
     elif any(is_watched(module) for module in (head, *linears)):
@@ -71,7 +94,18 @@ def find_heads(call: Call, model: Any, outer: nn.Module) -> None:
 
 
 def class_count(head: Any) -> int | None:
-    return getattr(head, "out_features", None)
+    """An adapter's first linear layer is the one that it adapts."""
+    linears = [] if head is None else [m for m in head.modules() if isinstance(m, nn.Linear)]
+    return _width(linears[0] if linears else head)
+
+
+def _width(layer: Any) -> int | None:
+    """A new weight leaves `out_features` as it was. A packed or sharded one tells nothing."""
+    weight = getattr(layer, "weight", None)
+    is_whole = isinstance(weight, Tensor) and weight.dim() == 2 and weight.shape[1] > 1
+    if isinstance(layer, nn.Linear) and is_whole and layer.weight.is_floating_point():
+        return layer.weight.shape[0]
+    return getattr(layer, "out_features", None)
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -80,14 +114,13 @@ def is_watched(module: nn.Module) -> bool:
 
 
 def has_foreign_hooks(module: nn.Module) -> bool:
-    return not all(map(sharding.is_hook_of_fsdp, torch_private.hooks_of(module)))
+    hooks = torch_private.hooks_of(module)
+    return not all(hook is _mark_input or sharding.is_hook_of_fsdp(hook) for hook in hooks)
 
 
 def _is_plain_linear(module: nn.Module) -> bool:
     kind = type(module)
-    if kind is nn.Linear or issubclass(kind, _Head):
-        return True
-    return sharding.is_sharded(module) and kind.__bases__[-1] is nn.Linear
+    return kind is nn.Linear or (sharding.is_sharded(module) and kind.__bases__[-1] is nn.Linear)
 
 
 def _between(outer: nn.Module, head: nn.Module) -> list[nn.Module]:
@@ -105,42 +138,31 @@ def _between(outer: nn.Module, head: nn.Module) -> list[nn.Module]:
     return []
 
 
-def convert_heads(call: Call) -> None:
-    """Gives the call's heads a class that defers, which a compiler cannot do."""
-    for head in call.heads:
-        if isinstance(head, _Head):
-            continue
-        if torch.compiler.is_compiling():
-            call.obstacle = "the compiler met its head before hf.patch or an eager call did"
-        else:
-            base: Any = type(head)
-            head.__class__ = _Head if base is nn.Linear else _sharded_head(base)
+def add_hook(head: nn.Module) -> None:
+    head.register_forward_pre_hook(_mark_input)
+
+
+def hook_heads(call: Call) -> list[nn.Module]:
+    """Gives the call's heads the hook, which a compiler cannot do. Returns those that lacked it."""
+    bare = [h for h in call.heads if not any(f is _mark_input for f in torch_private.hooks_of(h))]
+    if bare and torch.compiler.is_compiling():
+        call.obstacle = "the compiler met its head before hf.patch or an eager call did"
+        return []
+    for head in bare:
+        add_hook(head)
+    return bare
 
 
 @contextlib.contextmanager
-def converted_heads(call: Call) -> Iterator[None]:
-    plain = [head for head in call.heads if not isinstance(head, _Head)]
-    convert_heads(call)
+def hooked_heads(call: Call) -> Iterator[None]:
+    bare = hook_heads(call)
     try:
         yield
     finally:
-        for head in plain:
-            _restore(head)
+        for head in bare:
+            unhook_heads(head)
 
 
-@functools.cache
-def _sharded_head(base: type) -> type:
-    return type(base.__name__, (base, _Head), {"_softmax_xent_base": base})
-
-
-def _restore(module: Any) -> None:
-    if type(module) is _Head:
-        vars(module).pop("defers", None)  # which the heads of release 0.3.0 have
-        module.__class__ = nn.Linear  # type: ignore[assignment]
-    elif isinstance(module, _Head):
-        module.__class__ = vars(type(module)).get("_softmax_xent_base", type(module))
-
-
-def restore_heads(model: nn.Module) -> None:
+def unhook_heads(model: nn.Module) -> None:
     for module in model.modules():
-        _restore(module)
+        torch_private.remove_forward_pre_hook(module, _mark_input)

@@ -16,11 +16,19 @@ from softmax_xent._transformers.formula import Formula
 from softmax_xent._transformers.source import LazySource
 
 
+class Step:
+    """What the calls without labels since the last backward pass share."""
+
+    used_loss = False
+
+
 class _Loss:
     """A patched model's `loss_function`, which also holds the patch's options and what it has seen.
     It does not refer to the model, so copies may share it."""
 
     __module__ = "softmax_xent.hf"  # pickled models name it there, and these attributes
+
+    step: Step | None = None
 
     def __init__(
         self,
@@ -43,6 +51,10 @@ class _Loss:
     def changes_the_loss(self) -> bool:
         return bool(self.label_smoothing or self.z_loss)
 
+    def note_use(self) -> None:
+        if torch.is_grad_enabled():  # an evaluation does not vouch for the next step
+            self.was_used = True
+
     def __call__(
         self,
         logits: Tensor,
@@ -55,7 +67,7 @@ class _Loss:
     ) -> Any:
         if running.calls and running.calls[-1].drops_loss():
             return unused_loss(logits)
-        self.was_used = True
+        self.note_use()
         for call in running.calls:
             call.used_loss_function = True
         if self.shifts and shift_labels is not None:
@@ -90,7 +102,8 @@ class _Loss:
         **options: Any,
     ) -> Any:
         """Takes what `F.cross_entropy` passes to `__torch_function__`, and gives its dtype."""
-        self.was_used = call.used_cross_entropy = True
+        self.note_use()
+        call.used_cross_entropy = True
         if isinstance(input, Deferred):
             self.meets_deferred_logits = True
         legacy = options.pop("size_average", None), options.pop("reduce", None)

@@ -1,13 +1,26 @@
-"""Opens models that were patched and pickled by release 0.3.0, and gives them today's patch."""
+"""Opens models that earlier releases patched and pickled, and gives them today's patch."""
 
 import functools
 import inspect
 from typing import Any
 
+from torch import nn
+
 from softmax_xent._runtime import torch_private
 from softmax_xent._transformers import patch
-from softmax_xent._transformers.head import restore_heads
+from softmax_xent._transformers.head import add_hook, unhook_heads
 from softmax_xent._transformers.loss import _Loss
+
+
+class _Head(nn.Linear):
+    """Up to 0.4.0, the patch gave the head this class."""
+
+    __module__ = "softmax_xent.hf"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: value for name, value in state.items() if name != "defers"})
+        self.__class__ = nn.Linear  # type: ignore[assignment]
+        add_hook(self)
 
 
 class _Patch:
@@ -69,5 +82,5 @@ def _migrate(model: Any) -> None:
             del attributes[name]
             if replaced is not None:
                 attributes[name] = replaced
-    restore_heads(model)
+    unhook_heads(model)
     patch.apply(model, old.new_loss())

@@ -13,30 +13,30 @@ def models_in(wrapper: nn.Module, argument: str = "model") -> dict[str, Any]:
     except ImportError as error:
         raise ImportError("softmax_xent.hf needs transformers: pip install transformers") from error
     found: dict[str, Any] = {}
-
-    def walk(path: str, module: nn.Module) -> None:
+    waiting = [(argument, wrapper)] if isinstance(wrapper, nn.Module) else []
+    while waiting:
+        path, module = waiting.pop()
         if not isinstance(module, PreTrainedModel):
-            for name, child in module.named_children():
-                walk(f"{path}.{name}", child)
+            waiting += [(f"{path}.{name}", child) for name, child in module.named_children()][::-1]
         elif not any(module is other for other in found.values()):
             found[path] = module
-
-    if isinstance(wrapper, nn.Module):
-        walk(argument, wrapper)
     if not found:
         kind = type(wrapper).__name__
         raise TypeError(f"{argument} must be or hold a transformers model, not {kind}")
     return found
 
 
-def candidates(found: dict[str, Any]) -> list[str]:
-    """Returns the paths of the language models, or of all the models if none has a head."""
-    with_head = [path for path, model in found.items() if model.get_output_embeddings() is not None]
-    return with_head or list(found)
-
-
-def listed(found: dict[str, Any]) -> str:
-    return ", ".join(f"{path} ({type(model).__name__})" for path, model in found.items())
+def language_model_in(wrapper: nn.Module, argument: str = "model") -> Any:
+    """Returns the one model that has a head, or else the only model."""
+    found = models_in(wrapper, argument)
+    with_head = {path: m for path, m in found.items() if m.get_output_embeddings() is not None}
+    model, *others = (with_head or found).values()
+    if others:
+        listed = ", ".join(
+            f"{path} ({type(m).__name__})" for path, m in (with_head or found).items()
+        )
+        raise ValueError(f"{argument} must hold one language model, not {listed}; pass one of them")
+    return model
 
 
 def names_in_code(model_class: type) -> set[str]:
@@ -51,9 +51,15 @@ def names_in_code(model_class: type) -> set[str]:
     return {name for method in methods for name in method.__code__.co_names}
 
 
+def is_encoder_decoder(model: Any) -> bool:
+    """A model for images may say so only in the config of its language model."""
+    configs = model.config, getattr(model.config, "text_config", None)
+    return any(getattr(config, "is_encoder_decoder", False) for config in configs)
+
+
 def is_causal(model: Any) -> bool:
     """Whether each position's logits are for the next token."""
-    if model.config.is_encoder_decoder:
+    if is_encoder_decoder(model):
         return False
     names = [base.__name__ for base in type(model).__mro__]
     # XLNet predicts each position's own token, in any order.

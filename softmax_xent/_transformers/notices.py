@@ -1,4 +1,7 @@
-"""What a patched model tells its user: warnings where the patch is passed by, and explanations."""
+"""What a patched model tells its user where the patch is passed by, and its explanations.
+
+That is a warning if it costs only speed or memory, and an error if the loss lacks an option.
+"""
 
 import functools
 import warnings
@@ -9,7 +12,7 @@ from torch import Tensor, nn
 
 from softmax_xent._transformers import trl_hooks
 from softmax_xent._transformers.call import Call, running
-from softmax_xent._transformers.loss import _Loss
+from softmax_xent._transformers.loss import Step, _Loss
 
 _WITHOUT_LABELS = (
     "it was called without labels, so its loss was computed elsewhere{lost}. Pass labels to the "
@@ -42,10 +45,9 @@ def warn(message: str) -> None:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _warn_unless_exporting(message: str) -> None:
+def _is_exporting() -> bool:
     """In code that it traces, torch 2.11's compiler always claims to be exporting."""
-    if not torch.compiler.is_exporting():
-        warn(message)
+    return torch.compiler.is_exporting()
 
 
 def _warn_once(loss: _Loss, topic: str, message: str) -> None:
@@ -54,6 +56,12 @@ def _warn_once(loss: _Loss, topic: str, message: str) -> None:
     elif topic not in loss.warned:
         loss.warned.add(topic)
         warn(message)
+
+
+def _report_passed_by(loss: _Loss, topic: str, message: str) -> None:
+    if loss.changes_the_loss():
+        raise RuntimeError(message)
+    _warn_once(loss, topic, message)
 
 
 def _lost_options(loss: _Loss) -> str:
@@ -76,7 +84,7 @@ def after_labelled_call(model: nn.Module, call: Call, meant_to_skip: bool) -> No
     loss.explanation += f" It {own}."
     if meant_to_skip or model.training or loss.changes_the_loss():
         missed = "did not call self.loss_function, nor F.cross_entropy on logits that we can follow"
-        _warn_once(loss, "loss", no_effect(name, f"was given labels, {missed}, and {own}"))
+        _report_passed_by(loss, "loss", no_effect(name, f"was given labels, {missed}, and {own}"))
 
 
 def is_training(module: nn.Module) -> bool:
@@ -84,7 +92,7 @@ def is_training(module: nn.Module) -> bool:
 
 
 def after_unlabelled_call(model: nn.Module, loss: _Loss, output: Any) -> None:
-    _warn_in_backward(loss, type(model).__name__, _WITHOUT_LABELS, output)
+    _report_in_backward(loss, type(model).__name__, _WITHOUT_LABELS, output)
 
 
 class _BackboneHook:
@@ -99,24 +107,40 @@ class _BackboneHook:
         if not is_training(backbone) or running.calls:
             return
         if self.loss.changes_the_loss() or not trl_hooks.replaced:
-            _warn_in_backward(self.loss, self.name, _AROUND_FORWARD, output)
+            _report_in_backward(self.loss, self.name, _AROUND_FORWARD, output)
 
 
-def _warn_in_backward(loss: _Loss, name: str, cause: str, output: Any) -> None:
+def _report_in_backward(loss: _Loss, name: str, cause: str, output: Any) -> None:
     """Only backward shows that a call was part of a training step."""
     message = f"softmax_xent has no effect on this step of {name}: "
     message += cause.format(lost=_lost_options(loss))
-    if torch.compiler.is_compiling():  # where a hook cannot warn
-        _warn_unless_exporting(message)
-    elif "step" not in loss.warned:
-        values = output.values() if isinstance(output, dict) else output
-        for value in values if isinstance(output, (dict, tuple)) else [output]:
-            if isinstance(value, Tensor) and value.requires_grad:
-                value.register_hook(functools.partial(_warn_unless_used, loss, message))
-                break
+    if not torch.compiler.is_compiling():
+        _watch_backward(loss, message, output)
+    elif _is_exporting():
+        return
+    elif loss.changes_the_loss():
+        _watch_backward_uncompiled(loss, message, output)
+    else:
+        warn(message)  # now, since a compiled hook cannot
 
 
-def _warn_unless_used(loss: _Loss, message: str, grad: Tensor) -> None:
-    if not loss.was_used:
-        _warn_once(loss, "step", message)
-    loss.was_used = False
+def _watch_backward(loss: _Loss, message: str, output: Any) -> None:
+    if "step" in loss.warned and not loss.changes_the_loss():
+        return
+    loss.step = loss.step or Step()
+    values = output.values() if isinstance(output, dict) else output
+    for value in values if isinstance(output, (dict, tuple)) else [output]:
+        if isinstance(value, Tensor) and value.requires_grad:
+            value.register_hook(functools.partial(_report_unless_used, loss, loss.step, message))
+
+
+_watch_backward_uncompiled = torch.compiler.disable(
+    _watch_backward, reason="backward must check that label_smoothing and z_loss reached the loss"
+)
+
+
+def _report_unless_used(loss: _Loss, step: Step, message: str, grad: Tensor) -> None:
+    if loss.step is step:
+        step.used_loss, loss.was_used, loss.step = loss.was_used, False, None
+    if not step.used_loss:
+        _report_passed_by(loss, "step", message)

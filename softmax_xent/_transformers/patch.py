@@ -13,7 +13,7 @@ from typing import Any
 
 from softmax_xent._transformers.call import Call
 from softmax_xent._transformers.forward import _forward
-from softmax_xent._transformers.head import convert_heads, find_heads, restore_heads
+from softmax_xent._transformers.head import find_heads, hook_heads, unhook_heads
 from softmax_xent._transformers.loss import _Loss
 from softmax_xent._transformers.models import names_in_code
 from softmax_xent._transformers.notices import _BackboneHook
@@ -24,6 +24,8 @@ def why_no_effect(model: Any) -> str:
     from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
     own_loss = model.loss_function
+    if isinstance(own_loss, _Loss):
+        return ""
     if own_loss is not ForCausalLMLoss and own_loss is not ForMaskedLMLoss:
         return f"has the loss {own_loss!r}, which is not the default of a language model"
     if "loss_function" not in names_in_code(type(model)) and model.get_output_embeddings() is None:
@@ -61,7 +63,7 @@ def apply(model: Any, loss: _Loss) -> None:
     if loss.skip_logits:  # now, since a compiler cannot
         call = Call()
         find_heads(call, model, model)
-        convert_heads(call)
+        hook_heads(call)
 
 
 def remove(model: Any) -> None:
@@ -83,7 +85,7 @@ def remove(model: Any) -> None:
         attributes["forward"] = MethodType(wrapper.__wrapped__, model)
     elif isinstance(wrapper, functools.partial) and wrapper.func is _forward:
         attributes["forward"] = wrapper.args[1]
-    restore_heads(model)
+    unhook_heads(model)
 
 
 def _unpatched_class(model_class: type) -> Any:

@@ -47,7 +47,7 @@ def read_logits(
     )
     call.copies_weight |= is_sharded and (keeps_weight or from_outside)
     read = functools.partial(_run_and_read, call, reader, results)
-    with head.converted_heads(call):
+    with head.hooked_heads(call):
         if from_outside:
             output = read(lambda: wrapper(**inputs))
         else:

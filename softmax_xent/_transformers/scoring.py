@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from softmax_xent._distillation.functional import distillation_loss, linear_distillation_loss
 from softmax_xent._log_probs.functional import linear_log_probs, log_probs
-from softmax_xent._transformers import models
+from softmax_xent._transformers import keywords, models
 from softmax_xent._transformers.deferred import formula_of, with_real_logits
 from softmax_xent._transformers.formula import Formula
 from softmax_xent._transformers.reading import read_logits
+from softmax_xent._transformers.sequences import Arranged, arrange
 
 IGNORED = -100
 _UNFUSED = "they could not be fused with the head"
@@ -22,36 +23,41 @@ class Task:
 
     def __init__(self, name: str, wrapper: nn.Module, labels: Any, inputs: dict[str, Any]) -> None:
         self.wrapper = wrapper
-        found = models.models_in(wrapper, name)
-        path, *others = models.candidates(found)
-        if others:
-            raise ValueError(f"{name} must hold one language model, not {models.listed(found)}")
-        self.model = found[path]
+        self.model = models.language_model_in(wrapper, name)
+        keywords.check(wrapper, self.model, inputs)
         labels = _default_labels(self.model, inputs) if labels is None else labels
-        if not isinstance(labels, Tensor) or labels.dim() != 2:
-            given = list(labels.shape) if isinstance(labels, Tensor) else type(labels).__name__
-            raise ValueError(f"labels must be a tensor of shape (batch, length), not {given}")
+        _check_labels(self.model, labels, inputs)
         self.shift = int(models.is_causal(self.model))
-        self.shape, self.labels = labels.shape, labels[:, self.shift :]
-        # Only the model knows how it makes its decoder's inputs from the labels.
-        self.inputs = (
-            inputs | {"labels": labels} if self.model.config.is_encoder_decoder else inputs
-        )
+        batch = Arranged(inputs, labels.shape)
+        if self.shift:
+            batch = arrange(wrapper, self.model, inputs, labels.shape)
+        if batch.is_predicted is not None:
+            labels = labels.where(batch.is_predicted.to(labels.device), IGNORED)
+        self.labels, self.inputs, self._batch = labels[:, self.shift :], batch.inputs, batch
+        if models.is_encoder_decoder(self.model):  # it makes its decoder's inputs from the labels
+            self.inputs = inputs | {"labels": labels}
 
-    def labelled(self, logits: Tensor) -> Tensor:
-        """Drops the positions that predict no label. Prompt tuning puts some in front."""
-        batch, length = self.shape
+    def labelled(self, logits: Tensor, cause: str | None = None) -> Formula | Tensor:
+        """Returns the logits that predict the labels, as a formula unless there is a `cause`."""
+        batch, length = self._batch.shape
         if logits.dim() != 3 or logits.shape[0] != batch or logits.shape[1] < length:
             raise ValueError(
-                f"labels have shape {list(self.shape)}, but the logits have {list(logits.shape)}"
+                f"labels have shape {[batch, length]}, but the logits have {list(logits.shape)}"
             )
-        positions = logits.shape[1]
-        return logits[:, positions - length : positions - self.shift]
+        logits = logits[:, logits.shape[1] - length :]  # prompt tuning puts positions in front
+        if cause is None and (formula := formula_of(logits)) is not None:
+            return formula.with_rows(self._predictors)
+        return self._predictors(with_real_logits(logits, cause or _UNFUSED))
+
+    def _predictors(self, rows: Tensor) -> Tensor:
+        if (places := self._batch.predictors) is None:
+            return rows[:, : rows.shape[1] - self.shift]
+        return rows.flatten(0, 1)[places[:, 1:].to(rows.device)]
 
 
 def _default_labels(model: Any, inputs: dict[str, Any]) -> Tensor:
     tokens, mask = inputs.get("input_ids"), inputs.get("attention_mask")
-    if model.config.is_encoder_decoder or not isinstance(tokens, Tensor):
+    if models.is_encoder_decoder(model) or not isinstance(tokens, Tensor):
         raise ValueError("labels are needed with an encoder-decoder model, or without input_ids")
     if mask is None:
         return tokens
@@ -60,19 +66,32 @@ def _default_labels(model: Any, inputs: dict[str, Any]) -> Tensor:
     return tokens.masked_fill(mask == 0, IGNORED)
 
 
+def _check_labels(model: Any, labels: object, inputs: dict[str, Any]) -> None:
+    if not isinstance(labels, Tensor) or labels.dim() != 2:
+        given = list(labels.shape) if isinstance(labels, Tensor) else type(labels).__name__
+        raise ValueError(f"labels must be a tensor of shape (batch, length), not {given}")
+    prefix = "decoder_" if models.is_encoder_decoder(model) else ""
+    for name in f"{prefix}input_ids", f"{prefix}inputs_embeds":
+        if isinstance(tokens := inputs.get(name), Tensor) and tokens.shape[:2] != labels.shape:
+            raise ValueError(
+                f"labels have shape {list(labels.shape)}, but the logits follow {name}, which has "
+                f"{list(tokens.shape)}. Pass unshifted labels, with -100 where none counts"
+            )
+
+
 def model_log_probs(task: Task, memory_limit: int | None, **options: Any) -> Sequence[Tensor]:
     """Returns the log-probabilities, and then any stats."""
 
     def read(logits: Tensor) -> Sequence[Tensor]:
-        logits, labels = task.labelled(logits), task.labels.to(logits.device)
-        if (formula := formula_of(logits)) is None:
-            result = log_probs(with_real_logits(logits, _UNFUSED), labels, **options)
+        own, labels = task.labelled(logits), task.labels.to(logits.device)
+        if not isinstance(own, Formula):
+            result = log_probs(own, labels, **options)
         else:
-            hidden, weight, bias = formula.layer()
-            with formula.autocast():
+            hidden, weight, bias = own.layer()
+            with own.autocast():
                 result = linear_log_probs(
-                    hidden, weight, labels, linear_bias=bias, logit_scale=formula.scale,
-                    softcap=formula.cap, memory_limit=memory_limit, **options,
+                    hidden, weight, labels, linear_bias=bias, logit_scale=own.scale,
+                    softcap=own.cap, memory_limit=memory_limit, **options,
                 )  # fmt: skip
         if isinstance(result, Tensor):
             return [result]
@@ -89,17 +108,22 @@ def model_divergence(
             f"the student is a {type(student.model).__name__} and the teacher a "
             f"{type(teacher.model).__name__}, but only one of them predicts the next token"
         )
+    for name in *keywords.caches_in(student.inputs), "encoder_outputs":
+        if student.inputs.get(name) is not None:
+            raise ValueError(
+                f"{name} belongs to one model, but the student and teacher would share it"
+            )
     taught: list[Formula | Tensor] = []
 
     def read_teacher(logits: Tensor) -> Sequence[Tensor]:
-        logits = teacher.labelled(logits)
-        formula = formula_of(logits)
-        taught.append(with_real_logits(logits, _UNFUSED) if formula is None else formula)
+        taught.append(teacher.labelled(logits))
         return []
 
     def read_student(logits: Tensor) -> Sequence[Tensor]:
-        logits, mask = student.labelled(logits), student.labels.to(logits.device) != IGNORED
-        return [_divergence(logits, taught.pop(), memory_limit, mask=mask, **options)]
+        target, mask = taught.pop(), student.labels.to(logits.device) != IGNORED
+        cause = None if isinstance(target, Formula) else "the teacher made its own"
+        own = student.labelled(logits, cause)
+        return [_divergence(own, target, memory_limit, mask=mask, **options)]
 
     name = "hf.distillation_loss"
     with torch.no_grad():
@@ -108,14 +132,13 @@ def model_divergence(
 
 
 def _divergence(
-    logits: Tensor, teacher: Formula | Tensor, memory_limit: int | None, **options: Any
+    student: Formula | Tensor, teacher: Formula | Tensor, memory_limit: int | None, **options: Any
 ) -> Any:
-    student = formula_of(logits)
-    if student is None or not isinstance(teacher, Formula):
+    if not isinstance(student, Formula):
         if isinstance(teacher, Formula):
             teacher = teacher.logits(torch.promote_types(teacher.dtype, torch.float32))
-        logits = with_real_logits(logits, "the teacher made its own")
-        return distillation_loss(logits, teacher, **options)
+        return distillation_loss(student, teacher, **options)
+    assert isinstance(teacher, Formula), "else the student has made its logits too"
     # Each head keeps its own dtype, which one autocast for both would not give.
     (hidden, weight, bias), of_teacher = student.cast_layer(), teacher.cast_layer()
     with torch.autocast(hidden.device.type, enabled=False):

@@ -24,6 +24,17 @@ def may_defer(*tensors: Any) -> bool:
     return path is paths.EAGER and not torch_private.under_saved_tensor_hooks()
 
 
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _as_long_as_version(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(_version(tensor) or 0)
+
+
+def edits_while_compiled(logits: Tensor) -> int:
+    """Counts edits in place. The compiler makes some, such as `logits[0] = 1` in torch 2.16,
+    without a call of `__torch_function__`. It keeps a version from us, but not a shape."""
+    return len(_as_long_as_version(logits)) if torch.compiler.is_compiling() else 0
+
+
 class Source:
     """The source under a compiler, which gets real logits and drops them if nothing uses them."""
 
@@ -33,9 +44,12 @@ class Source:
         self.is_real = False
         self.cause = ""  # why it was made real
         self._grad_modes = torch_private.grad_modes()
+        self._graph = torch_private.compile_id() if torch.compiler.is_compiling() else None
 
     def may_go_on(self, logits: Tensor) -> bool:
         """Whether one more operation on `logits` can be deferred here."""
+        if self._graph is not None and self._graph != torch_private.compile_id():
+            return False  # a graph that has ended has made them, and may have edited them unseen
         # A compiler that takes over after the head knows only the first of the modes.
         modes = zip(self._grad_modes, torch_private.grad_modes(), strict=False)
         return not self.is_real and all(then == now for then, now in modes) and may_defer(logits)
@@ -155,5 +169,5 @@ def _current_stream(device: torch.device) -> torch.cuda.Stream | None:
     return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
-def _version(weight: Tensor) -> int | None:
-    return None if weight.is_inference() else torch_private.version_of(weight)
+def _version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else torch_private.version_of(tensor)

@@ -61,7 +61,7 @@ class _Replacement:
         return self.ours(**call.arguments)
 
     def in_order(self, **values: Any) -> list[Any]:
-        """Returns TRL's positional arguments, with those of `values` that it has a parameter for."""
+        """Returns TRL's positional arguments, from those of `values` that it takes."""
         positional = (p for p in self.signature.parameters.values() if p.kind is not p.KEYWORD_ONLY)
         return [values.get(each.name, each.default) for each in positional]
 

@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+from softmax_xent._transformers.deferred import Deferred
+
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def where(request):
@@ -22,7 +24,7 @@ def made_logits(monkeypatch):
 
     def spy(*arguments):
         result = linear(*arguments)
-        if result.shape[-1] == VOCABULARY:
+        if result.shape[-1] == VOCABULARY and not isinstance(result, Deferred):
             shapes.append(result.shape)
         return result
 

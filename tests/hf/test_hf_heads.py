@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -97,7 +99,57 @@ def test_an_adapter_that_no_formula_fits_makes_the_logits(dtype, settings):
 def test_unpatch_restores_every_layer_of_an_adapted_head():
     ours, theirs = adapted_pair("head")
     ours(**batch())
-    assert [*map(type, hf.unpatch(ours).modules())] == [*map(type, theirs.modules())]
+    assert not any(module._forward_pre_hooks for module in hf.unpatch(ours).modules())
+    assert [*map(type, ours.modules())] == [*map(type, theirs.modules())]
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_whatever_matches_on_a_type_sees_the_head_as_it_was(name):
+    (ours, theirs), inputs = pair(name), batch()
+    ours(**inputs)
+    assert [*map(type, ours.modules())][1:] == [*map(type, theirs.modules())][1:]
+    quantize = getattr(pytest.importorskip("torch.ao.quantization"), "quantize_dynamic", None)
+    if quantize is None:
+        pytest.skip("this torch has no quantize_dynamic")
+    ours, theirs = (quantize(model.eval(), {torch.nn.Linear}) for model in (ours, theirs))
+    assert type(ours.lm_head) is type(theirs.lm_head) is not torch.nn.Linear
+    torch.testing.assert_close(ours(**inputs)[:2], theirs(**inputs)[:2])
+
+
+@pytest.mark.parametrize("skip_logits", [True, False])
+def test_a_head_whose_weight_has_outgrown_its_attributes(skip_logits):
+    ours, theirs = pair("t5", skip_logits=skip_logits, label_smoothing=0.1)
+    inputs, weight = batch(), torch.randn(70, 16)
+    for model in ours, theirs:
+        model.lm_head.weight = torch.nn.Parameter(weight.clone())
+    logits = theirs(**inputs).logits.transpose(1, 2)
+    expected = torch.nn.functional.cross_entropy(logits, inputs["labels"], label_smoothing=0.1)
+    output = ours(**inputs)
+    assert (output.logits is None) == skip_logits
+    torch.testing.assert_close(output.loss, expected)
+
+
+USES = {
+    "patch": lambda model: hf.patch(model)(**batch()).loss.backward(),
+    "unpatch": lambda model: hf.explain(hf.unpatch(hf.patch(model))),
+    "log_probs": lambda model: hf.log_probs(model, **batch()).sum().backward(),
+    "distillation_loss": lambda model: hf.distillation_loss(model, model, **batch()).backward(),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_del_frees_the_weights_without_the_collector(use):
+    USES[use](pair()[1])  # whatever a first call imports
+    model = pair()[1]
+    weight = weakref.ref(model.lm_head.weight)
+    gc.collect()
+    gc.disable()
+    try:
+        USES[use](model)
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

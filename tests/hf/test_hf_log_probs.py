@@ -16,7 +16,7 @@ import accelerate
 from tiny_models import MODELS, VOCABULARY, batch, make, pair, with_lora
 
 pytestmark = pytest.mark.filterwarnings("error:.*softmax_xent")
-CAUSAL = ["llama", "granite", "cohere", "gemma2", "bert"]
+CAUSAL = ["llama", "gpt2", "granite", "cohere", "gemma2", "bert"]
 UNSHIFTED = ["t5", "bart", "masked_bert", "masked_modernbert"]
 
 
@@ -27,11 +27,27 @@ def padded(side, where="cpu"):
     return {"input_ids": tokens * mask, "attention_mask": mask.long()}
 
 
+def one_at_a_time(model, tokens, labels, sequences):
+    """`sequences` numbers each row's sequences, with −1 for padding."""
+    logits = torch.zeros(*tokens.shape, VOCABULARY, dtype=torch.float64, device=tokens.device)
+    counted = torch.full_like(labels, -100)
+    for row, numbers in enumerate(sequences):
+        for number in numbers[numbers >= 0].unique():
+            places = (numbers == number).nonzero()[:, 0]
+            alone = model(input_ids=tokens[row, places][None]).logits[0, -len(places) :]
+            logits[row, places[1:]] = alone[:-1].double()
+            counted[row, places[1:]] = labels[row, places[1:]]
+    return logits[:, 1:], counted[:, 1:]
+
+
 def own_logits(model, inputs, shifts):
     """Returns them in float64, and their labels."""
     labels = inputs.get("labels")
     if labels is None:
         labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    mask = inputs.get("attention_mask")
+    if shifts and mask is not None and not mask[:, 0].all():
+        return one_at_a_time(model, inputs["input_ids"], labels, mask.cumsum(1).sign() - 1)
     logits = model(**inputs).logits.double()[:, -labels.shape[1] :]
     return (logits[:, :-1], labels[:, 1:]) if shifts else (logits, labels)
 
@@ -62,7 +78,8 @@ def assert_alike(actual, expected, model, tolerance=1e-4):
 
 def description(model):
     return [
-        (type(module), [*vars(module)], len(module._forward_hooks)) for module in model.modules()
+        (type(m), [*vars(m)], len(m._forward_hooks), len(m._forward_pre_hooks))
+        for m in model.modules()
     ]
 
 
@@ -197,6 +214,14 @@ def test_another_thread_may_use_the_model_meanwhile():
         ("llama", {"labels": torch.ones(3, 9).long()}, ValueError, r"\[3, 9\], but the logits"),
         ("llama", {"labels": None, "attention_mask": torch.ones(3, 1, 7, 7)}, ValueError, "mask"),
         ("llama", {"labels": torch.full((3, 7), 99)}, IndexError, "99"),
+        ("llama", {"labels": torch.ones(3, 6).long()}, ValueError, "Pass unshifted labels"),
+        ("t5", {"decoder_input_ids": torch.ones(3, 8).long()}, ValueError, "decoder_input_ids"),
+        ("llama", {"mask": torch.ones(3, 7)}, TypeError, "mask would go to the model"),
+        ("llama", {"reduction": "sum"}, TypeError, "reduction would go"),
+        ("llama", {"shift_labels": torch.ones(3, 7)}, TypeError, "shift_labels would go"),
+        ("llama", {"num_items_in_batch": 5}, TypeError, "num_items_in_batch .* normalizer"),
+        ("llama", {"softcap": 30.0}, TypeError, "softcap is no input of this LlamaForCausalLM"),
+        ("llama", {"attn_mask": torch.ones(3, 7)}, TypeError, "attn_mask is no input"),
         ("llama", {"temperature": 0}, ValueError, "temperature must be positive"),
         ("llama", {"memory_limit": 0.5}, TypeError, "memory_limit must be"),
     ],
@@ -278,6 +303,29 @@ def test_teachers_that_do_not_fit():
         hf.distillation_loss(student, pair("masked_bert")[1], **batch())
     with pytest.raises(TypeError, match="teacher must be or hold a transformers model"):
         hf.distillation_loss(student, torch.nn.Identity(), **batch())
+
+
+def test_two_models_cannot_share_a_cache_or_an_encoders_outputs():
+    llama, t5, inputs = pair("llama")[1], pair("t5")[1], batch()
+    with pytest.raises(ValueError, match="past_key_values belongs to one model"):
+        hf.distillation_loss(llama, llama, past_key_values=transformers.DynamicCache(), **inputs)
+    with pytest.raises(ValueError, match="encoder_outputs belongs to one model"):
+        hf.distillation_loss(t5, t5, encoder_outputs=t5.encoder(inputs["input_ids"]), **inputs)
+    with pytest.raises(TypeError, match="mask would go to the model"):
+        hf.distillation_loss(llama, llama, mask=inputs["labels"] > 9, **inputs)
+
+
+def test_instructblip_on_t5_is_not_shifted():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.InstructBlipConfig(
+        vision_config=sizes | {"intermediate_size": 8, "image_size": 8, "patch_size": 4},
+        qformer_config=sizes | {"intermediate_size": 8, "vocab_size": VOCABULARY},
+        text_config=pair("t5")[1].config.to_dict(), num_query_tokens=2, image_token_index=1,
+    )  # fmt: skip
+    model, inputs = transformers.InstructBlipForConditionalGeneration(config).eval(), batch()
+    inputs["input_ids"][:, :2] = 1
+    inputs |= {"pixel_values": torch.randn(3, 3, 8, 8), "qformer_input_ids": inputs["input_ids"]}
+    assert_alike(hf.log_probs(model, **inputs), own_log_probs(model, inputs, False), model)
 
 
 def test_xlnet_predicts_each_positions_own_token():

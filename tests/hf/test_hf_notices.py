@@ -25,6 +25,7 @@ from tiny_models import (
 )
 
 pytestmark = pytest.mark.filterwarnings("error:.*softmax_xent")
+LOST = "without the patch's label_smoothing and z_loss"
 
 
 def only_warning_of(function):
@@ -40,8 +41,9 @@ def own_loss(outputs, labels, num_items_in_batch):
 
 
 @pytest.mark.parametrize("way", ["label_smoothing_factor", "compute_loss_func", "lora"])
-def test_a_trainer_that_keeps_the_labels_is_reported_once(way, tmp_path):
-    model = pair(z_loss=0.1)[0]
+@pytest.mark.parametrize("z_loss", [0.0, 0.1])
+def test_a_trainer_that_keeps_the_labels_is_reported(way, z_loss, tmp_path):
+    model = pair(z_loss=z_loss)[0]
     smoothing = 0.0 if way == "compute_loss_func" else 0.1
     trainer = transformers.Trainer(
         with_lora(model, ["q_proj"]) if way == "lora" else model,
@@ -51,9 +53,28 @@ def test_a_trainer_that_keeps_the_labels_is_reported_once(way, tmp_path):
         train_dataset=rows_of(batch()),
         compute_loss_func=None if smoothing else own_loss,
     )
-    message = only_warning_of(trainer.train)
-    assert "without the patch's label_smoothing and z_loss" in message
-    assert "give label_smoothing to hf.patch in place of label_smoothing_factor" in message
+    remedy = "give label_smoothing to hf.patch in place of label_smoothing_factor"
+    if not z_loss:
+        assert remedy in only_warning_of(trainer.train)
+        return
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(RuntimeError, match=f"{LOST}.*{remedy}"):
+        trainer.train()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_step_without_the_options_raises_each_time(compiles):
+    torch.compiler.reset()
+    model, inputs = pair(label_smoothing=0.1)[0], batch()
+    run = torch.compile(model, backend="aot_eager") if compiles else model
+    tokens = inputs["input_ids"]
+    for _ in range(2):
+        model.loss_function(run(tokens).logits, tokens, VOCABULARY).backward()
+        with torch.no_grad():
+            model(**inputs)
+        with pytest.raises(RuntimeError, match=LOST):
+            run(tokens).logits.sum().backward()
 
 
 @pytest.mark.parametrize("name", ["llama", "masked_bert"])
@@ -87,6 +108,9 @@ def test_calls_that_are_no_such_step_are_not_reported():
         model.model(tokens)
         model.loss_function(model(tokens).logits, tokens, VOCABULARY).backward()
         (model(**inputs).loss + model(tokens).logits.mean()).backward()
+        (model(tokens).logits.mean() + model(**inputs).loss + model(tokens).logits.std()).backward()
+        for term in model(**inputs).loss, model(tokens).logits.mean(), model(tokens).logits.std():
+            term.backward()
         hf.log_probs(model, input_ids=tokens).sum().backward()
     model.eval()(tokens).logits.sum().backward()
     assert not model.loss_function.warned
@@ -99,6 +123,8 @@ def test_calls_that_are_no_such_step_are_not_reported():
 def test_a_model_that_would_not_use_the_loss_is_reported(class_name, cause):
     with pytest.warns(UserWarning, match=f"no effect on this {class_name}: .*{cause}"):
         hf.patch(make(class_name, {}))
+    with pytest.raises(ValueError, match=f"z_loss cannot reach the loss.*{cause}"):
+        hf.patch(make(class_name, {}), z_loss=0.1)
 
 
 def test_a_forward_that_passes_the_loss_by_is_reported_once():
@@ -113,6 +139,9 @@ def test_a_forward_that_passes_the_loss_by_is_reported_once():
         assert type(assert_trains_alike(ours, theirs, batch())[1]) is torch.Tensor
     ours(**batch())
     assert "`log_softmax` needed their values. It computed a loss of its own" in hf.explain(ours)
+    for model in hf.patch(ours, z_loss=0.1), hf.patch(copy.deepcopy(theirs).eval(), z_loss=0.1):
+        with pytest.raises(RuntimeError, match=LOST):
+            model(**batch())
 
 
 def test_explain_follows_the_last_call_with_labels():
@@ -137,19 +166,18 @@ def test_explain_follows_the_last_call_with_labels():
 def test_a_wrapper_with_one_language_model_gets_that_patched():
     tower, model = make("BertModel", {}), make(*MODELS["llama"])
     wrapper = torch.nn.ModuleDict({"tower": tower, "language": model, "again": model})
-    message = only_warning_of(lambda: hf.patch(wrapper))
-    assert "takes only model.language, of several" in message
-    assert "model.tower (BertModel), model.language (LlamaForCausalLM)." in message
+    hf.patch(wrapper)
     assert model(**batch()).logits is None
     assert "skipped" in hf.explain(wrapper)
     hf.unpatch(wrapper)
     assert model(**batch()).logits is not None
 
 
-def test_a_wrapper_with_two_language_models_says_which_it_took():
+def test_a_wrapper_with_two_language_models_is_refused():
     wrapper = torch.nn.ModuleDict({name: make(*MODELS["llama"]) for name in ("teacher", "student")})
-    assert "model.teacher, which may be the wrong one" in only_warning_of(lambda: hf.patch(wrapper))
-    with pytest.raises(
-        ValueError, match=r"must hold one language model, not model.teacher .* model.student"
-    ):
+    message = r"must hold one language model, not model.teacher .* model.student"
+    with pytest.raises(ValueError, match=message):
+        hf.patch(wrapper)
+    with pytest.raises(ValueError, match=message):
         hf.log_probs(wrapper, **batch())
+    assert "not patched" in hf.explain(wrapper)

@@ -169,11 +169,15 @@ def test_probability_targets_make_the_logits():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpointed_loss_stays_torchs_and_says_so(reentrant):
-    models = own_pair(lambda z, y: checkpoint(flat, z, y, use_reentrant=reentrant), **OPTIONS)
-    inputs = batch()
-    with pytest.warns(UserWarning, match="without the patch's label_smoothing and z_loss"):
+    def loss_of(logits, labels):
+        return checkpoint(flat, logits, labels, use_reentrant=reentrant)
+
+    models, inputs = own_pair(loss_of), batch()
+    with pytest.warns(UserWarning, match="computed a loss of its own"):
         [model(**inputs)[0].backward() for model in models]
     torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in models))
+    with pytest.raises(RuntimeError, match="without the patch's label_smoothing and z_loss"):
+        own_pair(loss_of, **OPTIONS)[0](**inputs)
 
 
 @pytest.mark.parametrize("options", [{}, OPTIONS], ids=["plain", "options"])

@@ -224,9 +224,40 @@ def broken_graph(head, hidden):
     return logits.tanh()
 
 
-@pytest.mark.parametrize("use", ["broken_graph", "metadata", "edited_after_a_step", "own_function"])
+def edited(logits):
+    logits[..., 5] = -3
+    return logits
+
+
+def edited_before_a_break(head, hidden):
+    logits = edited(head(hidden))
+    torch._dynamo.graph_break()
+    return logits
+
+
+def edited_through_a_view(head, hidden):
+    logits = head(hidden) / 2
+    edited(logits.view(-1, VOCABULARY))
+    return logits
+
+
+WHEN_COMPILED = {
+    **{
+        use: (NOTED | OTHER_USES)[use]
+        for use in ("metadata", "edited_after_a_step", "own_function")
+    },
+    "broken_graph": broken_graph,
+    "edited": lambda head, x: edited(head(x)),
+    "edited_term": lambda head, x: head(x) + edited(head(x.sin())),
+    "edited_before_a_break": edited_before_a_break,
+    "edited_through_a_view": edited_through_a_view,
+    "edited_after_an_eager_head": lambda head, x: edited(torch.compiler.disable(head.__call__)(x)),
+}
+
+
+@pytest.mark.parametrize("use", WHEN_COMPILED)
 def test_an_unknown_model_when_compiled(use):
     torch.compiler.reset()
-    ours, theirs = unusual_pair((NOTED | OTHER_USES).get(use, broken_graph))
+    ours, theirs = unusual_pair(WHEN_COMPILED[use])
     logits = assert_trains_alike(torch.compile(ours, backend="aot_eager"), theirs, batch()).logits
     assert logits is None or type(logits) is torch.Tensor

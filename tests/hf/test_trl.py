@@ -154,6 +154,10 @@ def test_a_patched_model_says_when_trl_passes_it_by(enabled, options, message, l
         model, trl.SFTConfig(**training_options(tmp_path), bf16=True), train_dataset=data,
         processing_class=tokenizer(), peft_config=peft.LoraConfig(r=2) if lora else None,
     )  # fmt: skip
+    if options:
+        with pytest.raises(RuntimeError, match=message):
+            trainer.train()
+        return
     with (
         pytest.warns(UserWarning, match=message) if message else contextlib.nullcontext() as caught
     ):

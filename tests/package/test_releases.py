@@ -75,6 +75,7 @@ def test_an_exported_program_compiles(file):
 def test_a_patched_model(file):
     transformers = pytest.importorskip("transformers")
     model, tokens = torch.load(file, weights_only=False), expected(file.parent, "tokens")
+    assert type(model.lm_head) is torch.nn.Linear
     torch.testing.assert_close(training_step(model, tokens), expected(file.parent, file.stem))
     output = model(tokens, labels=tokens)
     assert (output.logits is None) == ("with_logits" not in file.stem)

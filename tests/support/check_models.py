@@ -63,7 +63,34 @@ def compare(model: Any, inputs: dict[str, Tensor]) -> tuple[str, str]:
     )
     if not are_close([log_probs], [own.squeeze(-1)]):
         return "is wrong", "hf.log_probs differs"
+    is_text = inputs.keys() == {"input_ids", "attention_mask", "labels"}
+    is_causal = is_text and log_probs.shape[1] < inputs["labels"].shape[1]
+    if is_causal and (fault := difference_of_sequences(model.eval(), inputs["input_ids"][:1])):
+        return "is wrong", fault
     return SKIPS, ""
+
+
+@torch.no_grad()
+def difference_of_sequences(model: Any, tokens: Tensor) -> str:
+    """Scores a row's last five tokens after padding, and after another sequence."""
+    own, is_own = tokens[:, 3:], torch.arange(8)[None] >= 3
+
+    def scores(tokens: Tensor, **inputs: Tensor) -> Tensor:
+        if model.config.model_type == "paligemma":  # which else attends to later tokens
+            inputs["token_type_ids"] = torch.ones_like(tokens)
+        return hf.log_probs(model, input_ids=tokens, **inputs)
+
+    alone = scores(own, attention_mask=torch.ones_like(own))
+    expected = torch.nn.functional.pad(alone, (1, 0))
+    ways = {
+        "padded": {"attention_mask": is_own.long()},
+        "packed": {"position_ids": torch.arange(8)[None] - 3 * is_own},
+    }
+    for way, inputs in ways.items():
+        given = tokens * inputs.get("attention_mask", 1)
+        if not are_close([scores(given, **inputs)[:, 2:]], [expected]):
+            return f"a {way} sequence differs from the same alone"
+    return ""
 
 
 def check(class_name: str) -> tuple[str, str, str]:
