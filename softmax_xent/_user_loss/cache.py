@@ -6,7 +6,9 @@ The cache only saves time, so whatever is wrong with it, the kernel is compiled 
 import contextlib
 import hashlib
 import os
+import stat
 import uuid
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -21,16 +23,31 @@ def folder() -> Path:
 
 def load_or_build(parts: Iterable[bytes], build: Callable[[], bytes]) -> bytes:
     """`parts` must hold everything that the result of `build` depends on."""
-    key = _digest(*map(_digest, parts))
-    entry = folder() / f"{key.hex()}.cubin"
+    key, place = _digest(*map(_digest, parts)), folder()
+    entry = place / f"{key.hex()}.cubin"
     with contextlib.suppress(OSError):
-        stored = entry.read_bytes()
-        if stored[:_DIGEST_BYTES] == _digest(key, stored[_DIGEST_BYTES:]):
-            return stored[_DIGEST_BYTES:]
+        place.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if os.path.isdir(place) and not _is_private(place.stat()):
+        warnings.warn(
+            f"softmax_xent keeps no kernels in {place}, since other users can write there. Set "
+            "SOFTMAX_XENT_CACHE to a folder that only you can write.",
+            stacklevel=1,
+        )
+        return build()
+    # The open file is checked too, since a parent's owner could have swapped the folder by now.
+    with contextlib.suppress(OSError), entry.open("rb") as file:
+        digest, stored = file.read(_DIGEST_BYTES), file.read()
+        if _is_private(os.fstat(file.fileno())) and digest == _digest(key, stored):
+            return stored
     cubin = build()
     with contextlib.suppress(OSError):
         _replace(entry, _digest(key, cubin) + cubin)
     return cubin
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """An entry is code that the GPU runs, and anyone can compute its digest."""
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _digest(*parts: bytes) -> bytes:
@@ -39,9 +56,9 @@ def _digest(*parts: bytes) -> bytes:
 
 def _replace(entry: Path, content: bytes) -> None:
     """Another process sees all of the entry, or none of it."""
-    entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     unfinished = entry.with_suffix(f".{uuid.uuid4().hex}")
     try:
+        unfinished.touch(0o644)
         unfinished.write_bytes(content)
         unfinished.replace(entry)
     finally:

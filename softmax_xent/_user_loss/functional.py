@@ -5,6 +5,7 @@ import inspect
 import itertools
 import operator
 import sys
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,12 +16,14 @@ from torch import Tensor
 from softmax_xent import _C
 from softmax_xent._pointwise.checks import check_weight
 from softmax_xent._runtime import checks
+from softmax_xent._runtime.rows import accumulator
 from softmax_xent._runtime.torch_private import constant_when_compiled
-from softmax_xent._user_loss import source, tracing
+from softmax_xent._user_loss import dtypes, reference, source
 from softmax_xent._user_loss.checks import check_arguments
 from softmax_xent._user_loss.graph import MAX_KEYWORDS, parse
 from softmax_xent._user_loss.op import user_loss_op
 from softmax_xent._user_loss.options import Options
+from softmax_xent._user_loss.programs import Programs, Signature, guard_on_what_it_reads
 
 _OWN_KEYWORDS = "weight", "reduction", "normalizer", "loss_dtype"
 _REQUIRED = inspect.Parameter.empty
@@ -33,12 +36,12 @@ _keys = map(str, itertools.count())
 def pointwise_loss(function: Callable[..., Tensor]) -> "PointwiseLoss":
     """Turns a function of element-wise torch operations into a loss that takes one pass on a GPU.
 
-    The function is traced at the first call, and compiled for each dtype at its first call on a
-    GPU. Whatever it reads from outside its arguments keeps the value that it had then.
+    Each call traces the function, with the tensors' dtypes. A GPU compiles each new graph once. A
+    function that the kernel could not compute as written runs in torch, with one warning.
 
     Args:
         function: It takes one to four tensors, which broadcast, and up to eight keyword-only
-            numbers, which may change with each call.
+            numbers or bools, which may change with each call.
 
     Returns:
         A callable with the function's arguments, and with the keywords `weight`, `reduction`,
@@ -60,7 +63,9 @@ class PointwiseLoss:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._tensor_names, self._defaults = _read_parameters(function, self.__name__)
-        self._graph: str | None = None
+        self._programs = Programs(function, self.__name__)
+        self._graph = ""  # of the latest call
+        self._warned: set[str] = set()
         self._key = next(_keys)
         _losses[self._key] = self
 
@@ -89,8 +94,8 @@ class PointwiseLoss:
         Returns:
             A scalar, or a tensor in the tensors' shape if `reduction` is "none".
         """
-        graph, code = _graph_of(self._key), checks.as_reduction(reduction)
-        given, numbers = self._bind(tensors, keywords)
+        code = checks.as_reduction(reduction)
+        given, values = self._bind(tensors, keywords)
         operands, dtype = check_arguments(
             self._tensor_names, given, code, normalizer is not None, loss_dtype
         )
@@ -98,13 +103,28 @@ class PointwiseLoss:
             weight = check_weight("weight", weight, operands[0])
         if normalizer is not None:
             normalizer = checks.check_number("normalizer", normalizer, operands[0])
+        numbers = [checks.as_constant(name, n) for name, n in values.items() if type(n) is not bool]
+        signature = _signature([(tensor.dtype, tensor.dim() == 0) for tensor in given], values)
+        graph, more_numbers = _program_of(self._key, signature)
+        options = Options(graph, code, dtype, (*numbers, *more_numbers))
+        if not graph:
+            losses = self._function(*given, **values).to(accumulator(operands[0].dtype))
+            return reference.reduced(
+                losses.expand_as(operands[0]).clone(), weight, normalizer, options
+            )
+        if torch.compiler.is_dynamo_compiling():
+            seen = guard_on_what_it_reads(self._function, signature, operands[0].new_empty(0))
+            _check_numbers_seen(self._key, signature, seen)
         absent = [None] * (_C.MAX_OPERANDS - len(operands))
-        options = Options(graph, code, dtype, numbers)
         return user_loss_op(options, *operands, *absent, weight, normalizer)[0]
 
     def source(self) -> str:
-        """Returns the C++ functor that is compiled into the GPU's kernel."""
-        return source.functor(parse(_graph_of(self._key)))
+        """Returns the C++ functor of the latest call, or else that for float32 tensors."""
+        values = {name: 1.0 if n is _REQUIRED else n for name, n in self._defaults.items()}
+        signature = _signature([(torch.float32, False)] * len(self._tensor_names), values)
+        if not self._graph and not _program_of(self._key, signature)[0]:
+            raise TypeError(f"the pointwise loss {self.__name__} runs in torch, and has no source")
+        return source.functor(parse(self._graph))
 
     def __repr__(self) -> str:
         return f"<pointwise loss {self.__qualname__}>"
@@ -120,7 +140,7 @@ class PointwiseLoss:
 
     def _bind(
         self, tensors: tuple[Tensor, ...], keywords: dict[str, Any]
-    ) -> tuple[list[Tensor], tuple[float, ...]]:
+    ) -> tuple[list[Tensor], dict[str, Any]]:
         """Returns the tensors and the numbers, in the order of the function's parameters."""
         if len(tensors) > len(self._tensor_names):
             raise TypeError(
@@ -135,19 +155,33 @@ class PointwiseLoss:
         for name in *by_keyword, *self._defaults:
             if values.get(name, _REQUIRED) is _REQUIRED:
                 raise TypeError(f"{self.__name__}() is missing its argument {name}")
-        numbers = tuple([checks.as_constant(name, values[name]) for name in self._defaults])
+        numbers = {name: values[name] for name in self._defaults}
         return [*tensors, *[values[name] for name in by_keyword]], numbers
 
 
+def _signature(tensors: list[tuple[torch.dtype, bool]], values: dict[str, Any]) -> Signature:
+    return tuple(tensors), tuple([(name, dtypes.class_of(n)) for name, n in values.items()])
+
+
 @constant_when_compiled
-def _graph_of(key: str) -> str:
+def _program_of(key: str, signature: Signature) -> tuple[str, tuple[float, ...]]:
+    """Returns the graph and its last keywords. Without a graph, the function runs in torch."""
     loss = _losses[key]
-    if loss._graph is None:
-        tensors, keywords = len(loss._tensor_names), list(loss._defaults)
-        text = tracing.trace(loss._function, loss.__name__, tensors, keywords)
-        parse(text).check_numbers()
-        loss._graph = text
-    return loss._graph
+    graph, numbers, cause = loss._programs.find(signature)
+    loss._graph = graph
+    if cause and cause not in loss._warned:
+        loss._warned.add(cause)
+        warnings.warn(
+            f"softmax_xent runs the pointwise loss {loss.__name__} as it is written, in torch "
+            f"operations, which is slower. It {cause}.",
+            stacklevel=3,
+        )
+    return graph, numbers
+
+
+@constant_when_compiled
+def _check_numbers_seen(key: str, signature: Signature, seen: tuple[float, ...]) -> None:
+    _losses[key]._programs.check_numbers_seen(signature, seen)
 
 
 def _read_parameters(

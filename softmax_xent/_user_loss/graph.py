@@ -18,10 +18,12 @@ MAX_KEYWORDS = 8
 LEAVES = "operand", "keyword", "constant"
 # These give bools. Only the last four and the condition of `where` take any.
 CONDITIONS = "lt", "le", "eq", "logical_not", "logical_and", "logical_or", "logical_xor"
+# These serve only comparisons, and have no gradient.
+ROUNDINGS = "to_float16", "to_bfloat16", "to_float32"
 # Each has a function of its name in csrc/core/dual.h.
 OPERATIONS = (
     *CONDITIONS, "where", "detach", "sign", "neg", "abs", "add", "sub", "mul", "div", "pow", "exp",
-    "expm1", "log", "log1p", "sqrt", "tanh", "erf", "sigmoid", "softplus",
+    "expm1", "log", "log1p", "sqrt", "tanh", "erf", "sigmoid", "softplus", *ROUNDINGS,
 )  # fmt: skip
 # On numbers alone these run in Python, and so in float64, as they would in the user's function.
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {

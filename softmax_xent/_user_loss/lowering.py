@@ -8,18 +8,29 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
+import torch
+
 # The graph has these under torch's own names.
 _UNARY = (
     "neg", "abs", "sign", "detach", "exp", "expm1", "log", "log1p", "sqrt", "tanh", "erf",
     "sigmoid", "logical_not",
 )  # fmt: skip
 _BINARY = "add", "sub", "mul", "div", "lt", "le", "eq", "logical_and", "logical_or", "logical_xor"
-_ALIASES = {
-    "absolute": "abs", "negative": "neg", "subtract": "sub", "multiply": "mul", "divide": "div",
-    "true_divide": "div", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge",
-    "not_equal": "ne", "clip": "clamp", "log_sigmoid": "logsigmoid", "special_erf": "erf",
-    "special_expit": "sigmoid", "special_expm1": "expm1", "special_log1p": "log1p",
-}  # fmt: skip
+# On conditions these are the logical ones. dtypes.py keeps integers from them.
+_BITWISE = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor", "not")}
+
+
+def _clamp_passes_gradient_at_bounds() -> bool:
+    """torch 2.13's does. 2.16's gives none at a number, and shares it with a tensor.
+
+    This calls the node itself, since autograd's engine would start its threads.
+    """
+    with torch.inference_mode(False):
+        node: Any = torch.zeros((), device="cpu", requires_grad=True).clamp(min=0).grad_fn
+        return bool(node(torch.ones((), device="cpu")))
+
+
+_PASSES_AT_BOUNDS = _clamp_passes_gradient_at_bounds()
 
 
 class Lowering:
@@ -28,22 +39,17 @@ class Lowering:
     def __init__(self, record: Callable[..., Any]) -> None:
         self._record = record
 
-    def find(self, name: str) -> Callable[..., Any] | None:
-        name = _ALIASES.get(name, name)
+    def find(self, name: str) -> Callable[..., Any]:
+        name = _BITWISE.get(name, name)
         if name in _UNARY:
             return functools.partial(self._unary, name)
-        if name in _BINARY:
-            return functools.partial(self._binary, name)
-        return None if name.startswith("_") or name == "find" else getattr(self, name, None)
+        return functools.partial(self._binary, name) if name in _BINARY else getattr(self, name)
 
     def _unary(self, name: str, /, input: Any) -> Any:
         return self._record(name, input)
 
     def _binary(self, name: str, /, input: Any, other: Any) -> Any:
         return self._record(name, input, other)
-
-    def positive(self, input: Any) -> Any:
-        return input
 
     def gt(self, input: Any, other: Any) -> Any:
         return self._record("lt", other, input)
@@ -60,7 +66,7 @@ class Lowering:
     def pow(self, input: Any, exponent: Any) -> Any:
         """A general power costs as much as fifty products."""
         if isinstance(exponent, Real) and exponent in (0.5, 1, 2, 3, 4, -0.5, -1, -2):
-            power = input.sqrt() if exponent in (0.5, -0.5) else input
+            power = self._record("sqrt", input) if exponent in (0.5, -0.5) else input
             for _ in range(1, int(abs(float(exponent)))):
                 power = self._record("mul", power, input)
             return 1 / power if exponent < 0 else power
@@ -76,31 +82,40 @@ class Lowering:
         return self.pow(input, -0.5)
 
     def relu(self, input: Any, inplace: bool = False) -> Any:
-        result = self.where(input <= 0, 0, input)
-        if inplace:
-            input.index = result.index
-        return result
+        return self.where(input <= 0, 0, input)
 
     def clamp(self, input: Any, min: Any = None, max: Any = None) -> Any:
-        """At a bound, the gradient goes to the input."""
         if min is None and max is None:
             raise RuntimeError("clamp needs at least one of min and max")
-        if max is not None and getattr(min, "is_tensor", False):
-            min = self.where(min == max, min.detach(), min)  # torch gives neither bound a gradient
-        input = input if min is None else self.clamp_min(input, min)
-        return input if max is None else self.clamp_max(input, max)
+        if min is None or max is None:
+            return self.clamp_max(input, max) if min is None else self.clamp_min(input, min)
+        if not any(getattr(bound, "is_tensor", False) for bound in (min, max)):
+            return self.clamp_max(self.clamp_min(input, min), max)
+        # Where the bounds are equal or crossed, torch's derivative follows rules of its own.
+        if _PASSES_AT_BOUNDS:
+            min = self.where(min == max, self._record("detach", min), min)
+        crossed = self._at_most(self._at_least(input, min), max)
+        return self.where(min < max, self.clamp_max(self.clamp_min(input, min), max), crossed)
 
     def clamp_min(self, input: Any, min: Any) -> Any:
-        return self.where(self._or_nan(input < min, min), min, input)
+        if _PASSES_AT_BOUNDS:
+            return self._at_least(input, min)
+        if getattr(min, "is_tensor", False):
+            return self.maximum(input, min)
+        return self.where(self._or_nan(input <= min, min), min, input)
 
     def clamp_max(self, input: Any, max: Any) -> Any:
-        return self.where(self._or_nan(input > max, max), max, input)
+        if _PASSES_AT_BOUNDS:
+            return self._at_most(input, max)
+        if getattr(max, "is_tensor", False):
+            return self.minimum(input, max)
+        return self.where(self._or_nan(input >= max, max), max, input)
 
     def maximum(self, input: Any, other: Any) -> Any:
-        return self._share_ties(input, other, self.clamp_min(input, other))
+        return self._share_ties(input, other, self._at_least(input, other))
 
     def minimum(self, input: Any, other: Any) -> Any:
-        return self._share_ties(input, other, self.clamp_max(input, other))
+        return self._share_ties(input, other, self._at_most(input, other))
 
     def logsigmoid(self, input: Any) -> Any:
         return -self._record("softplus", -input)
@@ -111,10 +126,20 @@ class Lowering:
         scaled = input * beta
         return self.where(scaled > threshold, input, self._record("softplus", scaled) / beta)
 
+    def _at_least(self, input: Any, min: Any) -> Any:
+        return self.where(self._or_nan(input < min, min), min, input)
+
+    def _at_most(self, input: Any, max: Any) -> Any:
+        return self.where(self._or_nan(input > max, max), max, input)
+
     def _or_nan(self, condition: Any, bound: Any) -> Any:
         """A bound that is NaN wins."""
         is_nan = bound != bound
-        return condition if is_nan is False else condition | is_nan
+        return condition if isinstance(bound, Real) and not is_nan else condition | is_nan
 
     def _share_ties(self, input: Any, other: Any, otherwise: Any) -> Any:
         return self.where(input == other, 0.5 * input + 0.5 * other, otherwise)
+
+
+_METHODS = (name for name in vars(Lowering) if not name.startswith("_") and name != "find")
+NAMES = frozenset({*_UNARY, *_BINARY, *_BITWISE, *_METHODS, "positive"})

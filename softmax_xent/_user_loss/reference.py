@@ -1,5 +1,6 @@
 """A user's loss in plain torch operations."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from softmax_xent._runtime.rows import MEAN, accumulator, reduce
-from softmax_xent._user_loss.graph import CONDITIONS, OPERATIONS, Graph, Node, parse
+from softmax_xent._user_loss.graph import CONDITIONS, OPERATIONS, ROUNDINGS, Graph, Node, parse
 from softmax_xent._user_loss.options import Options
 
 
@@ -17,10 +18,18 @@ def _softplus(input: Tensor) -> Tensor:
     return functional.softplus(input, threshold=40)  # from there on, it is x even in float64
 
 
+def _rounded(input: Tensor, dtype: torch.dtype) -> Tensor:
+    """The bits are flipped twice, or inductor would drop the casts and the views."""
+    bits = input.detach().to(dtype).view(torch.int16 if dtype.itemsize == 2 else torch.int32)
+    return bits.bitwise_not().bitwise_not().view(dtype).to(input.dtype)
+
+
 _IN_TORCH: dict[str, Callable[..., Tensor]] = {
-    name: _softplus if name == "softplus" else getattr(torch, name) for name in OPERATIONS
+    **{name: getattr(torch, name) for name in OPERATIONS if hasattr(torch, name)},
+    **{name: functools.partial(_rounded, dtype=getattr(torch, name[3:])) for name in ROUNDINGS},
+    "softplus": _softplus,
 }
-_WITHOUT_GRADIENT = *CONDITIONS, "detach", "sign"
+_WITHOUT_GRADIENT = *CONDITIONS, *ROUNDINGS, "detach", "sign"
 _WITH_FINITE_SLOPES = "where", "neg", "abs", "add", "sub"
 
 
@@ -28,9 +37,12 @@ def user_loss(options: Options, tensors: Sequence[Any]) -> Tensor:
     graph, (*_, weight, normalizer) = parse(options.graph), tensors
     dtype = accumulator(tensors[0].dtype)
     operands = [tensor.to(dtype) for tensor in tensors[: graph.operand_count]]
-    losses = _evaluate(graph, operands, options.keywords)
+    return reduced(_evaluate(graph, operands, options.keywords), weight, normalizer, options)
+
+
+def reduced(losses: Tensor, weight: Tensor | None, normalizer: Any, options: Options) -> Tensor:
     if weight is not None:
-        losses = losses * weight.to(dtype)
+        losses = losses * weight.to(losses.dtype)
     if options.reduction == MEAN and normalizer is None:
         return losses.mean().to(options.loss_dtype)
     return reduce(losses, normalizer, normalizer, options.reduction).to(options.loss_dtype)

@@ -1,28 +1,54 @@
-"""Calls a user's function on stand-ins for its arguments, and records what it does to them."""
+"""Turns a recording of a user's function into a graph, for tensors of given dtypes."""
 
-import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Real
-from typing import Any, NoReturn
+from typing import Any
 
-from torch import Tensor
+import torch
 
+from softmax_xent._user_loss import dtypes
+from softmax_xent._user_loss.dtypes import Kind
 from softmax_xent._user_loss.graph import CONDITIONS, Node, to_text
 from softmax_xent._user_loss.lowering import Lowering
+from softmax_xent._user_loss.recording import Recording, Step
+from softmax_xent._user_loss.spelling import Refused
+
+# Each value of the function: a node or a constant, and its kind unless it is None or a string.
+_Value = tuple[Any, Kind | None]
 
 
-class Recorder:
-    def __init__(self, function_name: str) -> None:
+class Traced:
+    """A node of the graph, with the operators that `Lowering` is written in."""
+
+    def __init__(self, builder: "_Builder", index: int, is_tensor: bool) -> None:
+        self.builder, self.index, self.is_tensor = builder, index, is_tensor
+
+
+def _define_operator(method: str, name: str) -> None:
+    def forward(self: Traced, *others: object) -> Any:
+        return self.builder.lowering.find(name)(self, *others)
+
+    setattr(Traced, f"__{method}__", forward)
+    setattr(Traced, f"__r{method}__", lambda self, other: self.builder.record(name, other, self))
+
+
+_OPERATORS = {"truediv": "div", "and": "logical_and", "or": "logical_or", "invert": "logical_not"}
+for _method in *_OPERATORS, "add", "mul", "neg", *dtypes.COMPARISONS:
+    _define_operator(_method, _OPERATORS.get(_method, _method))
+
+
+class _Builder:
+    def __init__(self, is_float64: bool) -> None:
         self.nodes: list[Node] = []
-        self._function_name = function_name
+        self.lowering = Lowering(self.record)
         self._indices: dict[str, int] = {}  # by the node's repr, which tells 0 from −0
-        self._lowering = Lowering(self.record)
+        self._narrower = torch.float16, torch.bfloat16, *[torch.float32] * is_float64
 
-    def leaf(self, operation: str, argument: float) -> "Traced":
-        return self._append(Node(operation, (argument,)), is_tensor=operation == "operand")
+    def leaf(self, operation: str, argument: float, is_tensor: bool = False) -> Traced:
+        return self._append(Node(operation, (argument,)), is_tensor)
 
-    def record(self, operation: str, *arguments: Any) -> "Traced":
+    def record(self, operation: str, *arguments: Any) -> Traced:
         """Records one of the graph's own operations, and converts between bools and floats."""
         traced = [self._as_traced(argument, operation) for argument in arguments]
         conditions = len(traced) if operation.startswith("logical") else int(operation == "where")
@@ -30,138 +56,77 @@ class Recorder:
         node = Node(operation, tuple(each.index for each in typed))
         return self._append(node, any(each.is_tensor for each in traced))
 
-    def call(self, name: str, *arguments: Any, **keywords: Any) -> "Traced":
+    def call(self, step: Step, given: Sequence[_Value]) -> _Value:
         """Records one of torch's functions."""
-        function = self._lowering.find(name)
-        if function is None:
-            self.refuse(f"uses {name}, which is not among the operations that it may use")
-        for argument in *arguments, *keywords.values():
-            if isinstance(argument, Tensor):
-                self._as_traced(argument, name)
-        if name in ("add", "sub", "mul") and all(map(self._is_bool, arguments)):
-            self.refuse(f"uses {name} on two conditions; use & or |, or multiply one by 1.0 first")
+        function, count = self.lowering.find(step.name), len(given) - len(step.keywords)
+        keywords = dict(zip(step.keywords, given[count:], strict=True))
         try:
-            inspect.signature(function).bind(*arguments, **keywords)
+            bound = inspect.signature(function).bind(*given[:count], **keywords).arguments
         except TypeError as error:
-            self.refuse(f"uses {name} in a way that it may not: {error}")
-        result: Traced = function(*arguments, **keywords)
-        # A copy, or an edit in place would reach an argument that is returned as it is.
-        return Traced(self, result.index, result.is_tensor)
+            raise Refused(f"uses {step.name} in a way that it may not: {error}") from None
+        arguments = {name: value for name, (value, _) in bound.items()}
+        kinds = [kind for name, (_, kind) in bound.items() if kind and name != "inplace"]
+        if step.name in dtypes.COMPARISONS and len(kinds) == 2:
+            rounded = map(self._rounded, arguments.values(), dtypes.to_round(step.name, kinds))
+            arguments = dict(zip(arguments, rounded, strict=True))
+        result, kind = function(**arguments), dtypes.of_result(step.name, kinds)
+        if kind.dtype is torch.bool:
+            return self._as_bool(result), kind
+        is_detached = not step.has_grad and result.is_tensor
+        return self.record("detach", result) if is_detached else result, kind
 
-    def as_float(self, value: "Traced") -> "Traced":
+    def as_float(self, value: Traced) -> Traced:
         return self.record("where", value, 1, 0) if self._is_bool(value) else value
 
-    def refuse(self, reason: str) -> NoReturn:
-        raise TypeError(f"the pointwise loss {self._function_name} {reason}")
+    def _rounded(self, value: Any, dtype: torch.dtype | None) -> Any:
+        is_exact = isinstance(value, Real) and value in range(-256, 257)
+        if is_exact or dtype not in self._narrower:
+            return value
+        return self.record(f"to_{str(dtype).removeprefix('torch.')}", value)
 
-    def _append(self, node: Node, is_tensor: bool) -> "Traced":
+    def _append(self, node: Node, is_tensor: bool) -> Traced:
         index = self._indices.setdefault(repr(node), len(self.nodes))
         if index == len(self.nodes):
             self.nodes.append(node)
         return Traced(self, index, is_tensor)
 
-    def _as_traced(self, value: object, operation: str) -> "Traced":
-        if isinstance(value, Traced) and value.recorder is self:
+    def _as_traced(self, value: object, operation: str) -> Traced:
+        if isinstance(value, Traced):
             return value
-        if isinstance(value, (Tensor, Traced)):
-            self.refuse(
-                f"uses a captured tensor in {operation}; pass the tensor as an argument, or use "
-                "a Python number"
-            )
         if not isinstance(value, Real):
-            self.refuse(f"uses a {type(value).__name__} in {operation}, where a number must stand")
+            raise Refused(
+                f"uses a {type(value).__name__} in {operation}, where a number must stand"
+            )
         return self.leaf("constant", float(value))
 
-    def _is_bool(self, value: object) -> bool:
-        return isinstance(value, Traced) and self.nodes[value.index].operation in CONDITIONS
+    def _is_bool(self, value: Traced) -> bool:
+        return self.nodes[value.index].operation in CONDITIONS
 
-    def _as_bool(self, value: "Traced") -> "Traced":
-        return value if self._is_bool(value) else self.call("ne", value, 0)
-
-
-class Traced:
-    """Stands in for a tensor or a keyword's number, and for whatever is computed from them."""
-
-    __array_ufunc__ = None  # so that a NumPy number leaves an operator to us
-
-    def __init__(self, recorder: Recorder, index: int, is_tensor: bool) -> None:
-        self.recorder, self.index, self.is_tensor = recorder, index, is_tensor
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: object, arguments: Sequence[Any] = (), keywords: Any = None
-    ) -> "Traced":
-        keywords = keywords or {}
-        given = [*arguments, *keywords.values()]
-        flat = (each for own in given for each in (own if type(own) in (list, tuple) else [own]))
-        recorder = next(each.recorder for each in flat if isinstance(each, Traced))
-        return recorder.call(function.__name__, *arguments, **keywords)
-
-    def where(self, condition: object, other: object) -> "Traced":
-        return self.recorder.call("where", condition, self, other)
-
-    def __getattr__(self, name: str) -> Callable[..., "Traced"]:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        if not callable(getattr(Tensor, name, None)):
-            self.recorder.refuse(f"uses {name}, but may know only an element's value")
-        return functools.partial(self.recorder.call, name, self)
-
-    def __bool__(self) -> NoReturn:
-        self.recorder.refuse(
-            "branches on a value, with if, and, or, not, min or max; use torch.where, &, |, ~, "
-            "torch.minimum or torch.maximum"
-        )
-
-    def __float__(self) -> NoReturn:
-        self.recorder.refuse(
-            "takes a value as a Python number, with float, int or the math module; use torch's "
-            "function, or pass the result as another keyword"
-        )
-
-    __int__ = __index__ = __float__
+    def _as_bool(self, value: Traced) -> Traced:
+        if self._is_bool(value):
+            return value
+        return self.record("logical_not", self.record("eq", value, 0))
 
 
-def _define_operator(method: str, name: str) -> None:
-    def forward(self: Traced, *others: object) -> Traced:
-        return self.recorder.call(name, self, *others)
+def trace(
+    recording: Recording, tensors: Sequence[Kind], keywords: Sequence[Kind], slots: Sequence[int]
+) -> str:
+    """Returns the text of the graph. The constants at the places `slots` become more keywords."""
+    is_wide = [kind.dtype is torch.float64 and kind.rank == dtypes.TENSOR for kind in tensors]
+    builder = _Builder(tensors[0].dtype is torch.float64 or any(is_wide))
+    values: list[_Value] = [
+        *((builder.leaf("operand", place, True), kind) for place, kind in enumerate(tensors)),
+        *((builder.leaf("keyword", place), kind) for place, kind in enumerate(keywords)),
+    ]
 
-    def reflected(self: Traced, other: object) -> Traced:
-        return self.recorder.call(name, other, self)
+    def constant(place: int, value: Any) -> _Value:
+        kind = dtypes.of_number(dtypes.class_of(value)) if isinstance(value, Real) else None
+        if place in slots:
+            return builder.leaf("keyword", len(keywords) + slots.index(place)), kind
+        return value, kind
 
-    def in_place(self: Traced, other: object) -> Traced:
-        result = forward(self, other)
-        if not self.is_tensor:
-            return result
-        self.index = result.index  # as with a tensor, every name for it sees the edit
-        return self
-
-    for prefix, function in ("", forward), ("r", reflected), ("i", in_place):
-        setattr(Traced, f"__{prefix}{method}__", function)
-
-
-_OPERATORS = {
-    "truediv": "div", "and": "logical_and", "or": "logical_or", "xor": "logical_xor",
-    "invert": "logical_not", "pos": "positive",
-    # These are refused, by name.
-    "floordiv": "//", "mod": "%", "matmul": "@", "getitem": "indexing", "setitem": "indexing",
-    "len": "len",
-}  # fmt: skip
-for _name in "add", "sub", "mul", "pow", "neg", "abs", "lt", "le", "gt", "ge", "eq", "ne":
-    _OPERATORS[_name] = _name
-for _method, _name in _OPERATORS.items():
-    _define_operator(_method, _name)
-
-
-def trace(function: Callable[..., Any], name: str, tensors: int, keywords: Sequence[str]) -> str:
-    """Returns the text of the function's graph, or raises a TypeError that says what it may not
-    do."""
-    recorder = Recorder(name)
-    operands = [recorder.leaf("operand", place) for place in range(tensors)]
-    numbers = {each: recorder.leaf("keyword", place) for place, each in enumerate(keywords)}
-    result = function(*operands, **numbers)
-    if not isinstance(result, Traced) or result.recorder is not recorder:
-        kind = "captured tensor" if isinstance(result, Tensor) else type(result).__name__
-        recorder.refuse(f"returns a {kind}, and not a tensor that follows from its arguments")
-    index = recorder.as_float(result).index
-    return to_text(recorder.nodes, index)
+    constants = (constant(*pair) for pair in enumerate(recording.constants))
+    for step in recording.steps:
+        given = [next(constants) if place is None else values[place] for place in step.places]
+        values.append(builder.call(step, given))
+    return to_text(builder.nodes, builder.as_float(values[recording.result][0]).index)

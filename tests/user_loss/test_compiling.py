@@ -19,7 +19,7 @@ from user_losses import each_operation, huber
 import softmax_xent
 from softmax_xent import pointwise_loss
 from softmax_xent._user_loss import cache, compiling, nvrtc, source
-from softmax_xent._user_loss.graph import parse
+from softmax_xent._user_loss.graph import ROUNDINGS, parse
 
 
 @pytest.fixture
@@ -65,6 +65,14 @@ def test_every_operation_compiles_from_the_shipped_headers(compiler, dtype, arch
     assert b"xent_plain_points" in cubin
 
 
+def test_the_roundings_of_a_comparison_compile(compiler):
+    loss = pointwise_loss(lambda x, a, b, c: x * (a == 0.1) * (b == 0.1) * (c == 0.1))
+    loss(*(torch.ones(1, dtype=dtype) for dtype in FLOATS[::-1]))
+    assert all(f"dual::{name}" in loss.source() for name in ROUNDINGS)
+    text = source.kernels(parse(loss._graph), torch.float64, (0,))
+    assert compiler.compile(text, nvrtc.headers(), nvrtc.options(90)).startswith(b"\x7fELF")
+
+
 def test_a_failure_has_the_compilers_words(compiler):
     with pytest.raises(RuntimeError, match=r"(?s)could not compile.*undefined"):
         compiler.compile("int x = y;", {}, nvrtc.options(90))
@@ -108,6 +116,34 @@ def test_a_damaged_entry_is_built_again(folder, damage):
 def test_a_folder_that_cannot_be_written_costs_only_time(folder):
     folder.write_text("a file stands in its place")
     assert [cache.load_or_build([b"key"], lambda: b"cubin") for _ in range(2)] == [b"cubin"] * 2
+
+
+@pytest.mark.parametrize("opened", ["to the group", "to all", "another's"])
+def test_a_folder_that_other_users_can_write_is_not_used(folder, opened, monkeypatch):
+    cache.load_or_build([b"key"], lambda: b"planted")
+    (entry,) = folder.iterdir()
+    if opened != "another's":
+        folder.chmod(0o770 if opened == "to the group" else 0o1777)
+    elif os.geteuid() == 0:
+        os.chown(folder, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    for key in b"key", b"new":
+        with pytest.warns(UserWarning, match="other users can write there"):
+            assert cache.load_or_build([key], lambda: b"built") == b"built"
+    assert list(folder.iterdir()) == [entry]
+
+
+def test_an_entry_that_other_users_can_write_is_built_again(folder):
+    mask = os.umask(0)
+    try:
+        cache.load_or_build([b"key"], lambda: b"planted")
+        (entry,) = folder.iterdir()
+        entry.chmod(0o666)
+        assert cache.load_or_build([b"key"], lambda: b"built") == b"built"
+        assert cache.load_or_build([b"key"], pytest.fail) == b"built"
+    finally:
+        os.umask(mask)
 
 
 def test_many_may_fill_an_entry_at_once(folder):
