@@ -34,9 +34,9 @@ def run(*command, cwd, env=None):
 
 
 class Fresh:
-    def __init__(self, folder, torch_version=None):
-        self.folder, self.python = folder, folder / "env" / "bin" / "python"
-        run(sys.executable, "-m", "venv", "env", cwd=folder)
+    def __init__(self, folder, torch_version=None, name="env"):
+        self.folder, self.python = folder, folder / name / "bin" / "python"
+        run(sys.executable, "-m", "venv", name, cwd=folder)
         self.pip("install", f"torch=={torch_version or torch.__version__.partition('+')[0]}")
 
     def pip(self, *arguments, env=None):
@@ -116,6 +116,25 @@ def test_from_the_sdist_without_nvcc_or_a_gpu(sdist, without_nvcc, tmp_path):
     fresh = Fresh(tmp_path)
     variables = without_nvcc | nothing | {"SOFTMAX_XENT_CPU_ONLY": "0"}
     fresh.pip("install", "--no-cache-dir", sdist, env=variables)
+    fresh.assert_it_works(with_cuda=False)
+
+
+@pytest.mark.parametrize("is_activated", [True, False])
+def test_uv_builds_with_the_installed_torch(is_activated, sdist, tmp_path):
+    shutil.unpack_archive(sdist, tmp_path)
+    (source,) = tmp_path.iterdir()
+    fresh = Fresh(tmp_path) if is_activated else Fresh(source, name=".venv")
+    uv = fresh.python.with_name("uv")
+    fresh.pip("install", "uv")
+    variables = os.environ | {"SOFTMAX_XENT_CPU_ONLY": "1", "VIRTUAL_ENV": ""}
+    if is_activated:
+        variables["VIRTUAL_ENV"] = str(uv.parents[1])
+        variables["PATH"] = f"{uv.parent}:{variables['PATH']}"
+    # The build cannot fetch a torch that meets this.
+    (tmp_path / "none.txt").write_text("torch<0\n")
+    command = uv, "pip", "install", "--no-cache", "--build-constraint", tmp_path / "none.txt", "."
+    run(*command, cwd=source, env=variables)
+    fresh.folder = tmp_path
     fresh.assert_it_works(with_cuda=False)
 
 
