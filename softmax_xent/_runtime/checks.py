@@ -139,7 +139,8 @@ def as_float(name: str, value: object) -> float:
     if isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad:
         return float(value)
     if isinstance(value, torch.SymInt):  # such as a size, under torch.export
-        return torch.sym_float(value)  # type: ignore[no-any-return]
+        symbolic: Any = torch.sym_float(value)
+        return symbolic  # type: ignore[no-any-return]
     if not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     return float(value)

@@ -98,7 +98,7 @@ def faults(device):
         )
     for temperature in 1.0 + is_first, torch.tensor([1, 1 + is_first, 1.0]):
         with pytest.raises(
-            ValueError, match="agree on .* temperature|temperature must be the same"
+            ValueError, match=r"agree on .* temperature|temperature must be the same"
         ):
             distributed.log_probs(logits, labels, temperature=temperature, **sharding)
     with pytest.warns(RuntimeWarning, match="12"):

@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 import torch
-from compiling import as_module, compiled, exported
+from compiling import as_module, compiled, exported, needs_jit_trace
 from oracle import CONSTANTS, Subclass, plain, waiting_guesses
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -20,7 +20,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 from user_losses import huber
 
 import softmax_xent as sx
@@ -249,7 +253,7 @@ def test_a_program_prepares_a_gradient_only_if_one_is_needed(differentiable, exp
             del results
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+@needs_jit_trace
 def test_jit_trace(call):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", torch.jit.TracerWarning)  # pytest resets our own filter
@@ -259,7 +263,7 @@ def test_jit_trace(call):
     call.assert_same(traced, 7)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+@needs_jit_trace
 def test_a_jit_trace_of_the_module_can_be_saved(on):
     call, file = Call("cross_entropy", on(0).device), io.BytesIO()
     torch.jit.save(torch.jit.trace(sx.CrossEntropyLoss(), call.inputs()), file)
@@ -280,6 +284,33 @@ def test_make_fx_before_dispatch(call):
 
 def test_checkpoint(differentiable):
     differentiable.assert_same(partial(checkpoint, differentiable.function, use_reentrant=False))
+
+
+@pytest.mark.parametrize("saves", ["gemms", "everything"])
+def test_selective_checkpoint(differentiable, saves):
+    gemms = torch.ops.aten.mm, torch.ops.aten.addmm
+
+    def policy(context, operator, *arguments, **keywords):
+        is_saved = saves == "everything" or operator.overloadpacket in gemms
+        return CheckpointPolicy.MUST_SAVE if is_saved else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def squared(*inputs):  # whose backward needs the results computed again
+        return [result * result for result in differentiable.function(*inputs)]
+
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    inputs = differentiable.inputs()
+    actual = step(partial(checkpoint, squared, use_reentrant=False, context_fn=contexts), *inputs)
+    assert_close(actual, step(squared, *inputs))
+
+
+def test_compiled_autograd_after_an_eager_forward(differentiable):
+    inputs = differentiable.inputs()
+    leaves = [t for t in inputs if t.requires_grad]
+    expected = torch.autograd.grad(total(differentiable.function(*inputs)), leaves)
+    for _ in range(2):
+        scalar = total(differentiable.function(*inputs))
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            assert_close(torch.autograd.grad(scalar, leaves), expected)
 
 
 def test_a_tensor_subclass(call):

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from compiling import assert_same_when_compiled, compiled_once, exported
+from compiling import assert_same_when_compiled, compiled_once, exported, needs_jit_trace
 from oracle import FLOATS, Exact, Subclass, assert_matches, assert_near, peaked, softmax_of
 from samples import LAYOUTS, SHAPES, op_infos, samples_of
 
@@ -256,6 +256,7 @@ def test_compiled_once_for_all_shapes(on):
         torch.testing.assert_close(ours, with_gradient(all_three, input, upstream=ours[1]))
 
 
+@needs_jit_trace
 def test_a_jit_trace_holds_only_torchs_operators(on):
     traced, input = torch.jit.trace(all_three, on(peaked((2, 4)))), on(peaked((3, 5)))
     torch.testing.assert_close(traced(input), all_three(input))

@@ -2,7 +2,13 @@
 
 import io
 
+import pytest
 import torch
+
+
+def needs_jit_trace(test):
+    test = pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")(test)
+    return pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch has dropped it")(test)
 
 
 def compiled(function, backend="aot_eager", **settings):
