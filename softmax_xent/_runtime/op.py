@@ -173,7 +173,11 @@ class Op(Generic[Options]):
             return [None] * len(needs)
         storage.check(**dict(zip(self.saved_names or self._names, tensors, strict=True)))
         storage.check_upstreams(upstreams)
-        return self.reference_backward(options, tensors, needs, upstreams)
+        run = self.reference_backward
+        if torch.compiler.is_dynamo_compiling():
+            # Compiled autograd may trace the saved tensors as needing no gradient, and give none.
+            run = torch.compiler.disable(run)
+        return run(options, tensors, needs, upstreams)
 
     # The eager path.
 

@@ -263,3 +263,18 @@ def test_random_chains(where, head):
         compared, skipped = compared + 1, skipped + (logits is None)
     assert compared > 300
     assert skipped > 30
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="older ones cannot add a gradient of None")
+@pytest.mark.parametrize("later", [[], ["keep"], ["retain_grad"], ["term"]], ids=str)
+def test_compiled_autograd_with_logits_made_after_the_loss_or_never(later):
+    theirs = Chained(make("LlamaForCausalLM", {"num_hidden_layers": 0}).config)
+    theirs.loss_type = "ForCausalLM"
+    inputs, chain, grads = batch(), [(name, "grad", 0) for name in ("loss", *later)], []
+    for model in hf.patch(copy.deepcopy(theirs)), theirs:
+        torch.compiler.reset()
+        loss = model(**inputs, chain=chain).loss
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            loss.backward()
+        grads.append([model.lm_head.weight.grad, model.model.embed_tokens.weight.grad])
+    torch.testing.assert_close(*grads)
