@@ -18,13 +18,20 @@ CHANGES = {
 
 @pytest.mark.filterwarnings("error:.*softmax_xent")
 @pytest.mark.parametrize("name", CASES)
-def test_every_way_gives_the_same_loss(name):
-    _, ways = CASES[name][0]((4, 16), "cpu", **CHANGES.get(name, SMALL))
-    losses = []
+def test_every_way_gives_the_same_loss_and_gradient(name, monkeypatch):
+    """In float32, since a random model's loss is within bfloat16's error of a constant."""
+    monkeypatch.setattr(torch.nn.Module, "bfloat16", lambda model: model)
+    model, ways = CASES[name][0]((4, 16), "cpu", **CHANGES.get(name, SMALL))
+    head, outcomes = model.get_output_embeddings().weight, []
     for way in ways.values():
         way.prepare()
         torch.manual_seed(0)
-        losses.append(way.loss().float())
-        losses[-1].backward()
+        loss = way.loss()
+        outcomes.append((loss, *torch.autograd.grad(loss, head)))
     softmax_xent.trl.disable()
-    torch.testing.assert_close(losses[1:], losses[:1] * (len(ways) - 1), rtol=0.02, atol=0)
+    (expected, grad), *others = outcomes
+    assert others
+    assert grad.any()
+    for loss, other_grad in others:
+        torch.testing.assert_close(loss, expected, rtol=1e-5, atol=0)
+        assert (other_grad - grad).norm() < 1e-4 * grad.norm()
