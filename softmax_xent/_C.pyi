@@ -1,6 +1,8 @@
 from collections.abc import Callable, Sequence
+from typing import TypedDict
 
 from torch import Tensor
+from typing_extensions import Required, Unpack
 
 CUDA_BUILD: str | None
 HAS_GEMM: bool
@@ -10,6 +12,7 @@ MAX_OPERANDS: int
 MAX_NUMBERS: int
 SLICE_RECORD_VALUES: int
 CACHED_BYTES: int
+SCALE_PARTS: int
 GEMM_ALIGNMENT: int
 GEMM_GROUP_CLASSES: int
 
@@ -55,15 +58,12 @@ class IdStep:
     LOG_PROBS: int
     ENTRIES: int
 
-class Sharing:
-    ALL: int
-    NEAR: int
-    NONE: int
-
 class UserKernels:
     def __init__(self, cubin: bytes, device: int) -> None: ...
 
 class Settings:
+    @property
+    def softcap(self) -> float: ...
     def __init__(
         self,
         *,
@@ -86,14 +86,119 @@ class Settings:
         user_kernels: UserKernels | None = ...,
     ) -> None: ...
 
-# The keywords are the fields of `Call` in csrc/binding/call.h.
-def run(settings: Settings, which_pass: int, /, **fields: Tensor | float | None) -> None: ...
-def connect(handle_of: Callable[[Tensor], object], run_on_copies: Callable[..., None]) -> None: ...
+# The kernel functions. csrc/binding/calls.h has a struct for the arguments of each.
+
+class _Loss(TypedDict, total=False):
+    settings: Required[Settings]
+    input: Required[Tensor]
+    target: Required[Tensor]
+    weight: Tensor | None
+    upstream: Tensor | None
+    state: Tensor | None
+    sample_weight: Tensor | None
+    temperature: Tensor | None
+    mask: Tensor | None
+    bare_loss: Tensor | None
+    logsumexp: Tensor | None
+    entropy: Tensor | None
+    argmax: Tensor | None
+    logsumexp_upstream: Tensor | None
+    entropy_upstream: Tensor | None
+    row_scales: Tensor | None
+    signed_masses: Tensor | None
+    entry_classes: Tensor | None
+    entry_values: Tensor | None
+    largest_entry: Tensor | None
+    slice_records: Tensor | None
+    other_slice_records: Tensor | None
+    first_class: int
+    all_classes: int
+
+class _LossOnLayer(_Loss, total=False):
+    classes: Required[int]
+    linear_weight: Required[Tensor]
+    linear_bias: Tensor | None
+
+def loss_on_logits(
+    *,
+    which_pass: int,
+    derivative: int = ...,
+    accumulate: bool = ...,
+    normalizer: Tensor | None = ...,
+    loss: Tensor | None = ...,
+    output: Tensor | None = ...,
+    **rows: Unpack[_Loss],
+) -> None: ...
+def softmax(
+    *,
+    settings: Settings,
+    input: Tensor,
+    upstream: Tensor | None = ...,
+    loss: Tensor | None = ...,
+    output: Tensor | None = ...,
+) -> None: ...
+def pointwise(
+    *,
+    settings: Settings,
+    which_pass: int,
+    input: Tensor,
+    target: Tensor,
+    state: Tensor,
+    third: Tensor | None = ...,
+    fourth: Tensor | None = ...,
+    weight: Tensor | None = ...,
+    normalizer: Tensor | None = ...,
+    upstream: Tensor | None = ...,
+    loss: Tensor | None = ...,
+    output: Tensor | None = ...,
+    second_output: Tensor | None = ...,
+    third_output: Tensor | None = ...,
+    fourth_output: Tensor | None = ...,
+) -> None: ...
+def ids(
+    *,
+    step: int,
+    ids: Tensor,
+    ids_are_sorted: bool = ...,
+    id_logits: Tensor | None = ...,
+    id_values: Tensor | None = ...,
+    **rows: Unpack[_Loss],
+) -> None: ...
+def id_products(*, ids: Tensor, id_logits: Tensor, **rows: Unpack[_LossOnLayer]) -> None: ...
+def gemm_forward(
+    *, tile: Tensor | None, shifts: Tensor | None, scratch: Tensor, **rows: Unpack[_LossOnLayer]
+) -> None: ...
+def gemm_backward(
+    *,
+    source: int,
+    tile: Tensor,
+    shifts: Tensor,
+    scratch: Tensor,
+    row_offsets: Tensor | None,
+    **rows: Unpack[_LossOnLayer],
+) -> None: ...
+def narrow_gradient(*, classes: int, output: Tensor, **rows: Unpack[_Loss]) -> None: ...
+def scale_input(
+    *,
+    input: Tensor | None,
+    row_scales: Tensor,
+    result: Tensor,
+    sizes: Tensor | None = ...,
+    last_divisor: Tensor | None = ...,
+    divisors: Tensor | None = ...,
+) -> None: ...
+def round_sums(*, sums: Tensor, scales: Tensor, places: Tensor | None, result: Tensor) -> None: ...
+def connect(
+    handle_of: Callable[[Tensor], object],
+    has_storage: Callable[[Tensor], bool],
+    plain_types: Sequence[type],
+    run_on_copies: Callable[..., None],
+) -> None: ...
+def have_storage(*tensors: Tensor | None) -> bool: ...
 def state_doubles(rows: int) -> int: ...
 def runs_gemm(device: int) -> bool: ...
 def gemm_scratch_floats(rows: int, classes: int, values: int) -> int: ...
 def gemm_partial_values(smoothed: bool, counts_peaks: bool, keeps_stats: bool) -> int: ...
-def round_sums(sums: Tensor, scales: Tensor, places: Tensor | None, result: Tensor) -> None: ...
 def has_bad_label() -> bool: ...
 def raise_bad_label(synchronize: bool) -> None: ...
 def instruction_sets() -> list[str]: ...

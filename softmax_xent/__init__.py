@@ -6,14 +6,17 @@ import typing as _typing
 from softmax_xent import _require_extension  # noqa: F401
 
 # isort: split
-from softmax_xent import _legacy, compat  # noqa: F401
+from softmax_xent import compat
 from softmax_xent._cross_entropy.functional import check_labels, cross_entropy, loss_and_grad
+from softmax_xent._cross_entropy.linear_functional import linear_cross_entropy
+from softmax_xent._cross_entropy.linear_module import LinearCrossEntropyLoss
 from softmax_xent._cross_entropy.module import CrossEntropyLoss
 from softmax_xent._distillation.functional import distillation_loss, linear_distillation_loss
 from softmax_xent._distillation.module import DistillationLoss
-from softmax_xent._linear.functional import linear_cross_entropy
-from softmax_xent._linear.module import LinearCrossEntropyLoss
 from softmax_xent._log_probs.functional import linear_log_probs, log_probs
+from softmax_xent._migrations import modules as _modules  # noqa: F401
+from softmax_xent._migrations import operators as _operators  # noqa: F401
+from softmax_xent._parallel import registration as _registration  # noqa: F401
 from softmax_xent._pointwise.functional import (
     binary_cross_entropy_with_logits,
     hinge_loss,

@@ -14,7 +14,7 @@ import softmax_xent
 from softmax_xent import _C
 from softmax_xent._cross_entropy import reference
 from softmax_xent._cross_entropy.options import Options
-from softmax_xent._linear import own_gemm
+from softmax_xent._linear import gemm_hopper
 from softmax_xent._runtime.rows import MEAN
 
 # Long rows, short rows and an inner class axis, which each take another kernel.
@@ -102,7 +102,7 @@ def _check_device(device: str) -> bool:
         print(f"  FAILED: differs from the reference on {'; '.join(mismatches)}")
         return False
     print("  loss and gradient agree with the reference")
-    if own_gemm.runs_on(torch.device(device)):
+    if gemm_hopper.runs_on(torch.device(device)):
         print(f"  the linear form takes our own GEMM in bfloat16: {_C.last_gemm_plan()}")
     else:
         print("  the linear form takes torch's GEMM")

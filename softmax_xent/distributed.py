@@ -9,17 +9,17 @@ from torch import Tensor
 
 from softmax_xent import _stats
 from softmax_xent._cross_entropy import checks as _loss_checks
+from softmax_xent._cross_entropy import linear_checks as _linear_checks
+from softmax_xent._cross_entropy import linear_functional as _linear
 from softmax_xent._cross_entropy.functional import SharedKeywords as _SharedKeywords
-from softmax_xent._linear import checks as _linear_checks
-from softmax_xent._linear import functional as _linear
-from softmax_xent._linear import options as _options
+from softmax_xent._linear import layer as _layer
 from softmax_xent._log_probs import functional as _unsharded
 from softmax_xent._parallel import agreement as _agreement
+from softmax_xent._parallel import bad_labels as _bad_labels
 from softmax_xent._parallel import log_probs as _log_probs
 from softmax_xent._parallel import op as _op
-from softmax_xent._parallel import shard as _shard
 from softmax_xent._runtime import checks as _checks
-from softmax_xent._runtime import storage as _storage
+from softmax_xent._runtime import shard as _shard
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -116,7 +116,6 @@ def cross_entropy(
             loss_dtype=loss_dtype, from_logits=from_logits, return_stats=return_stats,
             inplace_backward=inplace_backward,
         )  # fmt: skip
-        _storage.check(target=target, weight=weight)
         _op.check_plain(input, target, weight, divisor, weights)
         call = _agreement.Call(
             shard, input, target, weight, options, sample_weight=weights, normalizer=divisor
@@ -130,7 +129,7 @@ def cross_entropy(
         return _op.sharded_cross_entropy_op.run_eager((options, shard), tensors)
 
     own_target = _loss_checks.target_of_lone_row(target) if input.dim() == 1 else target
-    return _stats.with_stats(_shard.warning_of_bad_labels(run, whole, own_target, options))
+    return _stats.with_stats(_bad_labels.warning_of_bad_labels(run, whole, own_target, options))
 
 
 @overload
@@ -185,7 +184,7 @@ def linear_cross_entropy(
             label out of range gives a warning and a NaN loss instead of an error.
     """
 
-    def check() -> tuple[tuple[_options.Operands, _options.Settings], _agreement.Call]:
+    def check() -> tuple[tuple[_linear_checks.Operands, _layer.Settings], _agreement.Call]:
         call = _LINEAR_SIGNATURE.bind(input, linear_weight, target, **options)
         call.apply_defaults()
         del call.arguments["options"]
@@ -201,9 +200,11 @@ def linear_cross_entropy(
     def run(target: Tensor) -> Sequence[Tensor]:
         return _op.sharded_linear_op.run_eager(settings, operands._replace(target=target))
 
-    whole = _options.whole_logits_like(operands, settings)
+    own = _layer.logits_like(operands.input, operands.linear_weight, settings.dtype)
+    assert settings.shard is not None
+    whole, _ = settings.shard.stand_ins(own, operands.target, settings.options.dim)
     return _stats.with_stats(
-        _shard.warning_of_bad_labels(run, whole, operands.target, settings.options)
+        _bad_labels.warning_of_bad_labels(run, whole, operands.target, settings.options)
     )
 
 

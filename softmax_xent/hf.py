@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from softmax_xent._cross_entropy.checks import check_loss_constants as _check_loss_constants
 from softmax_xent._linear.checks import check_memory_options as _check_memory_options
+from softmax_xent._migrations.patched_models import _Head, _Patch  # noqa: F401, for pickles
 from softmax_xent._stats import RowStats
 from softmax_xent._stats import with_stats as _with_stats
 from softmax_xent._transformers import models as _models
@@ -18,7 +19,6 @@ from softmax_xent._transformers import scoring as _scoring
 from softmax_xent._transformers.forward import _forward  # noqa: F401
 from softmax_xent._transformers.head import _mark_input  # noqa: F401
 from softmax_xent._transformers.loss import _Loss  # noqa: F401
-from softmax_xent._transformers.migration import _Head, _Patch  # noqa: F401
 from softmax_xent._transformers.notices import _BackboneHook  # noqa: F401
 from softmax_xent._transformers.patch import _new_model  # noqa: F401
 

@@ -12,7 +12,7 @@ from ranks import Ranks
 
 import softmax_xent
 from softmax_xent import _C
-from softmax_xent._linear import prescale, skipping
+from softmax_xent._linear import tiling, tokens
 from softmax_xent._runtime import guess
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -86,7 +86,7 @@ def either_way(request):
 @pytest.fixture(params=[*CUTS, "uncut"])
 def cut(request, monkeypatch):
     """Each way to walk a small linear layer's logits, 16-bit gradients in forward among them."""
-    monkeypatch.setattr(prescale, "fewest_classes", lambda dtype: 0)
+    monkeypatch.setattr(tiling, "fewest_classes", lambda dtype: 0)
     with cut_into(*CUTS[request.param]) if request.param in CUTS else contextlib.nullcontext():
         yield
 
@@ -143,6 +143,6 @@ def _clean_slate(monkeypatch):
     _C.force_instruction_set()
     guess._holders.clear()
     guesses_made.clear()
-    skipping._histories.clear()
+    tokens._histories.clear()
     with contextlib.suppress(IndexError):
         softmax_xent.check_labels()

@@ -1,4 +1,4 @@
-// Reads one tensor's pointer, dtype and strides, and checks that a kernel stays within its storage.
+// Reads one tensor's pointer, dtype and strides, and checks that a kernel stays within them.
 #pragma once
 
 #include <algorithm>
@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "binding/call.h"
+#include "binding/calls.h"
 #include "core/problem.h"
 
 namespace xent::binding {
@@ -17,27 +17,36 @@ inline void require(bool condition, const char* argument) {
                               " has the wrong shape, dtype or device");
 }
 
-inline const Tensor& given(const std::optional<Tensor>& tensor, const char* name) {
+inline const Tensor& given(const MaybeTensor& tensor, const char* name) {
   require(tensor.has_value(), name);
   return *tensor;
 }
 
+inline const Settings& given(const Settings* settings) {
+  require(settings != nullptr, "settings");
+  return *settings;
+}
+
+template <class Enum>
+Enum checked_enum(const char* name, int64_t value, Enum last) {
+  if (value < 0 || value > static_cast<int64_t>(last)) {
+    throw std::invalid_argument(std::string("softmax_xent: ") + name + " is out of range");
+  }
+  return static_cast<Enum>(value);
+}
+
 // FSDP frees a tensor by resizing its storage, which leaves the sizes and strides as they were.
-inline void require_storage(const Tensor& tensor, const char* name, DType dtype) {
+inline bool fits_its_storage(const Tensor& tensor) {
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
   int64_t end = tensor.storage_offset() + 1;
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
-    if (sizes[axis] == 0) return;
+    if (sizes[axis] == 0) return true;
     end += (sizes[axis] - 1) * strides[axis];
   }
-  const int64_t needed = end * size_of(dtype);
   int64_t held = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &held));
-  if (held >= needed) return;
-  throw std::runtime_error(std::string(name) + " needs " + std::to_string(needed) +
-                           " bytes of storage, but has " + std::to_string(held) +
-                           ": it has been freed or shrunk");
+  return held >= end * static_cast<int64_t>(tensor.element_size());
 }
 
 inline DType dtype_of(const Tensor& tensor, const char* name) {
@@ -63,7 +72,6 @@ inline DType dtype_of(const Tensor& tensor, const char* name) {
 // Only outputs ask for a mutable pointer, since asking copies a copy-on-write tensor.
 inline AnyArray array_of(const Tensor& tensor, const char* name, bool written) {
   const DType dtype = dtype_of(tensor, name);
-  require_storage(tensor, name, dtype);
   return {written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr()), dtype};
 }
 
@@ -141,7 +149,7 @@ class Describer {
   }
 
   // Returns the memory of a contiguous tensor of `dtype`, or null if there is no tensor.
-  void* data(const std::optional<Tensor>& tensor, const char* name, DType dtype, int64_t length,
+  void* data(const MaybeTensor& tensor, const char* name, DType dtype, int64_t length,
              bool written) const {
     if (!tensor) return nullptr;
     const AnyArray array = flat(*tensor, name, length, written);
@@ -151,7 +159,7 @@ class Describer {
 
   // The same for elements of type T, which a kernel writes unless T is const.
   template <class T>
-  T* typed(const std::optional<Tensor>& tensor, const char* name, int64_t length) const {
+  T* typed(const MaybeTensor& tensor, const char* name, int64_t length) const {
     constexpr DType kDType = kDTypeOf<std::remove_const_t<T>>;
     return static_cast<T*>(data(tensor, name, kDType, length, !std::is_const_v<T>));
   }

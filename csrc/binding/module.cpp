@@ -9,6 +9,8 @@
 #include <vector>
 
 #include "binding/controls.h"
+#include "binding/describe.h"
+#include "binding/describer.h"
 #include "binding/keywords.h"
 #include "binding/pybind.h"
 #include "binding/run.h"
@@ -22,13 +24,6 @@ namespace py = pybind11;
 
 namespace xent::binding {
 namespace {
-
-PyObject* run_on_copies = nullptr;
-
-void connect(py::handle handle_of, py::handle fallback) {
-  set_handle_getter(handle_of);
-  run_on_copies = fallback.inc_ref().ptr();
-}
 
 Settings make_settings(int64_t function, int64_t reduction, int64_t dim, int64_t ignore_index,
                        double smoothing, double logit_scale, double softcap, double z_loss,
@@ -55,47 +50,18 @@ Settings make_settings(int64_t function, int64_t reduction, int64_t dim, int64_t
           user_kernels};
 }
 
-// `_C.run(settings, pass, **fields)`. It uses Python's vectorcall protocol directly, since pybind11
-// would build a dict for each call, which a small one would notice.
-PyObject* run_from_python(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t positional,
-                          PyObject* names) {
-  try {
-    if (positional != 2 || names == nullptr) {
-      throw py::type_error("run() takes settings, a pass, and keywords");
-    }
-    const auto& settings = py::handle(arguments[0]).cast<const Settings&>();
-    const auto pass = py::handle(arguments[1]).cast<int64_t>();
-    Call call;
-    call.pass = checked_enum("pass", pass, Pass::kGradientUnlessGuessed);
-    if (!read_keywords(names, arguments + positional, call)) {
-      return PyObject_Vectorcall(run_on_copies, arguments, positional, names);
-    }
-    const py::gil_scoped_release unlocked;
-    run(settings, call);
-  } catch (py::error_already_set& error) {
-    error.restore();
-  } catch (const py::builtin_exception& error) {
-    error.set_error();
-  } catch (const std::out_of_range& error) {
-    PyErr_SetString(PyExc_IndexError, error.what());
-  } catch (const std::invalid_argument& error) {
-    PyErr_SetString(PyExc_ValueError, error.what());
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-  }
-  return PyErr_Occurred() != nullptr ? nullptr : py::none().release().ptr();
+void export_kernels(py::module_& module) {
+  add_vectorcall<run_from_python<LossOnLogitsCall>>(module, "loss_on_logits");
+  add_vectorcall<run_from_python<SoftmaxCall>>(module, "softmax");
+  add_vectorcall<run_from_python<PointwiseCall>>(module, "pointwise");
+  add_vectorcall<run_from_python<IdsCall>>(module, "ids");
+  add_vectorcall<run_from_python<IdProductsCall>>(module, "id_products");
+  add_vectorcall<run_from_python<GemmForwardCall>>(module, "gemm_forward");
+  add_vectorcall<run_from_python<GemmBackwardCall>>(module, "gemm_backward");
+  add_vectorcall<run_from_python<NarrowingCall>>(module, "narrow_gradient");
+  add_vectorcall<run_from_python<InputScalingCall>>(module, "scale_input");
+  add_vectorcall<run_from_python<RoundingCall>>(module, "round_sums");
 }
-
-void round_sums_from_python(py::handle sums, py::handle scales, py::handle places,
-                            py::handle result) {
-  round_sums(tensor_of(sums), tensor_of(scales),
-             places.is_none() ? std::nullopt : std::optional(tensor_of(places)), tensor_of(result));
-}
-
-PyMethodDef vectorcall_functions[] = {
-    {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run_from_python)),
-     METH_FASTCALL | METH_KEYWORDS, nullptr},
-    {}};
 
 // Makes a class of plain ints, which torch.compile can trace and an operator's schema can hold.
 template <class Enum>
@@ -141,9 +107,6 @@ void export_enums(py::module_& module) {
                        {"GATHER", IdStep::kGather},
                        {"LOG_PROBS", IdStep::kLogProbs},
                        {"ENTRIES", IdStep::kEntries}});
-  export_enum<Sharing>(
-      module, "Sharing",
-      {{"ALL", Sharing::kAll}, {"NEAR", Sharing::kNear}, {"NONE", Sharing::kNone}});
 }
 
 std::vector<std::string> instruction_sets() {
@@ -206,6 +169,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("MAX_NUMBERS") = kMaxNumbers;
   module.attr("SLICE_RECORD_VALUES") = kSliceRecordValues;
   module.attr("CACHED_BYTES") = cuda::kCachedBytes;
+  module.attr("SCALE_PARTS") = kScaleParts;
   module.attr("GEMM_ALIGNMENT") = gemm::kAlignment;
   module.attr("GEMM_GROUP_CLASSES") = gemm::kGroupClasses;
 
@@ -221,12 +185,13 @@ PYBIND11_MODULE(_C, module) {
            py::arg("gives_log_probs") = false, py::arg("beta") = 0.0,
            py::arg("teacher_logit_scale") = 1.0, py::arg("teacher_softcap") = 0.0,
            py::arg("numbers") = py::tuple(), py::arg("ignored_target") = NAN,
-           py::arg("user_kernels") = py::none());
-  module.def("connect", &connect, py::arg("handle_of"), py::arg("run_on_copies"));
-  if (PyModule_AddFunctions(module.ptr(), vectorcall_functions) != 0) throw py::error_already_set();
+           py::arg("user_kernels") = py::none())
+      .def_readonly("softcap", &Settings::softcap);
+  module.def("connect", &connect, py::arg("handle_of"), py::arg("has_storage"),
+             py::arg("plain_types"), py::arg("run_on_copies"));
+  add_vectorcall<have_storage>(module, "have_storage", 0);
+  export_kernels(module);
   module.def("state_doubles", &state_doubles, py::arg("rows"));
-  module.def("round_sums", &round_sums_from_python, py::arg("sums"), py::arg("scales"),
-             py::arg("places"), py::arg("result"));
   module.def("runs_gemm", &runs_gemm, py::arg("device"));
   module.def("gemm_scratch_floats", &gemm::scratch_floats, py::arg("rows"), py::arg("classes"),
              py::arg("values"));

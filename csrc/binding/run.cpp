@@ -11,12 +11,12 @@
 #include "binding/describer.h"
 #include "cpu/gemm.h"
 #include "cpu/ids.h"
-#include "cpu/one_thread.h"
 #include "cpu/run.h"
+#include "cpu/tile_steps.h"
 #include "cuda/gemm/run.h"
 #include "cuda/host/run.h"
 #include "cuda/kernels/ids.h"
-#include "cuda/kernels/prescale.h"
+#include "cuda/kernels/tile_steps.h"
 
 namespace xent::binding {
 namespace {
@@ -58,8 +58,12 @@ void run_on_gpu(const IdsProblem& problem, int32_t device) {
   cuda::run_ids(problem, current_stream(device));
 }
 
-void run_on_gpu(const PrescaleProblem& problem, int32_t device) {
-  cuda::choose_prescale(problem, current_stream(device));
+void run_on_gpu(const NarrowingProblem& problem, int32_t device) {
+  cuda::narrow_gradient(problem, current_stream(device));
+}
+
+void run_on_gpu(const InputScaling& scaling, int32_t device) {
+  cuda::scale_input(scaling, current_stream(device));
 }
 #else
 template <class AnyProblem>
@@ -71,7 +75,8 @@ void run_on_gpu(const AnyProblem& /*problem*/, int32_t /*device*/,
 
 void run_on_cpu(const gemm::GemmProblem& problem) { cpu::run_gemm(problem); }
 void run_on_cpu(const IdsProblem& problem) { cpu::run_ids(problem, parallel_for); }
-void run_on_cpu(const PrescaleProblem& problem) { Prescale(problem).choose(cpu::OneThread{}); }
+void run_on_cpu(const NarrowingProblem& problem) { cpu::narrow_gradient(problem, parallel_for); }
+void run_on_cpu(const InputScaling& scaling) { cpu::scale_input(scaling); }
 
 #ifdef XENT_WITH_GEMM
 void run_on_gpu(const gemm::GemmProblem& problem, int32_t device) {
@@ -89,30 +94,30 @@ void run_on_gpu_of(const Tensor& tensor, const AnyProblem& problem, Kernels... k
   run_on_gpu(problem, tensor.get_device_index(), kernels...);
 }
 
-template <class AnyProblem>
-void run_on_device_of(const Tensor& tensor, const AnyProblem& problem) {
-  tensor.is_cpu() ? run_on_cpu(problem) : run_on_gpu_of(tensor, problem);
+// `tensor` is one that `describe` requires.
+template <class Call>
+void run_on_device_of(const MaybeTensor& tensor, const Call& call) {
+  const auto problem = describe(call);
+  tensor->is_cpu() ? run_on_cpu(problem) : run_on_gpu_of(*tensor, problem);
 }
 
 }  // namespace
 
-void run(const Settings& settings, const Call& call) {
-  if (call.factors) {
-    return run_on_device_of(given(call.output, "output"), describe_prescale(settings, call));
-  }
-  const Tensor& input = given(call.input, "input");
-  if (call.ids) return run_on_device_of(input, describe_ids(settings, call));
-  if (call.linear_weight) return run_on_device_of(input, describe_gemm(settings, call));
-  if (settings.function == Function::kUser) {
-    require(settings.user_kernels && !input.is_cpu(), "input");
-    return run_on_gpu_of(input, describe(settings, call), &*settings.user_kernels);
-  }
-  run_on_device_of(input, describe(settings, call));
-}
+void run(const LossOnLogitsCall& call) { run_on_device_of(call.input, call); }
+void run(const SoftmaxCall& call) { run_on_device_of(call.input, call); }
+void run(const GemmForwardCall& call) { run_on_device_of(call.input, call); }
+void run(const GemmBackwardCall& call) { run_on_device_of(call.input, call); }
+void run(const IdsCall& call) { run_on_device_of(call.input, call); }
+void run(const IdProductsCall& call) { run_on_device_of(call.input, call); }
+void run(const NarrowingCall& call) { run_on_device_of(call.input, call); }
+void run(const InputScalingCall& call) { run_on_device_of(call.result, call); }
+void run(const RoundingCall& call) { run_on_gpu_of(given(call.sums, "sums"), describe(call)); }
 
-void round_sums(const Tensor& sums, const Tensor& scales, const std::optional<Tensor>& places,
-                const Tensor& result) {
-  run_on_gpu_of(sums, describe_rounding(sums, scales, places, result));
+void run(const PointwiseCall& call) {
+  const Settings& settings = given(call.settings);
+  if (settings.function != Function::kUser) return run_on_device_of(call.input, call);
+  require(settings.user_kernels && !given(call.input, "input").is_cpu(), "input");
+  run_on_gpu_of(*call.input, describe(call), &*settings.user_kernels);
 }
 
 cuda::UserKernels load_user_kernels([[maybe_unused]] const std::string& cubin,

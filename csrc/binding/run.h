@@ -3,17 +3,22 @@
 
 #include <string>
 
-#include "binding/call.h"
+#include "binding/calls.h"
 
 namespace xent::binding {
 
 // Python allocates every tensor, since an out-of-memory error raised inside torch's stable ABI
-// loses its type. This needs no GIL.
-void run(const Settings& settings, const Call& call);
-
-// For tensors on a GPU (see cuda/kernels/round_sums.h).
-void round_sums(const Tensor& sums, const Tensor& scales, const std::optional<Tensor>& places,
-                const Tensor& result);
+// loses its type. These need no GIL.
+void run(const LossOnLogitsCall& call);
+void run(const PointwiseCall& call);
+void run(const SoftmaxCall& call);
+void run(const GemmForwardCall& call);
+void run(const GemmBackwardCall& call);
+void run(const IdsCall& call);
+void run(const IdProductsCall& call);
+void run(const NarrowingCall& call);
+void run(const InputScalingCall& call);
+void run(const RoundingCall& call);  // only on a GPU
 
 // Loads the kernels that NVRTC has compiled for a user's loss, and for that GPU's architecture.
 cuda::UserKernels load_user_kernels(const std::string& cubin, int32_t device);

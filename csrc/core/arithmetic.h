@@ -236,4 +236,12 @@ XENT_INLINE V sum_of_terms(const V (&masses)[kCount], const V (&values)[kCount])
   return sum;
 }
 
+// Rounds a float down to a power of two between 2⁻¹¹⁰ and 2¹²⁶. NaN gives the latter.
+template <class V>
+XENT_INLINE V power_of_two_below(V size) {
+  constexpr int32_t kExponent = 0x7f800000;
+  const V power = Math<V>::with_bits(Math<V>::bits_of(size) & kExponent);
+  return Math<V>::max(power < 0x1p126F ? power : splat<V>(0x1p126F), splat<V>(0x1p-110F));
+}
+
 }  // namespace xent

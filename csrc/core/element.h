@@ -52,6 +52,18 @@ struct Summary {
   V entropy_factor;    // what the entropy's gradient adds, for each unit of v − max above
                        // `mean_shift`
   V mean_shift;        // Σ p·(v − max)
+
+  // Divides the outputs by the power of two that takes their `bound` to just below float16's
+  // largest, and returns it. So they round as they would in a wider range. V is of floats.
+  XENT_INLINE V fit_to_float16(V bound) {
+    const V divisor = power_of_two_below(bound) * 0x1p-14F;
+    const V factor = 1 / divisor;
+    scale *= factor;
+    scale_over_sum *= factor;
+    logsumexp_factor *= factor;
+    entropy_factor *= factor;
+    return divisor;
+  }
 };
 
 }  // namespace xent

@@ -7,10 +7,7 @@
 
 #include <cstdint>
 
-#include "core/label.h"
-#include "core/losses/cross_entropy.h"
-#include "core/row_arrays.h"
-#include "core/slice.h"
+#include "core/summed_row.h"
 
 namespace xent {
 
@@ -87,9 +84,6 @@ class Id {
   using RowFormula = CrossEntropyFormula<Profile::kFull, Acc>;
   using WholeRow = SliceRecord<typename RowFormula::RowRecord, Acc>;
 
-  // A class with a term above this has the row's max, if the other terms add up to less than ½.
-  static constexpr Acc kTermOfPeak = 0.75;
-
   XENT_INLINE Acc* logits() const { return static_cast<Acc*>(problem_.id_logits); }
   XENT_INLINE Acc* values() const { return static_cast<Acc*>(problem_.id_values); }
   XENT_INLINE const RowArrays& arrays() const { return loss_.extras.rows; }
@@ -105,20 +99,13 @@ class Id {
     return whole;
   }
 
-  // Returns the row's summary, as seen from this id. The row's max may come from another kernel,
-  // which rounds a logit or a tanh differently. If it is a class's own, it is replaced with the
-  // value computed here, so that a confident row keeps its precision.
+  // Returns the row's summary, as seen from this id. Like the label, it may have the row's max.
   XENT_INLINE Summary<Acc> summarise(const RowFormula& formula, WholeRow whole,
                                      const Upstream<Acc>& upstream) const {
-    const auto is_near = [&](Acc value, Acc max) XENT_INLINE_LAMBDA {
-      return Math<Acc>::exp(value - max, formula.rate()) > kTermOfPeak;
-    };
-    const Acc of_label = formula.value_of(whole.label_logit);
-    const bool is_alone = whole.record.peaks == 0 && 2 * whole.record.rest < 1;
-    if (is_alone && is_near(of_label, whole.record.max)) whole.record.max = of_label;
+    take_max_from_label(formula, whole);
     Summary<Acc> row = formula.summarise(whole.record, element_of(whole.label_logit), upstream);
     const Acc own = formula.value_of(logits()[at_]);
-    if (own > row.max || (is_confident(row) && is_near(own, row.max))) row.max = own;
+    if (own > row.max || (is_confident(row) && is_near_max(formula, own, row.max))) row.max = own;
     return row;
   }
 

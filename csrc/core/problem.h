@@ -101,6 +101,12 @@ struct RowArrays {
   void* logsumexp = nullptr;  // the three stats are all given, or none
   void* entropy = nullptr;
   int64_t* argmax = nullptr;
+
+  // With these, a pass writes each row's gradient divided by a scale, and that scale here. It is 0
+  // for an ignored row. Only float16 logits and the kernels of summed_row.h may have them.
+  float* row_scales = nullptr;
+  // Beside `row_scales`: a bound on Σ|q| for each row that may have a negative target mass q.
+  const float* signed_masses = nullptr;
 };
 
 // The gradients of several ids in each row, which replace those of a walk (see ids.h).

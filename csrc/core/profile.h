@@ -104,7 +104,7 @@ XENT_INLINE Profile profile_of(const Problem& problem) {
   }
   const bool plain = extras.rate == 1 && extras.z_loss == 0 &&
                      extras.rows.sample_weight == nullptr && extras.rows.bare_loss == nullptr &&
-                     !problem.is_slice();
+                     extras.rows.row_scales == nullptr && !problem.is_slice();
   if (spreads_mass(problem)) {
     if (extras.capped || extras.keeps_stats) return Profile::kFull;
     if (!problem.has_labels()) return Profile::kDense;

@@ -78,4 +78,8 @@ XENT_INLINE void write_bare_loss(const RowArrays& arrays, int64_t position, Acc 
   if (arrays.bare_loss != nullptr) static_cast<Acc*>(arrays.bare_loss)[position] = loss;
 }
 
+XENT_INLINE void write_row_scale(const RowArrays& arrays, int64_t position, float scale) {
+  if (arrays.row_scales != nullptr) arrays.row_scales[position] = scale;
+}
+
 }  // namespace xent

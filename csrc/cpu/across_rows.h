@@ -163,6 +163,16 @@ class AcrossRows {
     }
   }
 
+  void scale_rows(int row, const Element<V>& label, Summary<V>& summary) const {
+    const RowArrays& arrays = problem_.extras.rows;
+    const V signed_mass = read_rows(arrays.signed_masses, row, 0);
+    const V scales = summary.fit_to_float16(
+        formula_.bound_on_outputs(records_[row / kWidth], summary, label, signed_mass));
+    for (int lane = 0; lane < std::min(kWidth, rows_ - row); ++lane) {
+      write_row_scale(arrays, position_of(row + lane), kept_[row + lane] != 0 ? scales[lane] : 0);
+    }
+  }
+
   double finish_rows() {
     const RowArrays& arrays = problem_.extras.rows;
     for (int row = 0; row < padded_; row += kWidth) {
@@ -174,7 +184,10 @@ class AcrossRows {
       const Upstream<V> upstream{scale * sample_weight,
                                  read_rows(arrays.logsumexp_upstream, row, 0),
                                  read_rows(arrays.entropy_upstream, row, 0)};
-      const Summary<V> summary = formula_.summarise(record, label, upstream);
+      Summary<V> summary = formula_.summarise(record, label, upstream);
+      if constexpr (Loss::kMayUseRowArrays && sizeof(Acc) == 4) {
+        if (arrays.row_scales != nullptr) scale_rows(row, label, summary);
+      }
       summaries_[row / kWidth] = summary;
       label_outputs_[row / kWidth] = formula_.label_output(summary, label);
       const V loss = formula_.loss(record, summary, label);

@@ -32,6 +32,7 @@ class AlongClasses {
         loss = walk_row(row, label, stats);
       } else if (output_.wanted && !problem_.accumulate) {
         chunks_.write_zeros(row);
+        if constexpr (kMayScaleRows) write_row_scale(arrays(), row.position, 0);
       }
       if (!problem_.computes_loss()) continue;
       if constexpr (Loss::kMayUseRowArrays) {
@@ -51,6 +52,7 @@ class AlongClasses {
   using RowRecord = typename RowFormula::RowRecord;
   using Chunk = typename RowChunks<Loss, Acc>::Chunk;
   static constexpr int kWidth = kLanes<Acc>;
+  static constexpr bool kMayScaleRows = Loss::kMayUseRowArrays && sizeof(Acc) == 4;
   // The vectors that are added between two updates of the max: as many as the registers hold.
   static constexpr int kBatch = XENT_VECTOR_BYTES == 64 && !Loss::kSpreadsMass ? 8 : 4;
 
@@ -87,7 +89,14 @@ class AlongClasses {
 
     const Element<V> at_label{whole.label_logit, V{}, splat<V>(label.weight),
                               Element<V>::floor_if(problem_.has_labels())};
-    const Summary<V> summary = formula.summarise(whole.record, at_label, upstream_of(row));
+    Summary<V> summary = formula.summarise(whole.record, at_label, upstream_of(row));
+    if constexpr (kMayScaleRows) {
+      if (arrays().row_scales != nullptr) {
+        const V signed_mass = splat<V>(read_row(arrays().signed_masses, row.position, 0.0F));
+        const V bound = formula.bound_on_outputs(whole.record, summary, at_label, signed_mass);
+        write_row_scale(arrays(), row.position, summary.fit_to_float16(bound)[0]);
+      }
+    }
     if (output_.wanted) {
       write_output(formula, row, summary, label.index, formula.label_output(summary, at_label)[0]);
     }

@@ -23,8 +23,8 @@ float logit(const GemmProblem& problem, int64_t row, int32_t index) {
 
 template <Profile kProfile>
 void multiply_tile(const GemmProblem& problem, int64_t row, int32_t class_tile) {
-  const Label<float> label = label_of(problem, row);
-  const auto formula = formula_of<kProfile>(problem, row);
+  const Label<float> label = label_of_row(problem.loss, row);
+  const auto formula = formula_of_row<kProfile>(problem.loss, row);
   std::vector<Fragment<kProfile>> fragments;
   auto largest = lowest<float>();
   for (int index = 0; index < kFragmentsPerRow; ++index) {
@@ -44,7 +44,7 @@ void multiply_tile(const GemmProblem& problem, int64_t row, int32_t class_tile) 
     };
     const Fragment<kProfile>& fragment = fragments[index];
     if (problem.source == Source::kExact) {
-      fragment.differentiate(RowGradient(problem, row, label).summary(), store);
+      fragment.differentiate(RowGradient(problem, row, label).summary, store);
       continue;
     }
     const float shift = problem.tile != nullptr ? problem.shifts[row] : 0;
@@ -76,7 +76,7 @@ void multiply(const GemmProblem& problem, int64_t row) {
 
 void forward(const GemmProblem& problem, int64_t row) {
   if (problem.shifts != nullptr) {
-    const Label<float> label = label_of(problem, row);
+    const Label<float> label = label_of_row(problem.loss, row);
     problem.shifts[row] = 0;
     if (label.kept() && problem.loss.classes > 0) {
       const float of_class = product(problem, row, shifting_class(label));
@@ -87,7 +87,7 @@ void forward(const GemmProblem& problem, int64_t row) {
   if (merge_row(problem, row, OneThread{}) && problem.tile != nullptr) multiply(problem, row);
 }
 
-float finish_kept_row(const GemmProblem& problem, int64_t row, const Label<float>& label) {
+RowScale finish_kept_row(const GemmProblem& problem, int64_t row, const Label<float>& label) {
   const RowGradient gradient(problem, row, label);
   float excess = 0;
   for (int32_t index = 0; problem.rewrites_tile() && index < problem.pitch; ++index) {
@@ -101,14 +101,10 @@ float finish_kept_row(const GemmProblem& problem, int64_t row, const Label<float
 
 void backward(const GemmProblem& problem, int64_t row) {
   if (problem.source != Source::kKept) multiply(problem, row);
-  const Label<float> label = label_of(problem, row);
-  const float scale = label.kept() ? finish_kept_row(problem, row, label) : 0;
-  write_row_scale(problem, row, scale);
-  if (label.kept()) write_id_entries(problem, row, scale, OneThread{});
-  for (int32_t i = 0; problem.scaled_input != nullptr && i < problem.hidden; ++i) {
-    const int64_t at = row * problem.hidden + i;
-    write(problem.scaled_input, at, label.kept() ? scale * widen(problem.input[at]) : 0);
-  }
+  const Label<float> label = label_of_row(problem.loss, row);
+  const RowScale scale = label.kept() ? finish_kept_row(problem, row, label) : RowScale{};
+  scale.write(problem, row);
+  if (label.kept()) write_id_entries(problem, row, scale.scale, OneThread{});
 }
 
 }  // namespace

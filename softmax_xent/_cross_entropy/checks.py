@@ -7,7 +7,6 @@ from torch import Tensor
 
 from softmax_xent import _C
 from softmax_xent._cross_entropy.options import Options
-from softmax_xent._runtime import storage
 from softmax_xent._runtime.checks import (
     FLOAT16_DTYPES,
     FLOAT_DTYPES,
@@ -227,7 +226,6 @@ def check_weight_shape(shape: torch.Size, classes: int) -> None:
 
 def target_of_lone_row(target: Tensor) -> Tensor:
     """Drops the batch axis that torch allows on the label of a 1-D input."""
-    storage.check(target=target)
     return target if target.is_floating_point() else target.reshape(())
 
 

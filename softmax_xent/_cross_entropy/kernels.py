@@ -11,14 +11,14 @@ from torch import Tensor, float64
 from softmax_xent import _C
 from softmax_xent._C import Derivative, Pass
 from softmax_xent._cross_entropy.options import Options
-from softmax_xent._runtime import storage
-from softmax_xent._runtime.kernels import run_contiguous
+from softmax_xent._runtime.kernels import for_shape
 from softmax_xent._runtime.rows import MEAN, NONE, SUM, accumulator, row_shape
+from softmax_xent._runtime.shard import Shard
 
 
 class Extras(NamedTuple):
-    """The keywords of `_C.run` that most calls do without. Each tensor is contiguous, and starts
-    with the axes of the rows."""
+    """The keywords of `_C.loss_on_logits` that most calls do without. Each tensor is contiguous,
+    and starts with the axes of the rows."""
 
     sample_weight: Tensor | None = None
     temperature: Tensor | None = None  # of log-probabilities
@@ -32,6 +32,10 @@ class Extras(NamedTuple):
 
     logsumexp_upstream: Tensor | None = None
     entropy_upstream: Tensor | None = None
+
+    # For a tile's gradient in float16 (see `RowArrays` in csrc/core/problem.h).
+    row_scales: Tensor | None = None
+    signed_masses: Tensor | None = None
 
     # The gradients of several ids in each row (see `IdEntries` in csrc/core/problem.h).
     entry_classes: Tensor | None = None
@@ -58,8 +62,7 @@ class Extras(NamedTuple):
 
     def with_upstreams(self, of_stats: Sequence[Tensor | None]) -> "Extras":
         """Adds the upstream gradients of the stats. `of_stats` is empty if there are no stats."""
-        storage.check_upstreams(of_stats)
-        logsumexp, entropy, *_ = (*[contiguous("upstream", each) for each in of_stats], None, None)
+        logsumexp, entropy, *_ = *map(contiguous, of_stats), None, None
         return self._replace(logsumexp_upstream=logsumexp, entropy_upstream=entropy)
 
     def of_rows(self, rows: slice) -> "Extras":
@@ -81,7 +84,8 @@ NO_EXTRAS = Extras()
 class PreparedCall(NamedTuple):
     """All that follows from the input's shape and the options alone."""
 
-    run: Callable[..., None]  # `_C.run`, with its settings bound
+    run: Callable[..., None]  # `_C.loss_on_logits`, or what copies the tensors for it
+    settings: _C.Settings
     loss_shape: tuple[int, ...]
     state_shape: tuple[int]
 
@@ -104,7 +108,8 @@ def prepare(shape: tuple[int, ...], options: Options) -> PreparedCall:
     )
     rows = row_shape(shape, options.dim)
     return PreparedCall(
-        functools.partial(run_contiguous if len(shape) > _C.MAX_STRIDED_RANK else _C.run, settings),
+        for_shape(_C.loss_on_logits, shape),
+        settings,
         rows if options.reduction == NONE else (),
         (_C.state_doubles(math.prod(rows)),),
     )
@@ -123,7 +128,7 @@ def forward(
     accumulate: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Returns the loss, and the state that `backward` needs. Some passes also write `grad`."""
-    run, loss_shape, state_shape = prepare(input.shape, options)
+    run, settings, loss_shape, state_shape = prepare(input.shape, options)
     # Of torch's ways to allocate, new_empty_strided parses its arguments the fastest.
     state = input.new_empty_strided(state_shape, (1,), dtype=float64)
     if loss_shape:
@@ -133,7 +138,8 @@ def forward(
     if extras is not NO_EXTRAS:
         run = functools.partial(run, **extras._asdict())
     run(
-        which_pass,
+        settings=settings,
+        which_pass=which_pass,
         input=input,
         target=target,
         weight=None if weight is None else as_kernel_weight(weight, input.dtype),
@@ -163,11 +169,12 @@ def backward(
     # A reduced loss must keep to the kernel that made its guess, to give the same bits.
     if options.return_stats and options.reduction == NONE and not extras.has_upstreams:
         options = options._replace(return_stats=False)
-    run = prepare(input.shape, options).run
+    run, settings, _, _ = prepare(input.shape, options)
     if extras is not NO_EXTRAS:
         run = functools.partial(run, **extras._asdict())
     run(
-        which_pass,
+        settings=settings,
+        which_pass=which_pass,
         input=input,
         target=target,
         weight=None if weight is None else as_kernel_weight(weight, input.dtype),
@@ -181,7 +188,6 @@ def backward(
 
 def row_scale(upstream: Tensor, state: Tensor, options: Options) -> Tensor:
     """Returns the upstream gradient of each row's loss, given that of the reduced loss."""
-    storage.check(upstream=upstream)
     return upstream * state[0] if options.reduction == MEAN else upstream
 
 
@@ -208,7 +214,7 @@ def count_labels(
 
 def join_slices(
     records: Tensor,
-    slices: Tensor,
+    shard: Shard | None,
     all_classes: int,
     dtype: torch.dtype,
     labels: Tensor | None,
@@ -217,8 +223,9 @@ def join_slices(
     options: Options,
     extras: Extras,
 ) -> tuple[Tensor, Tensor]:
-    """Merges the records of `slices` into `records`, and returns the loss and its state. `dtype` is
-    that of the logits."""
+    """Returns the loss and its state, once all ranks' records have been merged into `records`.
+    `dtype` is that of the logits."""
+    slices = shard.all_gather(records) if shard else records
     # A kernel on a slice of no classes does nothing but merge the records.
     rows = records.shape[:-1]
     nothing = records.new_empty(*rows[: options.dim], 0, *rows[options.dim :], dtype=dtype)
@@ -229,16 +236,9 @@ def join_slices(
     return forward(Pass.LOSS, nothing, target, weight, normalizer, options, extras)
 
 
-def contiguous(name: str, tensor: Tensor | None) -> Tensor | None:
-    if tensor is None or tensor.is_contiguous():
-        return tensor
-    storage.check(**{name: tensor})
-    return tensor.contiguous()
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 def as_kernel_weight(weight: Tensor, logits_dtype: torch.dtype) -> Tensor:
-    dtype = accumulator(logits_dtype)
-    if weight.dtype is dtype and weight.is_contiguous():
-        return weight
-    storage.check(weight=weight)
-    return weight.to(dtype).contiguous()
+    return weight.to(accumulator(logits_dtype)).contiguous()

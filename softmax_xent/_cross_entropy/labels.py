@@ -23,7 +23,7 @@ def checked_labels(target: Tensor, classes: int, ignore_index: int) -> Tensor:
 @torch.library.custom_op("softmax_xent::vetted_labels", mutates_args=())
 def _vetted_labels(labels: Tensor, classes: int, ignore_index: int) -> Tensor:
     """Returns a copy of the labels, since a compiler drops an operator whose result is unused."""
-    storage.check(target=labels)
+    storage.check(["target"], [labels])  # an exported program may call this first
     labels = labels.contiguous()
     logits = labels.new_empty((), dtype=torch.float32).expand(*labels.shape, classes)
     if labels.is_cuda:

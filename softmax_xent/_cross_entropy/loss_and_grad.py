@@ -8,7 +8,7 @@ from torch import Tensor
 from softmax_xent._C import Pass
 from softmax_xent._cross_entropy import kernels, reference
 from softmax_xent._cross_entropy.op import TENSORS, cross_entropy_op
-from softmax_xent._cross_entropy.options import SCHEMA, Options
+from softmax_xent._cross_entropy.options import SCHEMA, UNRECORDED, Options
 from softmax_xent._runtime import memory
 from softmax_xent._runtime.checks import check_flags, check_tensor
 from softmax_xent._runtime.op import Forward, Tensors
@@ -22,6 +22,7 @@ class LossAndGrad(OutOp[_Options]):
     name = "loss_and_grad_out"
     tensor_schema = f"{TENSORS}, Tensor grad_scale, Tensor(a!) out"
     options_schema = f"bool accumulate, {SCHEMA}"
+    unrecorded_options = UNRECORDED
     make_options = staticmethod(lambda accumulate, *fields: (accumulate, Options(*fields)))
     takes_labels = True
 
@@ -62,16 +63,10 @@ class LossAndGrad(OutOp[_Options]):
         return loss.to(of_loss.loss_dtype), out.add_(grad) if accumulate else out.copy_(grad)
 
     def flatten_options(self, options: _Options) -> Sequence[object]:
-        return options[0], *options[1]
+        return options[0], *cross_entropy_op.flatten_options(options[1])
 
     def check_labels(self, options: _Options, tensors: Tensors) -> Tensors:
         return cross_entropy_op.check_labels(options[1], tensors)
-
-    def on_dtensors(self, options: _Options, tensors: Tensors) -> Sequence[Tensor]:
-        from softmax_xent._parallel import dtensor  # slow to import
-
-        results: Sequence[Tensor] = dtensor.loss_and_grad(*options, *tensors)
-        return results
 
     def _check_out_is_apart(self, accumulate: bool, tensors: Tensors) -> None:
         input, *others, out = tensors

@@ -16,16 +16,6 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
     `sample_weight` and `normalizer` change with each batch, so they are keywords of the call.
     """
 
-    # A pickle from before an option existed falls back to these.
-    dim: int | None = None
-    from_logits: bool = True
-    loss_dtype: torch.dtype | None = None
-    inplace_backward: bool = False
-    logit_scale: float = 1.0
-    softcap: float | None = None
-    z_loss: float = 0.0
-    return_stats: bool = False
-
     def __init__(
         self,
         weight: Tensor | None = None,

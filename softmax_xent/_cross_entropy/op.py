@@ -10,7 +10,7 @@ from softmax_xent._C import Derivative, Pass
 from softmax_xent._cross_entropy import in_place, kernels, reference
 from softmax_xent._cross_entropy.kernels import NO_EXTRAS, Extras
 from softmax_xent._cross_entropy.labels import checked_labels
-from softmax_xent._cross_entropy.options import SCHEMA, Options
+from softmax_xent._cross_entropy.options import SCHEMA, UNRECORDED, Options
 from softmax_xent._runtime import guess
 from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
 from softmax_xent._runtime.rows import MEAN, NONE, SUM, accumulator, row_shape
@@ -37,6 +37,7 @@ class CrossEntropy(Op[Options]):
     name = "cross_entropy"
     tensor_schema = TENSORS
     options_schema = SCHEMA
+    unrecorded_options = UNRECORDED
     make_options = Options
     takes_labels = True
 
@@ -45,17 +46,17 @@ class CrossEntropy(Op[Options]):
     ) -> Forward:
         input, target, weight, normalizer, sample_weight = tensors
         if may_keep and needs == _ONLY_INPUT and weight is None and sample_weight is None:
-            run, loss_shape, state_shape = kernels.prepare(input.shape, options)
+            run, settings, loss_shape, state_shape = kernels.prepare(input.shape, options)
             if options.reduction != NONE and not (options.return_stats or options.inplace_backward):
                 # The usual training call. The general code below costs a small one 10% more.
                 state = input.new_empty_strided(state_shape, (1,), dtype=torch.float64)
                 loss = input.new_empty_strided(loss_shape, (), dtype=options.loss_dtype)
                 reserved = guess.reserve(input)
                 run(
-                    Pass.LOSS_AND_GUESS, input=input, target=target, normalizer=normalizer,
-                    state=state, loss=loss, output=reserved.grad,
+                    settings=settings, which_pass=Pass.LOSS_AND_GUESS, input=input, target=target,
+                    normalizer=normalizer, state=state, loss=loss, output=reserved.grad,
                 )  # fmt: skip
-                return (loss,), state, (run, reserved)
+                return (loss,), state, (run, settings, reserved)
         others = target, weight, sample_weight
         which_pass, saved = plan_forward(options, input, needs[0], may_keep, *others)
         grad, extras = saved.guessed.grad if saved.guessed else None, NO_EXTRAS
@@ -78,11 +79,11 @@ class CrossEntropy(Op[Options]):
     ) -> Gradients:
         input, target, weight, _, sample_weight = tensors
         if type(saved) is tuple:  # from the usual training call
-            (run, reserved), saved = saved, None
+            (run, settings, reserved), saved = saved, None
             if (grad := reserved.take()) is not None:
                 run(
-                    Pass.GRADIENT_UNLESS_GUESSED, input=input, target=target, state=state,
-                    upstream=upstreams[0], output=grad,
+                    settings=settings, which_pass=Pass.GRADIENT_UNLESS_GUESSED, input=input,
+                    target=target, state=state, upstream=upstreams[0], output=grad,
                 )  # fmt: skip
                 return grad, None, None, None, None
         if saved is None and needs[4]:  # only a forward pass gives the bare loss
@@ -90,9 +91,7 @@ class CrossEntropy(Op[Options]):
         saved = saved or Saved()
         bare_loss, extras = saved.bare_loss, saved.slice
         if sample_weight is not None or options.return_stats:
-            extras = extras._replace(
-                sample_weight=kernels.contiguous("sample_weight", sample_weight)
-            )
+            extras = extras._replace(sample_weight=kernels.contiguous(sample_weight))
             extras = extras.with_upstreams(upstreams[1:])
 
         upstream = upstreams[0]
@@ -134,12 +133,6 @@ class CrossEntropy(Op[Options]):
         target = checked_labels(target, input.shape[options.dim], options.ignore_index)
         return input, target, *others
 
-    def on_dtensors(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
-        from softmax_xent._parallel import dtensor  # slow to import
-
-        results: Sequence[Tensor] = dtensor.cross_entropy(options, *tensors)
-        return results
-
 
 def plan_forward(
     options: Options, input: Tensor, needs_grad: bool, may_keep: bool, *others: Tensor | None
@@ -166,7 +159,7 @@ def input_gradient(call: BackwardCall, saved: Saved, upstreams: Tensors) -> Tens
 def forward_extras(
     options: Options, input: Tensor, sample_weight: Tensor | None, bare_loss: bool
 ) -> Extras:
-    extras = Extras(kernels.contiguous("sample_weight", sample_weight))
+    extras = Extras(kernels.contiguous(sample_weight))
     rows = row_shape(input.shape, options.dim)
     return extras.with_results(input, rows, bare_loss, options.return_stats)
 

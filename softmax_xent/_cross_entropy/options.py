@@ -35,3 +35,4 @@ SCHEMA = (
     "SymInt dim, SymInt ignore_index, float smoothing, SymInt reduction, bool from_logits, "
     "ScalarType loss_dtype, float logit_scale, float softcap, float z_loss, bool return_stats"
 )
+UNRECORDED = "inplace_backward", "gives_log_probs", "divergence"

@@ -8,7 +8,7 @@ from softmax_xent._distillation.checks import check_arguments
 from softmax_xent._distillation.linear_op import Settings, linear_distillation_op
 from softmax_xent._distillation.op import distillation_op
 from softmax_xent._linear import checks as linear_checks
-from softmax_xent._linear import options as linear
+from softmax_xent._linear import layer as linear
 from softmax_xent._runtime import checks
 from softmax_xent._runtime.checks import metadata
 from softmax_xent._runtime.rows import MEAN
@@ -169,10 +169,10 @@ def linear_distillation_loss(
         ValueError: The models' class counts or rows differ, a number is out of range, or
             `memory_limit` is too small for any tile. That message gives a limit that works.
     """
-    logits = linear_checks.check_plain_layer(input, linear_weight, linear_bias)
+    logits = linear_checks.check_layer(input, linear_weight, linear_bias)
     teacher = teacher_input, teacher_weight, teacher_bias
     checks.check_placement("teacher_input", metadata("teacher_input", teacher_input), input.device)
-    of_teacher = linear_checks.check_plain_layer(*teacher, _TEACHER_NAMES)
+    of_teacher = linear_checks.check_layer(*teacher, names=_TEACHER_NAMES)
     options, divisor = check_arguments(
         input, logits, of_teacher, beta=beta, temperature=temperature, mask=mask,
         reduction=reduction, normalizer=normalizer, return_stats=return_stats,

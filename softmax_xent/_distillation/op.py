@@ -12,13 +12,22 @@ from softmax_xent._cross_entropy.kernels import Extras
 from softmax_xent._cross_entropy.options import Divergence, Options
 from softmax_xent._distillation import reference
 from softmax_xent._distillation.checks import MASKED
-from softmax_xent._runtime import storage
 from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
 from softmax_xent._runtime.rows import MEAN, SUM, row_shape
 
 SCHEMA = (
     "SymInt dim, SymInt reduction, ScalarType loss_dtype, float logit_scale, float softcap, "
     "bool return_stats, float beta, float teacher_logit_scale, float teacher_softcap"
+)
+
+# A divergence has one value of each of these, but for the last, which a compiler plans for itself.
+UNRECORDED = (
+    "ignore_index",
+    "smoothing",
+    "from_logits",
+    "z_loss",
+    "gives_log_probs",
+    "inplace_backward",
 )
 
 
@@ -58,15 +67,15 @@ class Distillation(Op[Options]):
     name = "distillation_loss"
     tensor_schema = "Tensor input, Tensor teacher, Tensor? mask, Tensor? normalizer"
     options_schema = SCHEMA
+    unrecorded_options = UNRECORDED
     make_options = staticmethod(options_of_schema)
 
     def forward(
         self, options: Options, tensors: Tensors, needs: Sequence[bool], may_keep: bool
     ) -> Forward:
         input, teacher, mask, normalizer = tensors
-        storage.check(teacher=teacher)  # the kernel calls it its target, which would mislead
         rows = row_shape(input.shape, options.dim)
-        extras = Extras(mask=kernels.contiguous("mask", mask))
+        extras = Extras(mask=kernels.contiguous(mask))
         extras = extras.with_results(input, rows, False, options.return_stats)
         which_pass, saved = loss.plan_forward(options, input, needs[0], may_keep, teacher)
         grad = saved.guessed.grad if saved.guessed else None
@@ -84,8 +93,7 @@ class Distillation(Op[Options]):
         upstreams: Tensors,
     ) -> Gradients:
         input, teacher, mask, _ = tensors
-        storage.check(teacher=teacher)
-        extras = Extras(mask=kernels.contiguous("mask", mask)).with_upstreams(upstreams[1:])
+        extras = Extras(mask=kernels.contiguous(mask)).with_upstreams(upstreams[1:])
         upstream = upstreams[0]
         if upstream is None:  # only the stats are used, and a mean over nothing must not spoil them
             upstream, options = state.new_zeros(()), options._replace(reduction=SUM)
@@ -100,12 +108,6 @@ class Distillation(Op[Options]):
 
     def flatten_options(self, options: Options) -> Sequence[object]:
         return values_of_schema(options)
-
-    def on_dtensors(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
-        from softmax_xent._parallel import dtensor_post_training  # slow to import
-
-        results: Sequence[Tensor] = dtensor_post_training.distillation_loss(options, tensors)
-        return results
 
     def state_size(self, options: Options) -> int:
         return int(options.reduction == MEAN)  # the mean's factor

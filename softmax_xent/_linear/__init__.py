@@ -1,1 +1,1 @@
-"""A linear layer fused with the loss. Its logits exist one tile at a time."""
+"""The engine of the linear forms, which makes a layer's logits a tile at a time for any loss."""

@@ -1,76 +1,14 @@
-"""Checks the arguments of the linear form. Where torch raises too, the error's type is torch's."""
-
-from collections.abc import Callable
+"""Checks a linear layer's arguments. Where torch raises too, the error's type is torch's."""
 
 import torch
 from torch import Tensor
 
-from softmax_xent._cross_entropy import checks as loss_checks
-from softmax_xent._linear.options import Operands, Settings, logits_like
-from softmax_xent._parallel.shard import Shard
-from softmax_xent._runtime import checks, storage
+from softmax_xent._runtime import checks
 from softmax_xent._runtime.checks import Metadata, cached, metadata
 from softmax_xent._runtime.rows import promoted
 from softmax_xent._runtime.symbolic import shapes_match
 
 _NAMES = "input", "linear_weight", "linear_bias"
-
-
-def check_arguments(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    linear_bias: Tensor | None,
-    weight: Tensor | None,
-    reduction: str,
-    ignore_index: int | None,
-    label_smoothing: float,
-    sample_weight: Tensor | None,
-    normalizer: float | Tensor | None,
-    logit_scale: float,
-    softcap: float | None,
-    z_loss: float,
-    loss_dtype: torch.dtype | None,
-    return_stats: bool,
-    memory_limit: int | None,
-    skip_ignored: bool,
-    shard_of: Callable[[int], Shard] | None = None,
-) -> tuple[Operands, Settings]:
-    """For sharded classes, `shard_of` returns this rank's Shard, given its number of classes."""
-    of_input = metadata("input", input)
-    of_target = metadata("target", target)
-    logits = _check_layer(
-        of_input,
-        metadata("linear_weight", linear_weight),
-        None if linear_bias is None else metadata("linear_bias", linear_bias),
-        of_target,
-        _autocast_dtype(of_input[2]),
-        _NAMES,
-    )
-    dim, shard, whole_target = len(of_input[0]) - 1, None, target
-    if shard_of is not None:
-        # The passes check this too, but by then other ranks are waiting.
-        storage.check(
-            input=input, linear_weight=linear_weight, linear_bias=linear_bias, target=target,
-            weight=weight,
-        )  # fmt: skip
-        shard = shard_of(len(linear_weight))
-        own = logits_like(input, linear_weight, logits[1])
-        whole, whole_target = shard.stand_ins(own, target, dim)
-        logits = metadata("input", whole)
-    _check_target(whole_target.shape, logits[0], dim, ignore_index is not None)
-    options, normalizer, sample_weight = loss_checks.check_arguments(
-        input, whole_target, weight, normalizer, sample_weight,
-        ignore_index=-100 if ignore_index is None else ignore_index, reduction=reduction,
-        label_smoothing=label_smoothing, dim=dim, logit_scale=logit_scale, softcap=softcap,
-        z_loss=z_loss, loss_dtype=loss_dtype, return_stats=return_stats, logits=logits,
-    )  # fmt: skip
-    if dim == 0:
-        target = loss_checks.target_of_lone_row(target)
-    return (
-        Operands(input, linear_weight, linear_bias, target, weight, sample_weight, normalizer),
-        Settings(logits[1], *check_memory_options(memory_limit, skip_ignored), options, shard),
-    )
 
 
 def check_memory_options(memory_limit: int | None, skip_ignored: bool) -> tuple[int | None, bool]:
@@ -81,15 +19,19 @@ def check_memory_options(memory_limit: int | None, skip_ignored: bool) -> tuple[
     return memory_limit, skip_ignored
 
 
-def check_plain_layer(
-    input: Tensor, weight: Tensor, bias: Tensor | None, names: tuple[str, str, str] = _NAMES
+def check_layer(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Metadata | None = None,
+    names: tuple[str, str, str] = _NAMES,
 ) -> Metadata:
-    """Checks a layer whose weight must be a matrix, and returns its logits' metadata."""
+    """Returns the logits' metadata. Without a `target`, the weight must be a matrix."""
     of_input, of_weight = metadata(names[0], input), metadata(names[1], weight)
-    if len(of_weight[0]) != 2:
+    if target is None and len(of_weight[0]) != 2:
         raise RuntimeError(f"{names[1]} must have the shape (C, H), not {list(of_weight[0])}")
     of_bias = None if bias is None else metadata(names[2], bias)
-    return _check_layer(of_input, of_weight, of_bias, None, _autocast_dtype(of_input[2]), names)
+    return _check_layer(of_input, of_weight, of_bias, target, _autocast_dtype(of_input[2]), names)
 
 
 @cached
@@ -101,7 +43,6 @@ def _check_layer(
     autocast: torch.dtype | None,
     names: tuple[str, str, str],
 ) -> Metadata:
-    """Returns the logits' metadata."""
     input_name, weight_name, bias_name = names
     tensors = {input_name: input, weight_name: linear_weight}
     if linear_bias is not None:
@@ -153,21 +94,10 @@ def gemm_dtype(tensor: Tensor) -> torch.dtype:
 
 def _autocast_dtype(device: torch.device) -> torch.dtype | None:
     kind = device.type
-    return torch.get_autocast_dtype(kind) if checks.under_autocast(kind) else None
+    is_enabled = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_enabled else None
 
 
 def _cast(dtype: torch.dtype, autocast: torch.dtype | None) -> torch.dtype:
     castable = dtype.is_floating_point and dtype != torch.float64
     return autocast if castable and autocast is not None else dtype
-
-
-def _check_target(target: torch.Size, logits: torch.Size, dim: int, ignores: bool) -> None:
-    """Makes the checks in which torch's `linear_cross_entropy` differs from its `cross_entropy`."""
-    if shapes_match(target, logits):
-        if ignores:
-            raise RuntimeError("ignore_index must be None when target holds class probabilities")
-    elif dim > 1 and not shapes_match(target[:dim], logits[:dim]):
-        raise RuntimeError(
-            f"target has shape {list(target)}, which does not start with the batch axes of "
-            f"input, {list(logits[:dim])}"
-        )

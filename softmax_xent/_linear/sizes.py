@@ -1,35 +1,35 @@
-"""What the choice of tiles depends on, and the widths that the GEMMs want."""
+"""All that the choice of tiles depends on."""
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from softmax_xent import _C
-from softmax_xent._linear import own_gemm
-from softmax_xent._linear.options import Needs, Operands, Settings
-from softmax_xent._linear.torch_gemm import has_wide_gemm, safe_length
-from softmax_xent._runtime import storage
-from softmax_xent._runtime.rows import NONE
+from softmax_xent._linear.cublas import has_wide_gemm, safe_length
+from softmax_xent._linear.layer import Layer, Settings
+from softmax_xent._linear.protocols import Demands, Gemm
 
-# On an H100, cuBLAS takes 7 times as long on 50257 columns as on 50256, whatever their pitch. From
-# this width on, the last few columns get a GEMM of their own. A narrower weight is padded.
-WIDE = 1024
 ALIGNMENT = _C.GEMM_ALIGNMENT
-PITCH_MULTIPLE = 64
 
 # Skipping ignored rows makes the host wait for the GPU. That cannot pay below this many
 # multiply-adds, whose three GEMMs take about as long as the host needs for a call.
 WORTH_A_WAIT = 1 << 35
 
 
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+@functools.cache
+def memory_of(device: torch.device) -> int:
+    """Returns a GPU's bytes, or 0 for the CPU."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
 
 
-def is_aligned(tensor: torch.Tensor) -> bool:
-    """Whether our GEMM can read a matrix where it lies."""
-    return tensor.is_contiguous() and tensor.data_ptr() % (ALIGNMENT * tensor.itemsize) == 0
+def is_usable(operand: Tensor, dtype: torch.dtype, is_fused: bool) -> bool:
+    """Whether a GEMM can read an operand where it lies."""
+    is_dense = operand.dtype is dtype and operand.is_contiguous() and not operand.is_neg()
+    return is_dense and not (is_fused and operand.data_ptr() % (ALIGNMENT * operand.itemsize))
 
 
 class Sizes(NamedTuple):
@@ -41,102 +41,52 @@ class Sizes(NamedTuple):
     hidden: int
     padded_hidden: int
     dtype: torch.dtype
+    tile_dtype: torch.dtype
     input_dtype: torch.dtype
     weight_dtype: torch.dtype
-    on_gpu: bool
-    upcasts: bool  # whether the gradients' GEMMs take float32 copies of their operands
-    own_gemm: bool
+    gpu_bytes: int  # 0 on the CPU
+    upcasts: bool  # whether a float32 result takes float32 copies of a GEMM's operands
     pads: bool  # whether odd sizes are padded with zeros, for the tensor cores
     copies_input: bool
     copies_weight: bool
     has_bias: bool
-    target_copy_bytes: int  # for each logit
-    has_sample_weight: bool
-    has_stats: bool
-    is_smoothed: bool
-    weighs_probabilities: bool  # class weights beside probability targets
-    is_reduced: bool
     may_skip: bool
-    needs: Needs
-    gives_log_probs: bool
-    ids: int | None = None  # in each row, if the target has an axis for them
-    teacher: "Sizes | None" = None  # of a divergence
+    needs_input: bool  # these three say which operands get a gradient
+    needs_weight: bool
+    needs_bias: bool
+    gemm: type[Gemm]
+    demands: Demands
 
     @classmethod
-    def of(cls, operands: Operands, settings: Settings, needs: Needs) -> "Sizes":
-        input, weight, target = operands.input, operands.linear_weight, operands.target
-        dtype, options, shard = settings.dtype, settings.options, settings.shard
+    def of(
+        cls,
+        layer: Layer,
+        settings: Settings,
+        needs: Sequence[bool],
+        gemm: type[Gemm],
+        demands: Demands,
+    ) -> "Sizes":
+        (input, weight, bias), dtype, shard = layer, settings.dtype, settings.shard
         *batch, hidden = input.shape
         classes, *by_position, _ = weight.shape
         tokens, positions = math.prod(batch), math.prod(by_position)
         all_classes, ranks = (shard.all_classes, shard.ranks) if shard else (classes, 0)
-        soft, on_gpu = target.is_floating_point(), input.is_cuda
-        may_skip = settings.skip_ignored and not soft
-        if may_skip and on_gpu:
+        may_skip = settings.skip_ignored and demands.ignores_rows
+        if may_skip and input.is_cuda:
             work = tokens * all_classes * positions * hidden  # the same on every rank
             may_skip = work >= WORTH_A_WAIT and not torch.cuda.is_current_stream_capturing()
 
-        is_own = own_gemm.serves(operands, settings)
-        pads = is_own or (on_gpu and dtype.itemsize == 2)
-        padded_hidden = safe_length(round_up(hidden, ALIGNMENT)) if pads else hidden
-        if is_own:
-            input_fits, weight_fits = is_aligned(input), is_aligned(weight)
-        else:
-            input_fits = input.is_contiguous() and soft  # with labels, `without_nans` makes a copy
-            weight_fits = weight.is_contiguous() or _is_transposed(weight)
+        is_16_bit, is_fused = dtype.itemsize == 2, gemm.is_fused
+        pads = is_fused or (input.is_cuda and is_16_bit)
+        padded = safe_length(hidden + -hidden % ALIGNMENT) if pads else hidden
+        # torch's GEMM also takes a transposed weight.
+        is_transposed = not is_fused and weight.dtype is dtype and weight.stride() == (1, classes)
         return cls(
-            tokens,
-            classes,
-            all_classes,
-            ranks,
-            positions,
-            hidden,
-            padded_hidden,
-            dtype,
-            input.dtype,
-            weight.dtype,
-            on_gpu,
-            dtype.itemsize == 2 and not has_wide_gemm(input.device, dtype),
-            is_own,
-            pads,
-            not input_fits or input.dtype != dtype or padded_hidden > hidden,
-            not weight_fits or weight.dtype != dtype or padded_hidden > hidden,
-            operands.linear_bias is not None,
-            2 * target.itemsize if soft and not target.is_contiguous() else 0,
-            operands.sample_weight is not None,
-            options.return_stats,
-            options.smoothing != 0,
-            soft and operands.weight is not None,
-            options.reduction != NONE,
-            may_skip,
-            needs,
-            options.gives_log_probs,
-        )
-
-    @property
-    def class_multiple(self) -> int:
-        """A slice of the classes must be a multiple of this, unless it is the last."""
-        if self.teacher is not None:  # a divergence's kernel takes whole rows
-            return max(self.classes, 1)
-        return _C.GEMM_GROUP_CLASSES if self.own_gemm and self.gives_log_probs else 1
-
-    @property
-    def partial_values(self) -> int:
-        """The floats in each of our GEMM's partial records."""
-        counts_peaks = self.has_stats or self.gives_log_probs
-        return _C.gemm_partial_values(self.is_smoothed, counts_peaks, self.has_stats)
-
-    def summed_length(self, rows: int) -> int:
-        """Returns the rows of a tile with their padding, for a GEMM that sums over them."""
-        return safe_length(rows) if self.pads else rows
-
-    def pitch(self, width: int) -> int:
-        """Returns the row stride, in elements, of a tile with `width` columns."""
-        if self.own_gemm or (width % ALIGNMENT and (self.pads or width >= WIDE)):
-            return round_up(width, PITCH_MULTIPLE)
-        return 2 if width == 1 else width  # torch would round a single column before it adds a bias
-
-
-def _is_transposed(weight: torch.Tensor) -> bool:
-    storage.check(linear_weight=weight)
-    return weight.dim() == 2 and weight.T.is_contiguous()
+            tokens, classes, all_classes, ranks, positions, hidden, padded, dtype,
+            torch.float32 if is_16_bit and demands.is_exact and not is_fused else dtype,
+            input.dtype, weight.dtype, memory_of(input.device),
+            is_16_bit and not has_wide_gemm(input.device, dtype), pads,
+            padded > hidden or not is_usable(input, dtype, is_fused),
+            padded > hidden or not (is_transposed or is_usable(weight, dtype, is_fused)),
+            bias is not None, may_skip, needs[0], needs[1], needs[2], gemm, demands,
+        )  # fmt: skip

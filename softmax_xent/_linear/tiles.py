@@ -1,59 +1,23 @@
-"""Walks over the tiles, and gives each its operands in the form that the GEMMs want."""
+"""Gives each tile its operands, in the form that the GEMMs want."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from softmax_xent._linear.options import Operands
-from softmax_xent._linear.sizes import is_aligned
-from softmax_xent._linear.tiling import Tiling
-from softmax_xent._linear.torch_gemm import multiply
+from softmax_xent._linear.layer import Layer
+from softmax_xent._linear.protocols import Tile
+from softmax_xent._linear.sizes import ALIGNMENT, is_usable
+from softmax_xent._linear.tiling import WIDE, Tiling, pitch_of
+from softmax_xent._linear.tokens import Tokens
 
 
-class Layer(NamedTuple):
-    """The part of the linear layer for a range of classes. Its tensors may end in zeros."""
-
-    classes: slice
-    columns: slice  # one for each position of each class
-    weight: Tensor  # with a row for each column
-    bias: Tensor | None
-    is_copy: bool  # whether the weight is our own
-
-    @property
-    def width(self) -> int:
-        width: int = self.columns.stop - self.columns.start
-        return width
-
-
-class KeptTile(NamedTuple):
-    """What forward keeps of a tile. It must hold no operand: a compiler may reuse an operand's
-    memory after forward, and compute it again for backward."""
+class Buffers(NamedTuple):
+    """What the latest tile has that is no operand's memory."""
 
     memory: Tensor | None
     weight_copy: Tensor | None
-
-
-class Tile(NamedTuple):
-    rows: slice  # among the kept tokens
-    input: Tensor
-    layer: Layer
-    memory: Tensor | None  # which all the tiles of a walk share, in the shape of the largest
-
-    @property
-    def is_first(self) -> bool:
-        return self.rows.start == 0 and self.layer.classes.start == 0  # type: ignore[no-any-return]
-
-    def kept(self) -> KeptTile:
-        return KeptTile(self.memory, self.layer.weight if self.layer.is_copy else None)
-
-
-def part(tensor: Tensor, span: slice, dim: int = 0) -> Tensor:
-    """Slices one axis. Most calls have one tile, and would notice the time that a view takes."""
-    length = span.stop - span.start
-    return tensor if length == tensor.shape[dim] else tensor.narrow(dim, span.start, length)
 
 
 def take_tokens(tensor: Tensor, batch_rank: int, tokens: slice | Tensor) -> Tensor:
@@ -64,7 +28,7 @@ def take_tokens(tensor: Tensor, batch_rank: int, tokens: slice | Tensor) -> Tens
     except RuntimeError:  # such as `hidden[:, :-1]`
         pass
     else:
-        return part(flat, tokens) if isinstance(tokens, slice) else flat.index_select(0, tokens)
+        return flat[tokens] if isinstance(tokens, slice) else flat.index_select(0, tokens)
     if isinstance(tokens, slice):
         tokens = torch.arange(tokens.start, tokens.stop, device=tensor.device)
     # torch.unravel_index copies from the host, which a CUDA graph cannot capture.
@@ -79,94 +43,85 @@ class Tiles:
     """Each tile overwrites the one before. Forward and backward cut the same tiles, since GEMMs
     of other shapes may round a logit the other way."""
 
-    def __init__(self, operands: Operands, tiling: Tiling, kept: Tensor | None) -> None:
-        """`kept` lists the tokens to take, unless all are."""
-        self._operands, self._tiling, self._kept = operands, tiling, kept
-        self._sizes = tiling.sizes
-
-    def for_each(
+    def __init__(
         self,
-        visit: Callable[[Tile, bool], object],
-        first: list[KeptTile] | None = None,
-        in_reverse: bool = False,
-        has_memory: bool = True,
+        layer: Layer,
+        tiling: Tiling,
+        tokens: Tokens,
+        kept: Buffers | None,
+        stores: bool = True,
     ) -> None:
-        """Calls `visit(tile, is_filled)`. If `first` holds the first tile, that one is filled
-        already. It is taken out of the list, so that it can be freed."""
-        tiling, step, is_filled = self._tiling, -1 if in_reverse else 1, bool(first)
-        memory, weight_copy = first.pop() if first else (None, None)
-        if has_memory and memory is None:
-            memory = self._new_memory()
-        for classes in tiling.class_ranges[::step]:
-            layer, weight_copy = self._layer(classes, weight_copy), None
-            for rows in tiling.row_ranges[::step]:
-                visit(Tile(rows, self._input(rows), layer, memory), is_filled)
-                is_filled = False
-            del layer  # freed before the next is allocated
+        """The first tile takes the `kept` buffers. Only a fused GEMM can do without `stores`."""
+        self._layer, self._tiling, self._sizes, self._kept = (
+            layer,
+            tiling,
+            tiling.sizes,
+            tokens.kept,
+        )
+        memory, weight_copy = kept or Buffers(None, None)
+        self._classes: slice | None = None
+        if memory is None and (stores or not self._sizes.gemm.is_fused):
+            length = tiling.padded_rows * tiling.widest_pitch
+            memory = layer.input.new_empty(length, dtype=self._sizes.tile_dtype)
+        self.buffers = Buffers(memory, weight_copy)
 
-    def of_whole_rows(self, rows: slice, earlier: KeptTile | None) -> Tile:
-        """Returns one tile with all the classes, which reuses what an `earlier` one has."""
-        memory, weight_copy = earlier or (self._new_memory(), None)
-        layer = self._layer(slice(0, self._sizes.classes), weight_copy)
-        return Tile(rows, self._input(rows), layer, memory)
+    @staticmethod
+    def workspace(tiling: Tiling) -> int:
+        sizes, width, is_fused = tiling.sizes, tiling.most_width, tiling.sizes.gemm.is_fused
+        stores = tiling.needs_gradient or not is_fused
+        total = tiling.padded_rows * width * sizes.tile_dtype.itemsize * stores
+        total = max(total - tiling.reused_bytes, 0) + 16 * sizes.tokens + 8 * width
+        if sizes.copies_input or tiling.kept < sizes.tokens:
+            itemsize = max(sizes.dtype.itemsize, sizes.input_dtype.itemsize)
+            total += tiling.rows * (2 * sizes.padded_hidden * itemsize + 64)
+        # Only a weight of an odd width is padded for its bias, and that may be the last.
+        may_be_odd = sizes.positions > 1 or sizes.classes % ALIGNMENT or tiling.classes < WIDE
+        pads_for_bias = sizes.has_bias and not is_fused and may_be_odd
+        if sizes.copies_weight or tiling.pads_classes or pads_for_bias:
+            total += width * sizes.padded_hidden * sizes.dtype.itemsize
+        return total
 
-    def matrix(self, tile: Tile) -> Tensor:
-        """Returns the tile's memory, with a row for each token and its pitch as the width."""
-        assert tile.memory is not None
-        shape = tile.input.shape[0], self._sizes.pitch(tile.layer.width)
-        if shape == tile.memory.shape:
-            return tile.memory
-        return tile.memory.view(-1)[: shape[0] * shape[1]].view(shape)
+    def cut(self, rows: slice, classes: slice) -> Tile:
+        whole, sizes = self._layer.input, self._sizes
+        width = (classes.stop - classes.start) * sizes.positions
+        count, pitch = rows.stop - rows.start, pitch_of(width, sizes.pads, sizes.gemm.is_fused)
+        if classes != self._classes:
+            self._take_classes(classes, width, pitch)
+        tokens = rows if self._kept is None else self._kept[rows]
+        input = self._as_operand(take_tokens(whole, whole.dim() - 1, tokens), count)
+        matrix = self.buffers.memory
+        matrix = None if matrix is None else matrix.as_strided((count, pitch), (pitch, 1))
+        return Tile(rows, classes, width, input, self._weight, self._bias, matrix)
 
-    def fill(self, tile: Tile) -> Tensor:
-        """Computes the tile's logits with torch's GEMM, and returns its matrix."""
-        layer, matrix = tile.layer, self.matrix(tile)
-        if layer.bias is not None:
-            multiply(matrix, tile.input, layer.weight.T, bias=layer.bias)
-            return matrix
-        for run in self._tiling.column_runs(layer.width):
-            multiply(part(matrix, run, 1), tile.input, part(layer.weight, run).T)
-        return matrix
-
-    def _new_memory(self) -> Tensor:
-        shape = self._tiling.padded_rows, self._tiling.widest_pitch
-        return self._operands.input.new_empty(shape, dtype=self._sizes.dtype)
-
-    def _layer(self, classes: slice, weight_copy: Tensor | None) -> Layer:
-        sizes, bias = self._sizes, self._operands.linear_bias
-        weight = part(self._operands.linear_weight, classes)
-        columns = slice(classes.start * sizes.positions, classes.stop * sizes.positions)
-        width = padded = columns.stop - columns.start
+    def _take_classes(self, classes: slice, width: int, pitch: int) -> None:
+        (_, weight, bias), sizes = self._layer, self._sizes
+        if self._classes is not None:  # the last copy is freed before the next is made
+            self.buffers = self.buffers._replace(weight_copy=None)
+            del self._weight
         # torch adds a bias before it rounds only if the result is contiguous.
-        if self._tiling.pads_classes or (bias is not None and not sizes.own_gemm):
-            padded = sizes.pitch(width)
+        pads_bias = bias is not None and not sizes.gemm.is_fused
+        length = pitch if self._tiling.pads_classes or pads_bias else width
         if bias is not None:
-            bias = part(bias, classes).flatten().to(sizes.dtype).contiguous()
-            if padded > width and not sizes.own_gemm:
-                bias = functional.pad(bias, (0, padded - width))
-        if padded == width and not sizes.copies_weight and self._is_readable(weight):
-            return Layer(classes, columns, weight.flatten(0, -2), bias, is_copy=False)
-        weight = self._padded(weight, padded) if weight_copy is None else weight_copy
-        return Layer(classes, columns, weight, bias, is_copy=True)
+            bias = bias[classes].flatten().to(sizes.dtype).contiguous()
+            bias = functional.pad(bias, (0, length - width)) if length > width else bias
+        self._classes, self._bias, weight = classes, bias, weight[classes]
+        if self.buffers.weight_copy is not None:
+            self._weight: Tensor = self.buffers.weight_copy
+        elif length == width and not sizes.copies_weight and not sizes.gemm.is_fused:
+            self._weight = weight.flatten(0, -2)  # which may be transposed
+        else:
+            self._weight = self._as_operand(weight, length)
+            if self._weight is not weight:
+                self.buffers = self.buffers._replace(weight_copy=self._weight)
 
-    def _input(self, rows: slice) -> Tensor:
-        whole, sizes = self._operands.input, self._sizes
-        tokens = rows if self._kept is None else part(self._kept, rows)
-        input = take_tokens(whole, whole.dim() - 1, tokens)
-        is_dense = input.dtype is sizes.dtype and input.is_contiguous()
-        if is_dense and sizes.padded_hidden == sizes.hidden and self._is_readable(input):
-            return input
-        return self._padded(input, input.shape[0])
-
-    def _is_readable(self, operand: Tensor) -> bool:
-        """Checked for each pass, since a compiler may give backward a copy of an operand."""
-        return not self._sizes.own_gemm or (is_aligned(operand) and not operand.is_neg())
-
-    def _padded(self, operand: Tensor, rows: int) -> Tensor:
-        """Copies an operand into a matrix of the GEMMs' dtype and hidden size."""
-        sizes, own_rows = self._sizes, operand.shape[:-1].numel()
-        is_larger = rows > own_rows or sizes.padded_hidden > sizes.hidden
-        new = operand.new_zeros if is_larger else operand.new_empty
-        copy = new(rows, sizes.padded_hidden, dtype=sizes.dtype)
-        copy[:own_rows, : sizes.hidden].view(operand.shape).copy_(operand)
+    def _as_operand(self, operand: Tensor, rows: int) -> Tensor:
+        """Returns a matrix of the GEMMs' dtype and hidden size. Each pass checks the operand again,
+        since a compiler may give backward a copy."""
+        sizes = self._sizes
+        shape = rows, sizes.padded_hidden
+        if operand.shape == shape and is_usable(operand, sizes.dtype, sizes.gemm.is_fused):
+            return operand
+        is_padded = operand.numel() < rows * sizes.padded_hidden
+        copy = (operand.new_zeros if is_padded else operand.new_empty)(shape, dtype=sizes.dtype)
+        copy[: operand.shape[:-1].numel(), : sizes.hidden].view(operand.shape).copy_(operand)
         return copy

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 from torch import Tensor
 
 from softmax_xent._linear import checks as linear_checks
-from softmax_xent._linear import options as linear
+from softmax_xent._linear import layer as linear
 from softmax_xent._log_probs.checks import check_arguments
 from softmax_xent._log_probs.linear_op import linear_log_probs_op
 from softmax_xent._log_probs.op import Settings, log_probs_op
-from softmax_xent._runtime import storage
 from softmax_xent._runtime.checks import metadata
 from softmax_xent._runtime.symbolic import is_known
 from softmax_xent._stats import RowStats, with_stats
@@ -159,17 +158,16 @@ def linear_log_probs(
         IndexError: An id is out of range. On a GPU the next call or `check_labels` raises it.
         ValueError: `memory_limit` is too small for any tile, or as in `log_probs`.
     """
-    logits = linear_checks.check_plain_layer(input, linear_weight, linear_bias)
+    logits = linear_checks.check_layer(input, linear_weight, linear_bias)
     options, temperatures = check_arguments(
         input, logits, target, -1, temperature, ignore_index, logit_scale, softcap, return_stats
     )
     memory = linear_checks.check_memory_options(memory_limit, skip_ignored)
     settings = linear.Settings(logits[1], *memory, options)
-    layer = input, linear_weight, linear_bias
-    results = with_ids_last(
-        lambda ids: linear_log_probs_op(settings, *layer, ids, temperatures),
-        target, input.dim(), options.dim,
-    )  # fmt: skip
+    is_lone_id = target.dim() == input.dim() and is_known(target.shape[-1] == 1)
+    ids = target.squeeze(-1) if is_lone_id else target  # which saves the steps of several ids
+    results = [*linear_log_probs_op(settings, input, linear_weight, linear_bias, ids, temperatures)]
+    results[0] = results[0].unsqueeze(-1) if is_lone_id else results[0]
     return with_stats(results) if return_stats else results[0]
 
 
@@ -177,7 +175,6 @@ def with_adjacent_classes(input: Tensor, dim: int) -> Tensor:
     """Copies logits whose last axis is strided, since another kernel would sum in another order."""
     if dim < input.dim() - 1 or input.stride(dim) == 1:
         return input
-    storage.check(input=input)
     return input.contiguous()
 
 
@@ -187,7 +184,6 @@ def with_ids_last(
     """Runs an Op, which takes several ids on the last axis, and a lone id on none."""
     if target.dim() < rank:
         return run(target)
-    storage.check(target=target)
     if is_known(target.shape[dim] == 1):
         result, *stats = run(target.squeeze(dim))
         return result.unsqueeze(dim), *stats

@@ -1,15 +1,16 @@
 """The steps that several ids in a row need beside the loss's kernels (see csrc/core/ids.h)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from softmax_xent._C import IdStep, Pass
+from softmax_xent import _C
+from softmax_xent._C import IdStep
 from softmax_xent._cross_entropy import kernels
 from softmax_xent._cross_entropy.kernels import Extras
 from softmax_xent._cross_entropy.options import Options
-from softmax_xent._runtime import storage
+from softmax_xent._runtime.kernels import for_shape
 
 # Each id searches its row for repeats. With more ids than this, it is quicker to sort them.
 _MOST_UNSORTED = 256
@@ -19,20 +20,15 @@ def choose_labels(ids: Tensor, all_classes: int, options: Options) -> Tensor:
     """Returns the id that stands for each row in the loss's kernels. `ids` is (*rows, K)."""
     labels = ids.new_empty(ids.shape[:-1])
     nothing = ids.new_empty(*labels.shape, 0, dtype=torch.float32)
-    kernels.prepare(nothing.shape, options._replace(dim=labels.dim())).run(
-        Pass.LOSS, step=IdStep.CHOOSE_LABELS, input=nothing, target=labels, ids=ids,
+    _run_step(
+        IdStep.CHOOSE_LABELS, nothing, labels, options._replace(dim=labels.dim()), ids=ids,
         all_classes=all_classes,
     )  # fmt: skip
     return labels
 
 
-def as_ids(target: Tensor) -> Tensor:
-    storage.check(target=target)
-    return target.long().contiguous()
-
-
 class Ids(NamedTuple):
-    """Some keywords of `_C.run`. Each is contiguous, and starts with the axes of the rows."""
+    """Some keywords of `_C.ids`. Each is contiguous, and starts with the axes of the rows."""
 
     ids: Tensor
     id_logits: Tensor
@@ -47,21 +43,15 @@ class Ids(NamedTuple):
     def of_rows(self, rows: slice) -> "Ids":
         return Ids(self.ids[rows], self.id_logits[rows])
 
-    def gather(
-        self,
-        input: Tensor,
-        labels: Tensor,
-        options: Options,
-        extras: Extras,
-        **layer: Tensor | int | None,
-    ) -> None:
-        """Notes the logits of the ids in one slice. With a `layer`, `input` is hidden states."""
-        self._run(Pass.LOSS, IdStep.GATHER, input, labels, options, extras, **layer)
+    def gather(self, logits: Tensor, labels: Tensor, options: Options, extras: Extras) -> None:
+        """Notes the logits of the ids in one slice."""
+        _run_step(IdStep.GATHER, logits, labels, options, **self._asdict(), **extras._asdict())
 
     def log_probs(self, logits: Tensor, labels: Tensor, options: Options, extras: Extras) -> Tensor:
         """Gathers from `logits` first. The records in `extras` must be those of whole rows."""
         results = torch.empty_like(self.id_logits)
-        self._run(Pass.LOSS, IdStep.LOG_PROBS, logits, labels, options, extras, id_values=results)
+        fields = self._asdict() | extras._asdict()
+        _run_step(IdStep.LOG_PROBS, logits, labels, options, id_values=results, **fields)
         return results
 
     def for_backward(
@@ -69,7 +59,6 @@ class Ids(NamedTuple):
     ) -> tuple[Tensor, Extras]:
         """Returns each row's upstream gradient, and `extras` with the ids' own gradients. Its
         records must be those of whole rows."""
-        storage.check(upstream=upstream)
         (ids, logits), sorts = self, self.ids.shape[-1] > _MOST_UNSORTED
         upstream = upstream.where(ids != options.ignore_index, 0).contiguous()
         if sorts:
@@ -78,23 +67,15 @@ class Ids(NamedTuple):
         classes, total = torch.empty_like(ids, dtype=torch.int32), upstream.sum(-1)
         extras = extras._replace(entry_classes=classes, entry_values=torch.empty_like(logits))
         options = options._replace(dim=labels.dim())
-        Ids(ids, logits)._run(
-            Pass.GRADIENT, IdStep.ENTRIES, logits[..., :0], labels, options, extras,
-            id_values=upstream, upstream=total, ids_are_sorted=sorts,
+        _run_step(
+            IdStep.ENTRIES, logits[..., :0], labels, options, ids=ids, id_logits=logits,
+            id_values=upstream, upstream=total, ids_are_sorted=sorts, **extras._asdict(),
         )  # fmt: skip
         return total, extras
 
-    def _run(
-        self,
-        which_pass: int,
-        step: int,
-        input: Tensor,
-        labels: Tensor,
-        options: Options,
-        extras: Extras,
-        **fields: Tensor | int | None,
-    ) -> None:
-        kernels.prepare(input.shape, options).run(
-            which_pass, step=step, input=input, target=labels, **self._asdict(), **extras._asdict(),
-            **fields,
-        )  # fmt: skip
+
+def _run_step(step: int, input: Tensor, labels: Tensor, options: Options, **fields: Any) -> None:
+    settings = kernels.prepare(input.shape, options).settings
+    for_shape(_C.ids, input.shape)(
+        settings=settings, step=step, input=input, target=labels, **fields
+    )

@@ -9,21 +9,24 @@ from torch import Tensor
 from softmax_xent import _C
 from softmax_xent._C import Pass
 from softmax_xent._cross_entropy import in_place, kernels
+from softmax_xent._cross_entropy import options as loss_options
 from softmax_xent._cross_entropy.kernels import NO_EXTRAS, Extras
 from softmax_xent._cross_entropy.labels import checked_labels
 from softmax_xent._cross_entropy.options import Options
 from softmax_xent._log_probs import reference
-from softmax_xent._log_probs.ids import Ids, as_ids, choose_labels
+from softmax_xent._log_probs.ids import Ids, choose_labels
 from softmax_xent._log_probs.temperature import LOGITS_AT_A_TIME, Results, check_values
-from softmax_xent._parallel.shard import Shard
-from softmax_xent._runtime import storage
 from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
 from softmax_xent._runtime.rows import NONE, row_shape
+from softmax_xent._runtime.shard import Shard
 
 SCHEMA = (
     "SymInt dim, SymInt ignore_index, ScalarType result_dtype, float logit_scale, float softcap, "
     "bool return_stats"
 )
+
+# Log-probabilities have one value of each of these.
+UNRECORDED = "smoothing", "reduction", "from_logits", "z_loss", *loss_options.UNRECORDED
 
 
 def options_of_schema(
@@ -67,6 +70,7 @@ class LogProbs(Op[Settings]):
     name = "log_probs"
     tensor_schema = "Tensor input, Tensor target, Tensor? temperature"
     options_schema = SCHEMA
+    unrecorded_options = *UNRECORDED, "shard"
     takes_labels = True
 
     @staticmethod
@@ -83,7 +87,7 @@ class LogProbs(Op[Settings]):
         own_slice = _slice_of(settings, input, records, temperature)
         labels, ids = target, None
         if target.dim() == input.dim():
-            ids = Ids.of(as_ids(target), wide, shard is not None)
+            ids = Ids.of(target.long().contiguous(), wide, shard is not None)
             labels = choose_labels(ids.ids, own_slice.all_classes, options)
         check_values(temperature, labels, options.ignore_index)
 
@@ -91,7 +95,8 @@ class LogProbs(Op[Settings]):
         result, _ = kernels.forward(Pass.LOSS, input, labels, None, None, options, extras)
         if shard:
             whole = extras._replace(first_class=0)  # for a slice of no classes
-            result, _ = shard.join(records, input.dtype, labels, None, None, options, whole)
+            call = input.dtype, labels, None, None, options, whole
+            result, _ = kernels.join_slices(records, shard, shard.all_classes, *call)
         if ids is not None:
             if shard:
                 ids.gather(input, labels, options, own_slice)
@@ -123,7 +128,6 @@ class LogProbs(Op[Settings]):
         extras = extras.with_upstreams(upstreams[1:])
         grad_temperature = None
         if needs[2]:  # first, since the logits may be overwritten next
-            storage.check(input=input)
             width = max(LOGITS_AT_A_TIME // max(temperature.numel(), 1), 1)
             grad_temperature = saved.results.gradient(
                 temperature, target, upstreams, options,
@@ -136,7 +140,7 @@ class LogProbs(Op[Settings]):
         if upstream is None:
             upstream = saved.records.new_zeros(()).expand(target.shape)
         if saved.id_logits is not None:
-            ids, labels = Ids(as_ids(target), saved.id_logits), saved.labels
+            ids, labels = Ids(target.long().contiguous(), saved.id_logits), saved.labels
             upstream, extras = ids.for_backward(upstream, labels, options, extras)
         no_state = input.new_empty(0, dtype=torch.float64)
         grad = in_place.output_for(input, saved.inplace, upstreams)
@@ -154,12 +158,6 @@ class LogProbs(Op[Settings]):
     def flatten_options(self, settings: Settings) -> Sequence[object]:
         return values_of_schema(settings.options)
 
-    def on_dtensors(self, settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
-        from softmax_xent._parallel import dtensor_post_training  # slow to import
-
-        results: Sequence[Tensor] = dtensor_post_training.log_probs(settings.options, tensors)
-        return results
-
     def check_labels(self, settings: Settings, tensors: Tensors) -> Tensors:
         (input, target, temperature), options = tensors, settings.options
         target = checked_labels(target, input.shape[options.dim], options.ignore_index)
@@ -171,7 +169,7 @@ def _slice_of(
 ) -> Extras:
     options, shard = settings
     return Extras(
-        temperature=kernels.contiguous("temperature", temperature),
+        temperature=kernels.contiguous(temperature),
         slice_records=records,
         first_class=shard.first_class if shard else 0,
         all_classes=shard.all_classes if shard else input.shape[options.dim],

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from softmax_xent._cross_entropy import reference
 from softmax_xent._cross_entropy.options import Options
-from softmax_xent._parallel.shard import Shard
-from softmax_xent._runtime import storage
+from softmax_xent._runtime.shard import Shard
 
 # The variance takes this many logits at a time, and holds several arrays of that size.
 LOGITS_AT_A_TIME = 1 << 24
@@ -28,7 +27,6 @@ def check_values(temperature: Tensor | None, labels: Tensor, ignore_index: int) 
     """A GPU cannot raise without a wait, so there such a row's results are NaN."""
     if temperature is None or not temperature.is_cpu:
         return
-    storage.check(target=labels, temperature=temperature)
     bad = temperature.masked_select(~is_usable(temperature) & (labels.long() != ignore_index))
     if bad.numel():
         raise ValueError(f"temperature must be positive and finite, but holds {bad[0].item()}")
@@ -57,8 +55,6 @@ class Results(NamedTuple):
         shard: Shard | None,
     ) -> Tensor:
         """`slices()` yields this rank's logits in parts, with the classes on the last axis."""
-        storage.check(target=target, temperature=temperature)
-        storage.check_upstreams(upstreams)
         of_log_probs, of_logsumexp, of_entropy = upstreams[:3]
         total = torch.zeros_like(temperature)
         if of_log_probs is not None:

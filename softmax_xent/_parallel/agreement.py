@@ -16,9 +16,9 @@ from torch import Tensor
 from torch import distributed as dist
 
 from softmax_xent._cross_entropy.options import Divergence, Options
-from softmax_xent._parallel.shard import Shard
-from softmax_xent._runtime import paths, storage
+from softmax_xent._runtime import paths
 from softmax_xent._runtime.rows import row_shape
+from softmax_xent._runtime.shard import Shard
 
 _Result = TypeVar("_Result")
 _MESSAGE_BYTES = 1024
@@ -146,7 +146,6 @@ def check_on_mesh(mesh: Any, options: Options, tensors: dict[str, Tensor | None]
     device = _device_for(groups[0], next(iter(tensors.values())))
     if mesh.size() == 1 or not _hears_others(groups[0], device):
         return
-    storage.check(**tensors)
     gathered = _summary([], options, [*tensors.values()], device)
     for group in groups:
         gathered = _gather(gathered, group)

@@ -10,20 +10,22 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from softmax_xent._cross_entropy import kernels
+from softmax_xent._cross_entropy.linear_checks import Operands
+from softmax_xent._cross_entropy.linear_op import linear_op
 from softmax_xent._cross_entropy.op import cross_entropy_op
 from softmax_xent._cross_entropy.options import Options
-from softmax_xent._linear.op import linear_op
-from softmax_xent._linear.options import Operands, Settings, logits_like
+from softmax_xent._linear.layer import Settings, logits_like
 from softmax_xent._parallel.agreement import Call, check_on_all_ranks, check_on_mesh
+from softmax_xent._parallel.bad_labels import warning_of_bad_labels
 from softmax_xent._parallel.op import (
     describe_linear_call,
     sharded_cross_entropy_op,
     sharded_linear_op,
 )
-from softmax_xent._parallel.shard import Shard, warning_of_bad_labels
 from softmax_xent._runtime import torch_private
 from softmax_xent._runtime.op import Op, Tensors
 from softmax_xent._runtime.rows import MEAN, NONE, accumulator, row_shape
+from softmax_xent._runtime.shard import Shard
 
 # torch's NCCL backend refuses these.
 _NOT_IN_COLLECTIVES = torch.int16, torch.uint16, torch.uint32, torch.uint64
@@ -182,15 +184,9 @@ def mesh_of(op: Op[Any], options: Options, tensors: Tensors) -> Any:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def cross_entropy(
-    options: Options,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    normalizer: Tensor | None,
-    sample_weight: Tensor | None,
-) -> Sequence[Tensor]:
-    mesh = mesh_of(cross_entropy_op, options, (input, target, weight, normalizer, sample_weight))
+def cross_entropy(options: Options, tensors: Tensors) -> Sequence[Tensor]:
+    input, target, weight, normalizer, sample_weight = tensors
+    mesh = mesh_of(cross_entropy_op, options, tensors)
     layout = Layout(mesh, split_axes(input, mesh), input, options)
     logits = layout.local(input, range(input.dim()))
     target = _with_whole_labels(target)
@@ -231,7 +227,8 @@ def layout_of_layer(
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def linear_cross_entropy(settings: Settings, operands: Operands) -> Sequence[Tensor]:
+def linear_cross_entropy(settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
+    operands = Operands(*tensors)
     layout, (input, linear_weight, linear_bias) = layout_of_layer(
         mesh_of(linear_op, settings.options, operands), *operands[:3], settings
     )
@@ -255,23 +252,14 @@ def linear_cross_entropy(settings: Settings, operands: Operands) -> Sequence[Ten
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def loss_and_grad(
-    accumulate: bool,
-    options: Options,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    normalizer: Tensor | None,
-    sample_weight: Tensor | None,
-    scale: Tensor,
-    out: Tensor | None,
-) -> tuple[Tensor, Tensor]:
+def loss_and_grad(settings: tuple[bool, Options], tensors: Tensors) -> Sequence[Tensor]:
     """Takes two passes, since the ranks must exchange their records before any gradient."""
+    (accumulate, options), (input, *others, scale, out) = settings, tensors
     leaf = input.detach().requires_grad_()
-    others = (t if t is None else t.detach() for t in (target, weight, normalizer, sample_weight))
+    others = [t if t is None else t.detach() for t in others]
     wide = options._replace(loss_dtype=accumulator(input.dtype))
     with torch.enable_grad():
-        (loss,) = cross_entropy(wide, leaf, *others)
+        (loss,) = cross_entropy(wide, (leaf, *others))
         (grad,) = torch.autograd.grad(loss.to_local().sum() * whole(scale), leaf)
     if out is not None:
         grad = out.add_(grad) if accumulate else out.copy_(grad)

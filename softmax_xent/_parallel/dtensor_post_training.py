@@ -8,23 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softmax_xent._cross_entropy.linear_checks import Operands
 from softmax_xent._cross_entropy.options import Options
 from softmax_xent._distillation import linear_op as linear_divergence
 from softmax_xent._distillation.op import distillation_op
-from softmax_xent._linear import options as linear
+from softmax_xent._linear import layer as linear
 from softmax_xent._log_probs.linear_op import linear_log_probs_op
 from softmax_xent._log_probs.op import Settings, log_probs_op
 from softmax_xent._parallel import op as sharded
 from softmax_xent._parallel.agreement import Call
+from softmax_xent._parallel.bad_labels import warning_of_bad_ids
 from softmax_xent._parallel.dtensor import Layout, layout_of_layer, mesh_of, split_axes, whole
-from softmax_xent._parallel.shard import warning_of_bad_ids
 from softmax_xent._runtime.op import Tensors
 from softmax_xent._runtime.rows import MEAN, NONE
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def log_probs(options: Options, tensors: Tensors) -> Sequence[Tensor]:
-    input, target, temperature = tensors
+def log_probs(settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
+    (input, target, temperature), options = tensors, settings.options
     mesh, options = (
         mesh_of(log_probs_op, options, tensors),
         options._replace(inplace_backward=False),
@@ -51,11 +52,10 @@ def linear_log_probs(settings: linear.Settings, tensors: Tensors) -> Sequence[Te
     mesh = mesh_of(linear_log_probs_op, settings.options, tensors)
     layout, layer = layout_of_layer(mesh, tensors[0], tensors[1], tensors[2], settings)
     target, temperature = whole(tensors[3]), layout.local(tensors[4], layout.row_axes)
-    operands = linear.Operands(*layer, target, None, None, None)
-    count = target.shape[-1] if target.dim() == layer[0].dim() else None
+    operands = Operands(*layer, target, None, None, None)
 
     def describe(shard: Any) -> Call:
-        call = sharded.describe_linear_call(operands, settings._replace(shard=shard), count)
+        call = sharded.describe_linear_call(operands, settings._replace(shard=shard))
         return call._replace(temperature=temperature)
 
     shard = layout.shard(len(layer[1]), describe)

@@ -7,17 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softmax_xent._cross_entropy.linear_checks import Operands
 from softmax_xent._cross_entropy.options import Options
 from softmax_xent._linear import checks as linear_checks
-from softmax_xent._linear import options as linear
+from softmax_xent._linear import layer as linear
 from softmax_xent._log_probs import functional
 from softmax_xent._log_probs.checks import check_arguments
 from softmax_xent._log_probs.op import Settings
 from softmax_xent._log_probs.temperature import check_values
 from softmax_xent._parallel import agreement, op
-from softmax_xent._parallel.shard import Shard, warning_of_bad_ids
-from softmax_xent._runtime import checks, storage
+from softmax_xent._parallel.bad_labels import warning_of_bad_ids
+from softmax_xent._runtime import checks
 from softmax_xent._runtime.checks import Metadata
+from softmax_xent._runtime.shard import Shard
 from softmax_xent._stats import with_stats
 
 _SIGNATURE = inspect.signature(functional.log_probs)
@@ -39,7 +41,6 @@ def of_logits(
         shard = Shard.of(input.shape[dim], classes, offset, group)
         whole = _with_all_classes(checks.metadata("input", input), dim, shard)
         options, temperature = check_arguments(input, whole, target, **keywords)
-        storage.check(target=target)
         _check_temperature(temperature, target, options)
         op.check_plain(input, target, temperature)
         call = agreement.Call(shard, input, target, None, options, temperature=temperature)
@@ -67,19 +68,17 @@ def of_layer(
 
     def check() -> tuple[tuple[linear.Settings, Tensor | None], agreement.Call]:
         keywords = _with_defaults(_LINEAR_SIGNATURE, input, weight, target, **given)
-        logits = linear_checks.check_plain_layer(input, weight, keywords.pop("linear_bias"))
+        logits = linear_checks.check_layer(input, weight, keywords.pop("linear_bias"))
         memory = keywords.pop("memory_limit"), keywords.pop("skip_ignored")
         shard = Shard.of(len(weight), classes, offset, group)
         whole = _with_all_classes(logits, input.dim() - 1, shard)
         options, temperature = check_arguments(input, whole, target, -1, **keywords)
-        storage.check(input=input, linear_weight=weight, linear_bias=bias, target=target)
         _check_temperature(temperature, target, options)
         op.check_plain(input, weight, bias, target, temperature)
         limit, skips = linear_checks.check_memory_options(*memory)
         settings = linear.Settings(logits[1], limit, skips, options, shard)
-        operands = linear.Operands(input, weight, bias, target, None, None, None)
-        ids = target.shape[-1] if target.dim() == input.dim() else None
-        call = op.describe_linear_call(operands, settings, ids)._replace(temperature=temperature)
+        operands = Operands(input, weight, bias, target, None, None, None)
+        call = op.describe_linear_call(operands, settings)._replace(temperature=temperature)
         return (settings, temperature), call
 
     settings, temperature = agreement.check_on_all_ranks(check, group, input)

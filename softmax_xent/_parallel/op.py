@@ -7,19 +7,18 @@ from torch import Tensor
 
 from softmax_xent import _C
 from softmax_xent._cross_entropy import in_place, kernels
+from softmax_xent._cross_entropy.linear_checks import Operands
+from softmax_xent._cross_entropy.linear_op import LinearCrossEntropy
 from softmax_xent._cross_entropy.op import TENSORS, Saved, cross_entropy_op, forward_extras
 from softmax_xent._cross_entropy.options import Options
-from softmax_xent._linear import tiling
-from softmax_xent._linear.op import LinearCrossEntropy
-from softmax_xent._linear.options import Needs, Operands, Settings, logits_like
-from softmax_xent._linear.sizes import Sizes
+from softmax_xent._linear.layer import Settings, logits_like
 from softmax_xent._log_probs.linear_op import LinearLogProbs
 from softmax_xent._log_probs.op import LogProbs
 from softmax_xent._parallel import agreement
-from softmax_xent._parallel.shard import Shard
 from softmax_xent._runtime import paths
 from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
 from softmax_xent._runtime.rows import accumulator, row_shape
+from softmax_xent._runtime.shard import Shard
 
 _Options = tuple[Options, Shard]
 
@@ -41,7 +40,8 @@ class ShardedCrossEntropy(Op[_Options]):
         kernels.forward(_C.Pass.LOSS, input, target, weight, None, of_loss, own_slice)
         extras = forward_extras(of_loss, input, sample_weight, needs[4])
         labels = None if target.is_floating_point() else target
-        loss, state = shard.join(records, input.dtype, labels, weight, normalizer, of_loss, extras)
+        call = input.dtype, labels, weight, normalizer, of_loss, extras
+        loss, state = kernels.join_slices(records, shard, shard.all_classes, *call)
         inplace = of_loss.inplace_backward and may_keep
         inplace = inplace and in_place.may_overwrite(input, target, weight, sample_weight)
         return (loss, *extras.stats), state, Saved(None, inplace, extras.bare_loss, own_slice)
@@ -87,14 +87,13 @@ class ShardedLinearLogProbs(_Sharded, LinearLogProbs):
     pass
 
 
-def describe_linear_call(
-    operands: Operands, settings: Settings, ids: int | None = None
-) -> agreement.Call:
+def describe_linear_call(operands: Operands, settings: Settings) -> agreement.Call:
     """Describes this rank's collectives, and raises what its forward would raise on it alone."""
     assert settings.shard is not None
-    if settings.memory_limit is not None:
-        sizes = Sizes.of(operands, settings, Needs.of(operands))._replace(ids=ids)
-        tiling.check_limit(sizes, settings.memory_limit)
+    if settings.options.gives_log_probs:
+        sharded_linear_log_probs_op.check_limit(settings, (*operands[:4], None))
+    else:
+        sharded_linear_op.check_limit(settings, operands)
     logits = logits_like(operands.input, operands.linear_weight, settings.dtype)
     return agreement.Call(
         settings.shard, logits, operands.target, operands.weight, settings.options,

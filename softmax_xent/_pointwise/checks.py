@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from softmax_xent._runtime import checks, storage
+from softmax_xent._runtime import checks
 
 _REAL_DTYPES = checks.FLOAT_DTYPES | checks.LABEL_DTYPES | {torch.bool}
 
@@ -16,7 +16,7 @@ def check_real(name: str, dtype: torch.dtype) -> None:
 def beside(name: str, tensor: Tensor, input: Tensor) -> Tensor:
     """As in torch, a 0-d tensor on the CPU may stand beside tensors on a GPU. This moves it."""
     if isinstance(tensor, Tensor) and tensor.dim() == 0 and tensor.is_cpu:
-        storage.check(**{name: tensor})
+        checks.metadata(name, tensor)
         return tensor.to(input.device, non_blocking=True)
     return tensor
 

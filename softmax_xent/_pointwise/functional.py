@@ -1,4 +1,4 @@
-"""The public pointwise losses, and their checks."""
+"""The public pointwise losses, and their checks. Pickles name this module."""
 
 import math
 
@@ -8,7 +8,7 @@ from softmax_xent import _C
 from softmax_xent._pointwise.checks import check_real, check_weight
 from softmax_xent._pointwise.op import focal_op, pointwise_op
 from softmax_xent._pointwise.options import Options, focal_options
-from softmax_xent._runtime import checks, storage, torch_private
+from softmax_xent._runtime import checks, torch_private
 from softmax_xent._runtime.checks import Metadata
 from softmax_xent._runtime.rows import accumulator, promoted
 from softmax_xent._runtime.symbolic import shapes_match
@@ -109,7 +109,6 @@ def sigmoid_focal_loss(
     if not 0 <= gamma < math.inf:
         raise ValueError(f"gamma must be finite and not negative, but got {gamma}")
     checked = _check(_FOCAL, inputs, targets, reduction, 0.0, None)
-    storage.check(inputs=inputs, targets=targets)  # the kernel has other names for them
     weights = (1.0, 1.0) if alpha < 0 else (alpha, 1 - alpha)
     options = focal_options(checked.reduction, checked.loss_dtype, *weights, gamma)
     return focal_op(options, inputs, targets, None, None)[0]

@@ -20,6 +20,7 @@ class Pointwise(Op[Options]):
     name = "pointwise"
     tensor_schema = "Tensor input, Tensor target, Tensor? weight, Tensor? pos_weight"
     options_schema = SCHEMA
+    unrecorded_options: Sequence[str] = "positive_weight", "negative_weight", "gamma"
     make_options: Callable[..., Options] = Options
     kernel_gradients = 1
 
@@ -72,6 +73,7 @@ class Focal(Pointwise):
 
     name = "focal"
     options_schema = FOCAL_SCHEMA
+    unrecorded_options = "function", "margin", "ignore_index"
     make_options = staticmethod(focal_options)
 
     def flatten_options(self, options: Options) -> Sequence[Any]:
@@ -104,8 +106,8 @@ def _run(
         which_pass,
         input=input,
         target=target,
-        third=passes.broadcast("pos_weight", pos_weight, input),
-        weight=passes.broadcast("weight", weight, input),
+        third=passes.broadcast(pos_weight, input),
+        weight=passes.broadcast(weight, input),
         state=state,
         normalizer=normalizer,
         upstream=upstream,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from softmax_xent import _C
-from softmax_xent._runtime import guess, kernels, memory, storage
+from softmax_xent._runtime import guess, kernels, memory
 from softmax_xent._runtime.rows import NONE, accumulator
 
 
@@ -35,21 +35,18 @@ def backward_pass(guessed: guess.Guess | None, tensor: Tensor) -> tuple[int, Ten
 
 def fold_upstream(upstream: Tensor, weight: Tensor | None, input: Tensor) -> Tensor:
     """An unreduced loss has the gradient of a sum with this weight."""
-    storage.check(weight=weight, upstream=upstream)
     return upstream if weight is None else upstream.to(accumulator(input.dtype)) * weight
 
 
-def broadcast(name: str, weight: Tensor | None, input: Tensor) -> Tensor | None:
-    if weight is None:
-        return None
-    storage.check(**{name: weight})
-    return weight.expand(input.shape)
+def broadcast(weight: Tensor | None, input: Tensor) -> Tensor | None:
+    return None if weight is None else weight.expand(input.shape)
 
 
 def run(settings: _C.Settings, which_pass: int, **fields: Any) -> None:
-    """`_C.run`, which copies the tensors if their strides leave too many axes."""
+    """`_C.pointwise`, which copies the tensors if their strides leave too many axes."""
     if (rank := fields["input"].dim()) >= _C.MAX_STRIDED_RANK:
         arrays = [t for t in fields.values() if t is not None and t.dim() == rank]
         if memory.merged_rank(arrays) >= _C.MAX_STRIDED_RANK:
-            return kernels.run_contiguous(settings, which_pass, **fields)
-    _C.run(settings, which_pass, **fields)
+            fields |= {"settings": settings, "which_pass": which_pass}
+            return kernels.run_on_copies(Tensor.contiguous, _C.pointwise, fields)
+    _C.pointwise(settings=settings, which_pass=which_pass, **fields)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from softmax_xent._C import have_storage
 from softmax_xent._runtime import storage, torch_private
 from softmax_xent._runtime.rows import MEAN, NONE, SUM
 from softmax_xent._runtime.symbolic import as_tensor, is_known, shapes_match
@@ -46,10 +47,13 @@ def cached(check: Callable[..., _Result]) -> Callable[..., _Result]:
 
 
 def metadata(name: str, tensor: Tensor) -> Metadata:
+    """Every tensor argument passes through this before anything reads it."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a Tensor, not {type(tensor).__name__}")
     if tensor.is_nested:
         raise NotImplementedError(f"{name} must be a dense tensor, not a nested one")
+    if not (is_compiling() or have_storage(tensor)):
+        storage.check([name], [tensor])
     return tensor.shape, tensor.dtype, tensor.device, tensor.layout
 
 
@@ -64,7 +68,6 @@ def check_placement(name: str, tensor: Metadata, input_device: torch.device) -> 
 def check_tensor(name: str, tensor: Tensor, input: Tensor) -> None:
     """Raises unless `tensor` is a dense tensor with its memory, on the device of `input`."""
     check_placement(name, metadata(name, tensor), input.device)
-    storage.check(**{name: tensor})
 
 
 def check_float_dtype(name: str, dtype: torch.dtype) -> None:
@@ -106,7 +109,7 @@ def check_number(name: str, number: float | Tensor, input: Tensor) -> Tensor:
         raise ValueError(f"{name} must be a number or a 0-d tensor, not {list(number.shape)}")
     if number.is_complex():
         raise TypeError(f"{name} must be real, not {number.dtype}")
-    storage.check(**{name: number})
+    metadata(name, number)
     if number.dtype not in FLOAT_DTYPES:
         number = number.to(torch.float32 if number.is_mps else torch.float64)
     return number if number.is_cpu else number.to(input.device)
@@ -150,7 +153,7 @@ def as_constant(name: str, value: object) -> float:
     """Like `as_float`, but refuses a tensor, whose owner might expect a gradient."""
     if isinstance(value, Tensor):
         raise TypeError(f"{name} must be a Python number, not a Tensor: it gets no gradient")
-    return as_float(name, value)
+    return value if type(value) is float else as_float(name, value)
 
 
 def as_reduction(name: str) -> int:

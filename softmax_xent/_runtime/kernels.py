@@ -1,13 +1,13 @@
-"""What every call into `_C` shares. `_C.run` takes a call's settings, a pass, and named tensors."""
+"""What every call into `_C` shares. Its kernel functions take only keywords."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from softmax_xent import _C
-from softmax_xent._runtime import storage, torch_private
+from softmax_xent._runtime import paths, torch_private
 
 GRADIENT_KEYWORDS = "output", "second_output", "third_output", "fourth_output"
 _OUTPUTS = "loss", *GRADIENT_KEYWORDS  # what a kernel may write, in the layout that it is given
@@ -27,36 +27,38 @@ def before_cuda_call(takes_labels: bool) -> None:
         _C.raise_bad_label(False)
 
 
-def run_contiguous(settings: _C.Settings, which_pass: int, **fields: Any) -> None:
-    """`_C.run`, for tensors with more strided axes than `_C.MAX_STRIDED_RANK`."""
-    _run_on_copies(Tensor.contiguous, settings, which_pass, fields)
+def for_shape(function: Callable[..., None], shape: Sequence[int]) -> Callable[..., None]:
+    """Returns a kernel function, or one that copies its tensors if the input has too many axes."""
+    if len(shape) <= _C.MAX_STRIDED_RANK:
+        return function
+    return lambda **fields: run_on_copies(Tensor.contiguous, function, fields)
 
 
-def _run_materialized(settings: _C.Settings, which_pass: int, **fields: Any) -> None:
-    """`_C.run` calls this when a tensor's values are not in its memory."""
+def _run_materialized(name: str, /, **fields: Any) -> None:
+    """A kernel function calls this when a tensor's values are not in its memory."""
     tensors = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
     if any(map(torch_private.is_fake, tensors.values())):
         return  # the outputs have no values either
     if not any(map(_is_lazy, tensors.values())):
-        storage.check(**tensors)
-        raise RuntimeError(f"one of {', '.join(tensors)} has no memory")
-    _run_on_copies(lambda t: t.clone() if _is_lazy(t) else t, settings, which_pass, fields)
+        raise RuntimeError(f"one of {', '.join(tensors)} has no memory, or too little")
+    run_on_copies(lambda t: t.clone() if _is_lazy(t) else t, getattr(_C, name), fields)
 
 
 def _is_lazy(tensor: Tensor) -> bool:
     return tensor.is_neg() or torch_private.is_zero_tensor(tensor)
 
 
-def _run_on_copies(
-    copy: Callable[[Tensor], Tensor], settings: _C.Settings, which_pass: int, fields: dict[str, Any]
+def run_on_copies(
+    copy: Callable[[Tensor], Tensor], function: Callable[..., None], fields: dict[str, Any]
 ) -> None:
     tensors = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
-    storage.check(**tensors)
     copies = {name: copy(tensor) for name, tensor in tensors.items()}
-    _C.run(settings, which_pass, **fields | copies)
+    function(**fields | copies)
     for name in _OUTPUTS:
         if copies.get(name) is not tensors.get(name):
             tensors[name].copy_(copies[name])
 
 
-_C.connect(torch_private.new_tensor_handle, _run_materialized)
+_C.connect(
+    torch_private.new_tensor_handle, torch_private.has_storage, paths.PLAIN_TYPES, _run_materialized
+)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -40,9 +40,11 @@ class Op(Generic[Options]):
     # both schemas, so those never change. An Op without a name runs only on the eager path.
     name = ""
     tensor_schema: str
-    options_schema: str  # options past its end keep their defaults on the traced path
+    options_schema: str
     make_options: Callable[..., Options]  # from the values of `options_schema`
 
+    # The options that the schema lacks on purpose. A traced call loses their values.
+    unrecorded_options: Sequence[str] = ()
     takes_labels = False  # if so, a call on a GPU first raises an earlier call's bad label
     kernel_gradients: int | None = None  # `backward` serves only this many of the first tensors
     saved_names: Sequence[str] = ()  # for errors, if `tensors_to_save` is overridden
@@ -79,7 +81,7 @@ class Op(Generic[Options]):
         """Computes the results in plain torch operations."""
         raise NotImplementedError
 
-    # A subclass overrides the next seven only where their defaults do not fit.
+    # A subclass overrides the next six only where their defaults do not fit.
 
     def has_kernels(self, input: Tensor) -> bool:
         """If not, the reference serves the device of `input`, within the operators too."""
@@ -87,7 +89,7 @@ class Op(Generic[Options]):
 
     def flatten_options(self, options: Any) -> Sequence[Any]:
         """The inverse of `make_options`."""
-        return (*options,)
+        return (*options[: self._option_count],)
 
     def state_size(self, options: Options) -> int:
         """How many of the state's first values backward cannot do without."""
@@ -100,9 +102,6 @@ class Op(Generic[Options]):
     def check_labels(self, options: Options, tensors: Tensors) -> Tensors:
         """Reports a label out of range before `reference`, and returns the tensors to pass it."""
         return tensors
-
-    def on_dtensors(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
-        return self._run_reference(options, tensors)
 
     def reference_backward(
         self, options: Options, tensors: Tensors, needs: Sequence[bool], upstreams: Tensors
@@ -127,8 +126,11 @@ class Op(Generic[Options]):
         self._names = parameter_names(self.tensor_schema)
         self._needs_nothing = (False,) * len(self._names)
         self._eager_apply = self._make_function(self._eager_forward, self._eager_backward)
+        # `_parallel` replaces this for the Ops that it can shard.
+        self.on_dtensors: Callable[[Options, Tensors], Sequence[Tensor]] = self._run_reference
         if self.name:
             self._option_count = len(parameter_names(self.options_schema))
+            self._check_schema()
             self._define_operators()
 
     def __call__(self, options: Options, *tensors: Any) -> Sequence[Tensor]:
@@ -149,13 +151,14 @@ class Op(Generic[Options]):
     # The reference path.
 
     def _run_reference(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
-        storage.check(**self.by_name(tensors))
+        storage.check(self._names, tensors)
         return self.reference(options, self.check_labels(options, tensors))
 
     def _backward_path(
         self, tensors: Tensors, needs: Sequence[bool], upstreams: Tensors
     ) -> paths.Path:
         """The reference serves a second derivative, batched upstreams and any transform."""
+        storage.check(self.saved_names or self._names, tensors, upstreams)
         if is_grad_enabled() or (self.kernel_gradients and any(needs[self.kernel_gradients :])):
             return paths.REFERENCE
         has_upstream = False
@@ -171,8 +174,6 @@ class Op(Generic[Options]):
     ) -> Gradients:
         if all(upstream is None for upstream in upstreams):
             return [None] * len(needs)
-        storage.check(**dict(zip(self.saved_names or self._names, tensors, strict=True)))
-        storage.check_upstreams(upstreams)
         run = self.reference_backward
         if torch.compiler.is_dynamo_compiling():
             # Compiled autograd may trace the saved tensors as needing no gradient, and give none.
@@ -243,8 +244,18 @@ class Op(Generic[Options]):
         for key in *AUTOGRAD_KEYS, "FuncTorchBatchedDecomposition":
             self.forward_operator.register(key, self._forward_with_autograd)
 
-    def _flat(self, options: Options) -> Sequence[Any]:
-        return self.flatten_options(options)[: self._option_count]
+    def _check_schema(self) -> None:
+        """Raises if a traced call would lose an option without a word."""
+        values = [object() for _ in range(self._option_count)]
+        options, name = self.make_options(*values), type(self).__name__
+        lost = {field for field, value in _fields_of(options) if value not in values}
+        if lost := lost.difference(self.unrecorded_options):
+            raise TypeError(
+                f"the schema of {name} lacks the options {sorted(lost)}. Append them to it with "
+                "defaults, or list them in unrecorded_options"
+            )
+        if list(self.flatten_options(options)) != values:
+            raise TypeError(f"flatten_options of {name} does not return the values of its schema")
 
     def _parse(self, arguments: Sequence[Any]) -> tuple[Options, Tensors]:
         count = len(self._names)
@@ -252,7 +263,7 @@ class Op(Generic[Options]):
 
     def _run_traced(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
         # The graph records no needs, since an exported program may be run in any grad mode.
-        outputs: list[Tensor] = self.forward_operator([], *tensors, *self._flat(options))
+        outputs: list[Tensor] = self.forward_operator([], *tensors, *self.flatten_options(options))
         return outputs[:-1]
 
     def _forward_with_autograd(self, needs: list[bool], *arguments: Any) -> list[Tensor]:
@@ -274,7 +285,7 @@ class Op(Generic[Options]):
     def _traced_forward(self, ctx: Any, options: Options, *tensors: Any) -> tuple[Tensor, ...]:
         needs = list(ctx.needs_input_grad[1:])
         with torch_private.below_autograd():
-            *results, state = self.forward_operator(needs, *tensors, *self._flat(options))
+            *results, state = self.forward_operator(needs, *tensors, *self.flatten_options(options))
         ctx.call = options, needs
         ctx.save_for_backward(*self.tensors_to_save(tensors, results), state)
         ctx.set_materialize_grads(False)
@@ -296,12 +307,13 @@ class Op(Generic[Options]):
         needs: Sequence[bool],
         upstreams: Tensors,
     ) -> Gradients:
-        call = list(needs), list(tensors), state, list(upstreams), *self._flat(options)
+        call = list(needs), list(tensors), state, list(upstreams), *self.flatten_options(options)
         return _in_their_places(self._backward_operator(*call), needs)
 
     def _forward_kernel(self, needs: list[bool], *arguments: Any) -> list[Tensor]:
         options, tensors = self._parse(arguments)
         input = tensors[0]
+        storage.check(self._names, tensors)
         if not self.has_kernels(input):  # in inference mode, which passes autograd by
             pairs = zip(self.fake(options, tensors), self.reference(options, tensors), strict=True)
             laid_out = [empty.copy_(result) for empty, result in pairs]
@@ -331,6 +343,7 @@ class Op(Generic[Options]):
             raise NotImplementedError(
                 "a recorded backward pass of softmax_xent has no forward-mode derivative"
             )
+        storage.check(self.saved_names or self._names, tensors, upstreams)
         state, saved = stash.take(state, tensors[0], needs)
         grads = self.backward(self.make_options(*fields), tensors, state, saved, needs, upstreams)
         return [grad for grad, needed in zip(grads, needs, strict=True) if needed]
@@ -338,6 +351,17 @@ class Op(Generic[Options]):
     def _backward_fake(self, needs: list[bool], tensors: Tensors, *_: Any) -> list[Tensor]:
         empty_like = functools.partial(torch.empty_like, memory_format=self.gradient_format)
         return [empty_like(t) for t, needed in zip(tensors, needs, strict=False) if needed]
+
+
+def _fields_of(options: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields the name and the value of each option, through any nested tuples."""
+    if not isinstance(options, tuple):
+        yield name, options
+        return
+    for field, value in zip(
+        getattr(options, "_fields", [name] * len(options)), options, strict=True
+    ):
+        yield from _fields_of(value, field)
 
 
 def _in_their_places(grads: Sequence[Tensor | None], needs: Sequence[bool]) -> Gradients:

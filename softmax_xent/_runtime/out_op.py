@@ -39,4 +39,4 @@ class OutOp(Op[Options]):
 
     def _run_traced(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
         out: Any = torch.empty_like(tensors[0]) if tensors[-1] is None else tensors[-1]
-        return self.forward_operator(*tensors[:-1], out, *self._flat(options)), out
+        return self.forward_operator(*tensors[:-1], out, *self.flatten_options(options)), out

@@ -26,7 +26,7 @@ class Path(enum.Enum):
 
 
 EAGER, TRACED, REFERENCE, DTENSOR = Path
-_PLAIN_TYPES = Tensor, torch.nn.Parameter
+PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 # torch.jit.trace warns of every check of a shape. torch silences its own checks in the same way.
 warnings.filterwarnings("ignore", category=TracerWarning, module=r"softmax_xent\.")
@@ -45,7 +45,7 @@ def choose(input: Tensor, tensors: Sequence[Tensor | None]) -> Path:
     else:  # a TorchScript trace is often run where this package is not installed
         path = REFERENCE if is_jit_tracing() else EAGER
     for tensor in tensors:
-        if tensor is None or type(tensor) in _PLAIN_TYPES:
+        if tensor is None or type(tensor) in PLAIN_TYPES:
             continue
         if is_dtensor(tensor):
             return DTENSOR
@@ -56,7 +56,7 @@ def choose(input: Tensor, tensors: Sequence[Tensor | None]) -> Path:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in _PLAIN_TYPES
+    return type(tensor) in PLAIN_TYPES
 
 
 def is_dtensor(tensor: Tensor) -> bool:

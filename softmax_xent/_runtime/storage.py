@@ -1,30 +1,28 @@
 """Refuses a tensor whose storage is too small for it, as FSDP leaves a parameter that it has freed.
 
-torch's own operations read such a tensor without a check. `csrc/binding/describer.h` makes the
-same check, so the quickest paths leave it out for tensors that go straight to a kernel.
+torch's own operations read such a tensor without a check. So `checks.metadata` checks a function's
+arguments, and `Op` checks what an operator or a backward pass is given.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.func import debug_unwrap
 
+from softmax_xent._C import have_storage
 from softmax_xent._runtime import torch_private
 
 
-def check(**tensors: Tensor | None) -> None:
-    """Raises a RuntimeError that names the first such tensor by its keyword."""
-    if is_compiling():
+def check(
+    names: Sequence[str], tensors: Sequence[Tensor | None], upstreams: Sequence[Tensor | None] = ()
+) -> None:
+    """Raises a RuntimeError that names the first such tensor."""
+    if is_compiling() or have_storage(*tensors, *upstreams):
         return
-    for name, tensor in tensors.items():
+    for name, tensor in *zip(names, tensors, strict=False), *(("upstream", t) for t in upstreams):
         if tensor is not None:
             _check(name, debug_unwrap(tensor))
-
-
-def check_upstreams(upstreams: Iterable[Tensor | None]) -> None:
-    for upstream in upstreams:
-        check(upstream=upstream)
 
 
 def _check(name: str, tensor: Tensor) -> None:

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from softmax_xent import _C
-from softmax_xent._runtime import storage
-from softmax_xent._runtime.checks import FLOAT_DTYPES
+from softmax_xent._runtime.checks import FLOAT_DTYPES, metadata
 from softmax_xent._runtime.rows import accumulator
 from softmax_xent._runtime.symbolic import is_known
 from softmax_xent._softmax.op import logsumexp_op, softmax_op
@@ -63,7 +62,7 @@ def logsumexp(
     """
     dims = dim if isinstance(dim, (tuple, list)) else (dim,)
     if len(dims) != 1 or type(keepdim) is not bool or not _suits_kernels(input, dims[0]):
-        return torch.logsumexp(_with_storage_checked(input), dim, keepdim)
+        return torch.logsumexp(input, dim, keepdim)
     axis = dims[0] % input.dim()
     (result,) = logsumexp_op((axis, _default_dtype(input)), input)
     return result.unsqueeze(axis) if keepdim else result
@@ -73,10 +72,9 @@ def _normalized(input: Tensor, dim: int, dtype: torch.dtype | None, log: bool) -
     known_dtype = dtype is None or (type(dtype) is torch.dtype and dtype in FLOAT_DTYPES)
     torchs_own = torch.log_softmax if log else torch.softmax
     if not known_dtype or not _suits_kernels(input, dim):
-        return torchs_own(_with_storage_checked(input), dim, dtype)
+        return torchs_own(input, dim, dtype)
     dtype = dtype or _default_dtype(input)
     if dtype is not input.dtype:
-        storage.check(input=input)
         # torch makes this one conversion within its kernel, which saves more than ours would.
         if input.is_cuda and input.dtype is torch.float16 and dtype is torch.float32:
             return torchs_own(input, dim, dtype)
@@ -86,21 +84,15 @@ def _normalized(input: Tensor, dim: int, dtype: torch.dtype | None, log: bool) -
 
 def _suits_kernels(input: Tensor, dim: object) -> bool:
     """False for bad arguments too, so that their errors are torch's."""
-    if not isinstance(input, Tensor) or input.dtype not in FLOAT_DTYPES:
+    if not isinstance(input, Tensor) or input.is_nested:
         return False
-    if input.layout is not torch.strided or input.is_nested or type(dim) is not int:
+    _, dtype, _, layout = metadata("input", input)  # torch's functions would not check its storage
+    if dtype not in FLOAT_DTYPES or layout is not torch.strided or type(dim) is not int:
         return False
     if not -input.dim() <= dim < input.dim() <= _C.MAX_STRIDED_RANK:
         return False
     # A size may depend on data, so the operators take an empty input too.
     return not is_known(input.numel() == 0) and not is_known(input.shape[dim] > _C.MAX_CLASSES)
-
-
-def _with_storage_checked(input: Tensor) -> Tensor:
-    """Makes the one check that torch's own functions lack."""
-    if isinstance(input, Tensor) and not input.is_nested:
-        storage.check(input=input)
-    return input
 
 
 def _default_dtype(input: Tensor) -> torch.dtype:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from softmax_xent import _C
-from softmax_xent._C import Function, Pass
-from softmax_xent._runtime import storage, torch_private
+from softmax_xent._C import Function
+from softmax_xent._runtime import torch_private
 from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
 from softmax_xent._runtime.rows import accumulator, row_shape
 
@@ -32,7 +32,7 @@ class Softmax(Op[_SoftmaxOptions]):
         (dim, log), (input,) = options, tensors
         result = torch.empty_like(input, memory_format=torch.contiguous_format)
         settings = _settings(Function.LOG_SOFTMAX if log else Function.SOFTMAX, dim)
-        _C.run(settings, Pass.GRADIENT, input=_like_result("input", input), output=result)
+        _C.softmax(settings=settings, input=_like_result(input), output=result)
         return (result,), None, None
 
     def backward(
@@ -45,14 +45,10 @@ class Softmax(Op[_SoftmaxOptions]):
         upstreams: Tensors,
     ) -> Gradients:
         (dim, log), (result,) = options, tensors
-        grad, upstream = torch.empty_like(result), _like_result("upstream", upstreams[0])
+        grad, upstream = torch.empty_like(result), _like_result(upstreams[0])
         function = Function.LOG_SOFTMAX_BACKWARD if log else Function.SOFTMAX_BACKWARD
         settings = _settings(function, dim)
-        try:
-            _C.run(settings, Pass.GRADIENT, input=result, upstream=upstream, output=grad)
-        except RuntimeError:
-            storage.check(result=result)  # the kernel calls it its input, which would mislead
-            raise
+        _C.softmax(settings=settings, input=result, upstream=upstream, output=grad)
         return (grad,)
 
     def fake(self, options: _SoftmaxOptions, tensors: Tensors) -> Sequence[Tensor]:
@@ -88,7 +84,7 @@ class Logsumexp(Op[_LogsumexpOptions]):
         (result,), (input,) = self.fake(options, tensors), tensors
         if input.numel() == 0:
             return (result.fill_(-torch.inf),), None, None
-        _C.run(_settings(Function.LOGSUMEXP, options[0]), Pass.LOSS, input=input, loss=result)
+        _C.softmax(settings=_settings(Function.LOGSUMEXP, options[0]), input=input, loss=result)
         return (result,), None, None
 
     def backward(
@@ -101,7 +97,7 @@ class Logsumexp(Op[_LogsumexpOptions]):
         upstreams: Tensors,
     ) -> Gradients:
         settings, grad = _settings(Function.LOGSUMEXP, options[0]), torch.empty_like(tensors[0])
-        _C.run(settings, Pass.GRADIENT, input=tensors[0], upstream=upstreams[0], output=grad)
+        _C.softmax(settings=settings, input=tensors[0], upstream=upstreams[0], output=grad)
         return (grad,)
 
     def fake(self, options: _LogsumexpOptions, tensors: Tensors) -> Sequence[Tensor]:
@@ -129,12 +125,9 @@ def _settings(function: int, dim: int) -> _C.Settings:
     return _C.Settings(function=function, dim=dim)
 
 
-def _like_result(name: str, tensor: Tensor) -> Tensor:
+def _like_result(tensor: Tensor) -> Tensor:
     """The result is contiguous, as torch's is, and a kernel is fast only if its arrays match."""
-    if tensor.stride(-1) == 1:
-        return tensor
-    storage.check(**{name: tensor})
-    return tensor.contiguous()
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 softmax_op = Softmax()

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from softmax_xent._cross_entropy.functional import cross_entropy
-from softmax_xent._linear.functional import linear_cross_entropy
+from softmax_xent._cross_entropy.linear_functional import linear_cross_entropy
 from softmax_xent._runtime import torch_private
 from softmax_xent._transformers.call import Call, is_checkpointed, running
 from softmax_xent._transformers.deferred import Deferred, formula_of, unused_loss, with_real_logits

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from softmax_xent._cross_entropy.linear_functional import linear_cross_entropy
 from softmax_xent._cross_entropy.reference import log_softmax
 from softmax_xent._distillation.functional import linear_distillation_loss
 from softmax_xent._linear.checks import gemm_dtype
-from softmax_xent._linear.functional import linear_cross_entropy
 from softmax_xent._log_probs.functional import linear_log_probs
 from softmax_xent._runtime import paths
 from softmax_xent._transformers.formula import Layer

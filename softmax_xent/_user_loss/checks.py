@@ -7,7 +7,7 @@ from torch import Tensor
 
 from softmax_xent._cross_entropy.checks import check_loss_dtype, check_use_of_normalizer
 from softmax_xent._pointwise.checks import beside, check_real
-from softmax_xent._runtime import checks, storage
+from softmax_xent._runtime import checks
 from softmax_xent._runtime.checks import Metadata
 from softmax_xent._runtime.rows import accumulator
 from softmax_xent._runtime.symbolic import is_known, shapes_match
@@ -27,7 +27,6 @@ def check_arguments(
     operands = [beside(name, tensor, input) for name, tensor in zip(names, tensors, strict=True)]
     described = tuple([checks.metadata(*pair) for pair in zip(names, operands, strict=True)])
     dtype, takes_float64, broadcasts = _check_operands(names, described)
-    storage.check(**dict(zip(names, operands, strict=True)))
     if takes_float64:
         operands[0] = input.double()
     if loss_dtype is None:

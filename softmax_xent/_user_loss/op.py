@@ -120,7 +120,7 @@ def _run(
         input = input.contiguous()
     arrays = {"input": input, "target": input if target is None else target}
     arrays |= {"third": third, "fourth": fourth}
-    weight = passes.broadcast("weight", weight, input)
+    weight = passes.broadcast(weight, input)
     passes.run(settings, which_pass, **arrays, weight=weight, **fields)
 
 

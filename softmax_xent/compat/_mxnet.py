@@ -1,4 +1,4 @@
-"""MXNet's SoftmaxOutput."""
+"""MXNet's SoftmaxOutput. Pickles name this module."""
 
 import math
 from collections.abc import Sequence
@@ -156,7 +156,6 @@ class SoftmaxOutput(Op[_Options]):
         upstreams: Tensors,
     ) -> Gradients:
         (logits, target, scale), out_grad = tensors, options[2]
-        storage.check(data=logits, label=target, upstream=upstreams[0])
         if target.is_floating_point():
             grad = (logits.softmax(1, scale.dtype) - target) * scale
         else:
@@ -194,7 +193,7 @@ class _ReferenceOutput(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         logits, target, scale = tensors = ctx.saved_tensors
-        storage.check(data=logits, label=target)
+        storage.check(["data", "label"], tensors)
         options = _loss_options(ctx.options, tensors)
 
         def loss(values: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""PaddlePaddle's softmax_with_cross_entropy."""
+"""PaddlePaddle's softmax_with_cross_entropy. Pickles name this module."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, overload
@@ -11,7 +11,7 @@ from softmax_xent._cross_entropy import kernels
 from softmax_xent._cross_entropy.functional import cross_entropy
 from softmax_xent._cross_entropy.op import cross_entropy_op
 from softmax_xent._cross_entropy.options import IGNORE_NOTHING, Options
-from softmax_xent._runtime import checks, storage
+from softmax_xent._runtime import checks
 from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
 from softmax_xent._runtime.rows import NONE, accumulator, row_shape
 from softmax_xent._runtime.symbolic import shapes_match
@@ -140,7 +140,6 @@ class LossAndSoftmax(Op[_Options]):
         self, options: _Options, tensors: Tensors, needs: Sequence[bool], may_keep: bool
     ) -> Forward:
         logits, target = tensors
-        storage.check(logits=logits, label=target)
         of_loss, ignored = _loss_options(*options)._replace(return_stats=True), None
         if not target.is_floating_point():
             # The kernels would skip an ignored row, whose softmax is still wanted.
@@ -170,7 +169,6 @@ class LossAndSoftmax(Op[_Options]):
         upstreams: Tensors,
     ) -> Gradients:
         (logits, target, probabilities), (of_loss, of_softmax) = tensors, upstreams
-        storage.check(logits=logits, label=target, softmax=probabilities)
         grad = grad_target = None
         if of_loss is not None:
             no_state = logits.new_empty(0, dtype=torch.float64)

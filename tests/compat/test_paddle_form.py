@@ -61,12 +61,12 @@ def test_an_ignored_row_still_has_its_softmax(device, ignored):
 
 
 def test_the_softmax_comes_from_the_same_pass(planned_device, monkeypatch):
-    def run_and_note(*arguments, run=_C.run, **keywords):
+    def run_and_note(*arguments, run=_C.loss_on_logits, **keywords):
         inputs.append(keywords["input"])
         run(*arguments, **keywords)
 
-    monkeypatch.setattr(_C, "run", run_and_note)
-    monkeypatch.setattr(kernels, "prepare", kernels.prepare.__wrapped__)  # it caches `_C.run`
+    monkeypatch.setattr(_C, "loss_on_logits", run_and_note)
+    monkeypatch.setattr(kernels, "prepare", kernels.prepare.__wrapped__)  # it caches the function
     logits, inputs = peaked((4, 4096)), []
     paddle_form(logits, label_for(logits, 1, False), return_softmax=True)
     assert [input is logits for input in inputs] == [True]

@@ -8,6 +8,7 @@
 
 #include "core/gemm/fragment.h"
 #include "core/slice.h"
+#include "cuda/gemm/plan.h"
 #include "cuda/gemm/scheduler.h"
 #include "harness.h"
 
@@ -48,22 +49,23 @@ void test_plan() {
 }
 
 void test_scheduler_takes_each_tile_once() {
-  const std::vector<gemm::RowRange> ranges = {{0, 1}, {0, 256}, {0, 2305}, {255, 257}, {700, 5000}};
-  for (const gemm::RowRange rows : ranges) {
-    for (const int group : {1, 3, 8}) {
-      const cuda::TileScheduler scheduler(rows, 5, group);
-      std::multiset<std::pair<int, int>> taken;
-      std::multiset<std::pair<int, int>> wanted;
-      for (int index = 0; index < scheduler.tiles(); ++index) {
-        taken.emplace(scheduler[index].first_row, scheduler[index].class_tile);
+  const std::vector<int32_t> listed = {31, 0, 7, 12, 3, 9, 30, 1, 2, 20};
+  for (const int32_t* list : {listed.data(), static_cast<const int32_t*>(nullptr)}) {
+    for (const int row_tiles : {0, 1, 3, 10}) {
+      for (const int group : {1, 3, 8}) {
+        const cuda::TileScheduler scheduler{row_tiles, 5, group, list};
+        std::multiset<std::pair<int, int>> taken;
+        std::multiset<std::pair<int, int>> wanted;
+        for (int index = 0; index < scheduler.tiles(); ++index) {
+          taken.emplace(scheduler[index].first_row, scheduler[index].class_tile);
+        }
+        for (int index = 0; index < 5 * row_tiles; ++index) {
+          wanted.emplace(256 * (list != nullptr ? list[index / 5] : index / 5), index % 5);
+        }
+        expect(taken == wanted, "the tiles of " + std::to_string(row_tiles) + " row tiles");
       }
-      for (int row = rows.first / 256 * 256; row < rows.end; row += 256) {
-        for (int class_tile = 0; class_tile < 5; ++class_tile) wanted.emplace(row, class_tile);
-      }
-      expect(taken == wanted, "the tiles of rows up to " + std::to_string(rows.end));
     }
   }
-  expect(cuda::TileScheduler({INT32_MAX, 0}, 5, 8).tiles() == 0, "an empty range has no tile");
 }
 
 void test_fragments_hold_each_class_once() {
@@ -110,10 +112,10 @@ void test_row(float lead) {
   problem.tile = tile.data();
   problem.pitch = kPitch;
   problem.shifts = &shift;
-  problem.scratch = scratch.data() + gemm::kRowRangeFloats;
+  problem.scratch = scratch.data();
   cpu::run_gemm(problem);
   problem.loss.pass = Pass::kGradient;
-  problem.row_scales = &scale;
+  problem.loss.extras.rows.row_scales = &scale;
   cpu::run_gemm(problem);
 
   const auto logit = [&](size_t index) { return double{widen(weight[index * kHidden])}; };

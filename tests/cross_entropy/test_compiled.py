@@ -230,16 +230,6 @@ def test_an_exported_backward_pass_never_drops_a_tangent(on):
         program(forward_ad.make_dual(input, input), labels)
 
 
-def test_programs_exported_by_the_first_release_find_their_operators(on):
-    operators, options = torch.ops.softmax_xent, (1, -100, 0.0, SUM, True, torch.float32)
-    input, out = on(X).requires_grad_(), on(X)
-    for for_backward in (), (True,):
-        loss, _ = operators.loss.default(input, on(Y), None, None, *options, *for_backward)
-        assert_near(torch.autograd.grad(loss, input)[0], G)
-    operators.loss_and_grad.default(on(X), on(Y), None, None, out, on(1.0), False, *options)
-    assert_near(out, G)
-
-
 @pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
 @pytest.mark.parametrize("reduction", [NONE, MEAN, SUM])
 @pytest.mark.parametrize("scheduled", [False, True], ids=["constant", "scheduled"])

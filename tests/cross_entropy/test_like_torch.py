@@ -205,14 +205,16 @@ def test_the_extension_refuses_what_would_run_out_of_bounds():
     settings = _C.Settings(function=_C.Function.CROSS_ENTROPY, reduction=_C.Reduction.SUM, dim=1)
     state = torch.empty(_C.state_doubles(2), dtype=torch.float64)
     good = {"input": torch.tensor(X), "target": zeros(2), "state": state, "loss": torch.empty(())}
-    _C.run(settings, _C.Pass.LOSS, **good)
+    good |= {"settings": settings, "which_pass": _C.Pass.LOSS}
+    _C.loss_on_logits(**good)
     for name, value in {
         "target": zeros(1),
         "state": state[:-1],
         "loss": None,
         "input": None,
+        "settings": None,
     }.items():
         with pytest.raises(ValueError, match=name):
-            _C.run(settings, _C.Pass.LOSS, **good | {name: value})
-    with pytest.raises(TypeError, match="no keyword targets"):
-        _C.run(settings, _C.Pass.LOSS, **good, targets=0)
+            _C.loss_on_logits(**good | {name: value})
+    with pytest.raises(TypeError, match="no keyword linear_weight"):
+        _C.loss_on_logits(**good, linear_weight=good["input"])

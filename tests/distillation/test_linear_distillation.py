@@ -12,14 +12,14 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from softmax_xent import linear_distillation_loss
-from softmax_xent._linear import prescale
+from softmax_xent._linear import tiling
 
 pytestmark = pytest.mark.filterwarnings("ignore:memory_limit is")
 
 
 @pytest.fixture(params=[None, 5], ids=["whole", "rows"])
 def rows_cut(request, monkeypatch):
-    monkeypatch.setattr(prescale, "fewest_classes", lambda dtype: 0)
+    monkeypatch.setattr(tiling, "fewest_classes", lambda dtype: 0)
     with cut_into(request.param, None):
         yield
 
@@ -54,7 +54,7 @@ def models(batch, classes, dtype, teacher_dtype=None, hidden=(24, 33)):
 @pytest.mark.parametrize("beta", BETAS[:3])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_every_option(planned_device, beta, dtype):
-    operands, options = models((3, 30), 203, dtype)
+    operands, options = models((3, 100), 1003, dtype)
     frozen = operands[0], operands[1].detach(), *operands[2:]
     check(*operands, beta=beta)
     check(*operands, beta=beta, **options, temperature=2.0, normalizer=7)

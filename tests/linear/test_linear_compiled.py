@@ -19,9 +19,9 @@ from softmax_xent import (
     LinearCrossEntropyLoss,
     linear_cross_entropy,
 )
-from softmax_xent._linear.checks import check_arguments
-from softmax_xent._linear.op import linear_op
-from softmax_xent._linear.tiles import Tiles
+from softmax_xent._cross_entropy.linear_checks import check_arguments
+from softmax_xent._cross_entropy.linear_op import linear_op
+from softmax_xent._linear import engine
 
 pytestmark = pytest.mark.usefixtures("cut")
 
@@ -79,7 +79,7 @@ def test_it_walks_the_tiles_no_more_often_than_eager(on):
 
     leaves, walks = (input.requires_grad_(), weight.requires_grad_()), []
     for run in step, compiled(step, "inductor"):
-        with mock.patch.object(Tiles, "for_each", autospec=True, side_effect=Tiles.for_each) as spy:
+        with mock.patch.object(engine, "Tiles", wraps=engine.Tiles) as spy:
             torch.autograd.grad(run(*leaves), leaves)
         walks.append(spy.call_count)
     assert walks[0] == walks[1] > 0

@@ -23,10 +23,11 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from softmax_xent import linear_cross_entropy
+from softmax_xent._cross_entropy.linear_op import linear_op
 from softmax_xent._cross_entropy.options import Options
-from softmax_xent._linear import tiling
-from softmax_xent._linear.options import Needs, Operands, Settings
-from softmax_xent._linear.sizes import Sizes
+from softmax_xent._linear import engine
+from softmax_xent._linear import plan as planner
+from softmax_xent._linear.layer import Settings
 from softmax_xent._linear.tiles import Tiles
 from softmax_xent._runtime.rows import MEAN, NONE
 
@@ -71,12 +72,12 @@ def test_only_needed_gemms_are_made(dtype, sides, reduction, again, again_if_fro
 @pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
 @pytest.mark.usefixtures("either_gemm")
 def test_a_frozen_head_takes_two_gemms_for_any_upstream_gradients(dtype, soft):
-    input, weight, bias, labels = layer((64,), 16, 64, dtype)
-    target = torch.randn(64, 64).softmax(1).to(dtype) if soft else labels
+    input, weight, bias, labels = layer((512,), 16, 64, dtype)
+    target = torch.randn(512, 64).softmax(1).to(dtype) if soft else labels
     plain = {"reduction": "none", "skip_ignored": False}
     others = {"linear_bias": bias.detach(), "weight": torch.rand(64).to(dtype) + 0.5, "z_loss": 0.1}
-    others |= {"sample_weight": torch.randn(64), "label_smoothing": 0.1, "logit_scale": 0.7}
-    with cut_into(24, None):
+    others |= {"sample_weight": torch.randn(512), "label_smoothing": 0.1, "logit_scale": 0.7}
+    with cut_into(200, None):
         assert gemms(input, weight.detach(), target, **plain) == 2
         for options in plain, {"reduction": "none"}, plain | others:
             check_linear(input, weight.detach(), target, **options)
@@ -172,7 +173,7 @@ def test_the_limit_that_is_offered_is_worth_using(planned_device, sizes):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "memory_limit")
         assert workspace(input, weight, labels, memory_limit=offered) <= offered
-    with mock.patch.object(Tiles, "_input", autospec=True, side_effect=Tiles._input) as spy:
+    with mock.patch.object(Tiles, "cut", autospec=True, side_effect=Tiles.cut) as spy:
         linear_cross_entropy(input, weight, labels, memory_limit=offered)
     assert spy.call_count <= 8 + sizes[0] * sizes[2] // 256**2
     with pytest.warns(UserWarning, match=f"memory_limit is {offered - 1} .* at least {offered}$"):
@@ -184,7 +185,7 @@ def test_the_limit_that_is_offered_is_worth_using(planned_device, sizes):
 )
 @pytest.mark.filterwarnings("error")
 def test_language_models_take_256_mib_without_a_warning(sizes):
-    tiling.warn_if_slow(plan(*sizes).sizes, 256 * MIB)
+    planner.warn_if_slow(plan(*sizes).sizes, 256 * MIB)
 
 
 def test_the_workspace_stops_growing_with_the_tokens(planned_device):
@@ -197,16 +198,35 @@ def test_the_workspace_stops_growing_with_the_tokens(planned_device):
     assert used[1] < 4 * 32768 * tokens
 
 
-def plan(tokens, hidden, classes, limit=None, own=True, reduction=MEAN, needs=(True, True)):
-    """For bfloat16 on a GPU, which it does not need."""
+def plan(
+    tokens, hidden, classes, limit=None, own=True, reduction=MEAN, needs=(True, True),
+    dtype=torch.bfloat16, gpu_mib=81559,
+):  # fmt: skip
+    """For a GPU, which it does not need. The default is an H100."""
     with torch.device("meta"):
-        input, weight = torch.empty(tokens, hidden), torch.empty(classes, hidden)
+        input, weight = (torch.empty(rows, hidden, dtype=dtype) for rows in (tokens, classes))
         labels = torch.empty(tokens, dtype=torch.long)
-    operands = Operands(input.bfloat16(), weight.bfloat16(), None, labels, None, None, None)
-    options = Options(1, -100, 0, reduction, True, torch.float32)
+    settings = Settings(dtype, limit, True, Options(1, -100, 0, reduction, True, torch.float32))
+    needs = [*needs, *[False] * 7]
+    loss = linear_op.loss(settings, (input, weight, None, labels, None, None, None), needs)
     with on_own_gemm(own):
-        sizes = Sizes.of(operands, Settings(torch.bfloat16, limit, True, options), Needs(*needs))
-    return tiling.choose(sizes._replace(on_gpu=True, upcasts=False, pads=True), tokens, limit)
+        sizes = engine.sizes_of(loss, needs)
+    sizes = sizes._replace(gpu_bytes=gpu_mib * MIB, upcasts=False, pads=True)
+    return planner.choose(sizes, tokens, limit)
+
+
+@pytest.mark.parametrize("gpu_mib", [15360, 24564, 81559], ids=["t4", "24_gb", "h100"])
+@pytest.mark.parametrize("reduction", [MEAN, NONE])
+@pytest.mark.parametrize(
+    "sizes",
+    [(4096, 128, 2**20), (8192, 4096, 128256), (8192, 2304, 256000), (65536, 896, 151936)],
+    ids=str,
+)
+def test_the_default_workspace_fits_the_gpu(sizes, reduction, gpu_mib):
+    for dtype, own in (torch.float16, False), (torch.bfloat16, True), (torch.float32, False):
+        chosen = plan(*sizes, own=own, reduction=reduction, dtype=dtype, gpu_mib=gpu_mib)
+        assert planner.workspace(chosen) <= gpu_mib * MIB / 16
+        assert min(chosen.rows, chosen.classes) >= 256
 
 
 @pytest.mark.parametrize("own", [False, True])
@@ -227,7 +247,7 @@ def test_a_larger_limit_buys_time(reduction):
     plans = [
         plan(16384, 1536, 151936, mib * MIB, reduction=reduction) for mib in (256, 1024, 4096, 6144)
     ]
-    costs = [each.cost() for each in plans]
+    costs = [planner.cost(each) for each in plans]
     assert costs == sorted(set(costs), reverse=True)
     assert plans[-1].is_one_tile
 
@@ -238,9 +258,9 @@ def test_the_planned_workspace_stops_growing_with_the_tokens(needs, reduction):
     few, many = (
         plan(tokens, 1536, 151936, reduction=reduction, needs=needs) for tokens in (16384, 163840)
     )
-    most = plan(16384, 1536, 151936, needs=needs).workspace()
-    assert few.workspace() <= most
-    assert many.workspace() <= most + 128 * 163840
+    most = planner.workspace(plan(16384, 1536, 151936, needs=needs))
+    assert planner.workspace(few) <= most
+    assert planner.workspace(many) <= most + 128 * 163840
 
 
 @pytest.mark.cuda

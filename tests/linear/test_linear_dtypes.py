@@ -143,3 +143,19 @@ def test_float16_is_summed_in_float32_whatever_torch_allows(reduction):
         assert torch.backends.cuda.matmul.allow_fp16_accumulation
     finally:
         torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["rising", "falling"])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_tiles_whose_sizes_differ(reduction, order):
+    """The sums over tokens must follow the largest tile, wherever it comes."""
+    input, weight, _, labels = layer((20,), 16, 50)
+    sizes = torch.logspace(-6 * order, 6 * order, 20)
+    options = {"sample_weight": sizes, "reduction": reduction, "by_class": False}
+    assert_rows_are_right(input, weight, labels, **options)
+
+
+def test_positions_whose_sizes_differ():
+    input, weight, bias, labels = layer((100,), 8, 15, torch.float16, (3,))
+    sizes = torch.tensor([1e-3, 1, 1e-6]).expand(100, 3)
+    check_linear(input, weight, labels, linear_bias=bias, sample_weight=sizes, upstream=1000)

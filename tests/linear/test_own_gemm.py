@@ -21,7 +21,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from softmax_xent import _C, LinearCrossEntropyLoss, check_labels, linear_cross_entropy
-from softmax_xent._linear import skipping
+from softmax_xent._linear import engine
 
 pytestmark = pytest.mark.usefixtures("own_gemm")
 
@@ -346,17 +346,22 @@ def test_the_guess_that_no_row_is_skipped_changes_no_bit():
     input, weight, _, many_ignored = layer((ROWS,), 40, CLASSES, BF16)
     one_ignored = many_ignored.clamp(min=0).index_fill(0, torch.tensor(5), -100)
     expected = {labels: gradients(input, weight, labels) for labels in (one_ignored, many_ignored)}
-    was_right, outcomes = skipping.NoSkipGuess.was_right, []
-
-    def note(*arguments):
-        outcomes.append(was_right(*arguments))
-        return outcomes[-1]
-
-    with mock.patch.object(skipping.NoSkipGuess, "was_right", note):
-        for labels in ([one_ignored] * 4 + [many_ignored]) * 2:
+    passes = []
+    for labels in ([one_ignored] * 4 + [many_ignored]) * 2:
+        with mock.patch.object(engine, "forward", wraps=engine.forward) as spy:
             ours = gradients(input, weight, labels)
-            torch.testing.assert_close(ours, expected[labels], rtol=0, atol=0)
-    assert outcomes == [True, True, False], "after a wrong guess, a short run is not enough"
+        torch.testing.assert_close(ours, expected[labels], rtol=0, atol=0)
+        passes.append(spy.call_count)
+    assert passes == [1] * 4 + [2] + [1] * 5, "after a wrong guess, a short run is not enough"
+
+
+@pytest.mark.usefixtures("tiles")
+@pytest.mark.parametrize("smoothing", [0.1, 1.0])
+def test_smoothing_where_weights_and_states_share_a_direction(smoothing):
+    """Its share of each gradient is then large, and nearly cancels the softmax's."""
+    input, weight, bias, labels = layer((ROWS,), 40, CLASSES, BF16)
+    input.detach()[:, 0], weight.detach()[:, 1] = 8, 4
+    assert_elements_are_right(input, weight, labels, bias, label_smoothing=smoothing)
 
 
 def needs_gpu(device):
@@ -377,6 +382,26 @@ def test_any_grid_gives_the_same_bits(own_gemm, name):
         ours = gradients(input, weight, labels, **options)
         torch.testing.assert_close(ours, expected, rtol=0, atol=0)
     assert "tile=128x192 stages=4 cluster=2 clusters=7 group=8" in _C.last_gemm_plan()
+
+
+@pytest.mark.parametrize("hidden", [8, 64, 72, 328])
+def test_many_short_tiles_while_another_stream_is_busy(own_gemm, hidden):
+    """With one step in a tile, the loads lead the multiplications by the most tiles."""
+    needs_gpu(own_gemm)
+    input, weight, _, labels = layer((3000,), hidden, 20_001, BF16)
+    check_linear(input, weight, labels, skip_ignored=False)
+    expected, other = gradients(input, weight, labels, skip_ignored=False), torch.cuda.Stream()
+    for clusters in None, None, 1, 3:
+        _C.force_plan(max_clusters=clusters)
+        with torch.cuda.stream(other):
+            torch.cuda._sleep(1_000_000)
+        ours = gradients(input, weight, labels, skip_ignored=False)
+        torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+
+
+def test_hopeless_labels_in_tiles_far_apart(own_gemm):
+    input, weight, labels = hopeless_layer(2100, {3: 200, 1030: 100, 2099: 1e4})
+    assert_elements_are_right(input, weight, labels, skip_ignored=False)
 
 
 @pytest.mark.parametrize("sides", [(None, None), (512, None), (None, 200)], ids=str)

@@ -129,7 +129,8 @@ def check_call(draw, call):
     arguments, options = call.arguments, call.options
     if call.is_linear:
         bias = options.get("linear_bias")
-        logits, dtype = logits_of(*arguments[:2], bias, call.autocast, not any(was_own))
+        is_rounded = not any(was_own) and "log_probs" not in call.name
+        logits, dtype = logits_of(*arguments[:2], bias, call.autocast, is_rounded)
     else:
         logits, dtype = arguments[0].detach().double(), arguments[0].dtype
     wide = torch.promote_types(dtype, torch.float32)
@@ -150,17 +151,27 @@ def check_call(draw, call):
     gain = 1 + cap / 8
     # The CPU's model of our GEMM rounds it in scalar code, and again in vector code.
     twice = cap / 100 * (any(was_own) and call.device == "cpu")
-    # Float32 exponentials below the normal range are 0, whatever multiplies them afterwards.
+    rows_in_loss = kept.numel() if results[0].dim() == 0 else 1
+    # Float32 exponentials below the normal range are 0, whatever multiplies them afterwards. The
+    # entropy's gradient multiplies them by their log, which is 87 there.
     largest = max(upstream.abs().max().item() for upstream in upstreams)
-    flushed = 1e-31 * (1 + largest)
-    # A float16 tile is scaled to a bound that does not know where a cap's slope is tiny.
-    saturated = 1e-5 * largest * (dtype == torch.float16 and "softcap" in options)
+    flushed = 1e-31 * (1 + largest) * (87 if upstreams[2:] else 1)
+    # A float16 tile is scaled to a bound that does not know where a cap's slope is tiny, or which
+    # of several ids has the row's probability.
+    has_ids = "log_probs" in call.name and arguments[-1].dim() == logits.dim()
+    saturated = (
+        largest * (dtype == torch.float16) * (1e-5 * ("softcap" in options) + 1e-6 * has_ids)
+    )
+    # The error of an exponential grows with its argument, and the oracle allows for one of 40.
+    depth = (grad.terms / (largest or 1)).clamp(1e-38, 1).log().neg()
+    grad = grad._replace(terms=grad.terms * (depth / 40).clamp(min=1))
 
     def widened(pair):
         return Exact(pair.value, gain * pair.terms + flushed)
 
     # The logsumexp follows the largest capped logit, whose error does not shrink with it.
     exact[1] = exact[1]._replace(terms=exact[1].terms + cap / 100)
+    exact[0] = exact[0]._replace(terms=exact[0].terms + twice * (rows_in_loss - 1))
     for actual, expected in zip(results, map(widened, exact), strict=False):
         assert actual.dtype == wide
         assert_matches(actual, expected._replace(terms=expected.terms + twice), dtype)

@@ -7,7 +7,7 @@ import torch
 from linear_oracle import cut_into, layer
 
 from softmax_xent import linear_cross_entropy, linear_distillation_loss, linear_log_probs
-from softmax_xent._linear import torch_gemm
+from softmax_xent._linear import cublas
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 # Tokens, hidden size and classes. cuBLAS has lost terms at each of the large sizes.
@@ -74,15 +74,15 @@ def test_a_sweep_of_lengths(sides, is_transposed, dtype):
         *range(83_264, 360_000, 4160),
         *(90_112, 95_488, 106_240, 222_976, 280_832),
     ]
-    longest = torch_gemm.safe_length(max(lengths))
+    longest = cublas.safe_length(max(lengths))
     left = torch.ones(
         (longest, sides[0])[:: 1 if is_transposed else -1], dtype=dtype, device="cuda"
     )
     left, right = left.T if is_transposed else left, left.new_ones(longest, sides[1])
-    lengths += map(torch_gemm.safe_length, lengths.copy())
+    lengths += map(cublas.safe_length, lengths.copy())
     results = left.new_empty(len(lengths), *sides, dtype=torch.float32)
     for result, length in zip(results, lengths, strict=True):
-        torch_gemm.multiply(result, left[:, :length], right[:length])
+        cublas.multiply(result, left[:, :length], right[:length])
     assert results.flatten(1).amin(1).tolist() == lengths
 
 
@@ -94,7 +94,7 @@ def test_a_long_axis_with_a_small_result_is_rounded_once(out_dtype, added):
     left[:, 0], left[:, 1], left[:, 70_000], left[:, -1] = 1024, 1, -1024, 2
     out = torch.full((8, 8), 4 if added == "out" else torch.nan, dtype=out_dtype, device="cuda")
     bias = left.new_full((8,), 4) if added == "bias" else None
-    torch_gemm.multiply(out, left, left.new_ones(222_976, 8), added == "out", bias)
+    cublas.multiply(out, left, left.new_ones(222_976, 8), added == "out", bias)
     assert out.unique().tolist() == [3 if added == "nothing" else 7]
 
 
@@ -110,4 +110,4 @@ def test_every_gemm_sums_over_a_safe_length(own_gemm, rows):
             torch.autograd.grad(loss, (input, weight, bias))
         lengths = [len(call.args[2]) for call in spy.call_args_list]
         assert max(lengths) > 2048
-        assert lengths == [torch_gemm.safe_length(length) for length in lengths]
+        assert lengths == [cublas.safe_length(length) for length in lengths]

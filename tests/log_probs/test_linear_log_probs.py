@@ -1,15 +1,26 @@
 """linear_log_probs on both GEMMs and in every tiling, against float64."""
 
 import math
+import sys
+from pathlib import Path
 
 import pytest
 import torch
-from linear_oracle import check_linear, cut_into, gemms, layer, least_limit, workspace
+from linear_oracle import (
+    check_linear,
+    cut_into,
+    error,
+    gemms,
+    layer,
+    least_limit,
+    on_own_gemm,
+    workspace,
+)
 from log_probs_oracle import ids_for, in_torch
 from torch.nn import functional
 
 import softmax_xent
-from softmax_xent import linear_log_probs
+from softmax_xent import _C, linear_log_probs
 
 BF16 = torch.bfloat16
 COUNTS = pytest.mark.parametrize("count", [None, 4], ids=["one_id", "four_ids"])
@@ -67,6 +78,53 @@ def test_under_autocast(planned_device, count):
     check(input, weight, target, linear_bias=bias, autocast=BF16)
 
 
+@COUNTS
+@pytest.mark.usefixtures("cut", "either_gemm")
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_no_logit_is_rounded(planned_device, count, dtype, has_bias):
+    """A trained model's logits lie far from 0, where bfloat16 would round them by 0.25."""
+    input, weight, bias, target = problem((40,), 24, 301, dtype, count)
+    input.detach()[:, 0], weight.detach()[:, 0] = 10, -10
+    outcomes = []
+    for function, leaves in [
+        (linear_log_probs, (input, weight, bias)),
+        (unfused, [t.detach().double().requires_grad_() for t in (input, weight, bias)]),
+    ]:
+        result = function(*leaves[:2], target, linear_bias=leaves[2] if has_bias else None)
+        result = result[0] if function is unfused else result
+        outcomes.append((result.double(), torch.autograd.grad(result.sum(), leaves[1])[0]))
+    (results, exact), grads = zip(*outcomes, strict=True)
+    torch.testing.assert_close(results, exact, rtol=0, atol=1e-4)
+    assert error(*grads) < torch.finfo(dtype).eps / 2
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_step_makes_at_most_a_hundred_python_calls(on, is_own):
+    input, weight, _, labels = (on(t.detach()) for t in layer((4, 16), 32, 320, BF16))
+    input.requires_grad_(), weight.requires_grad_()
+    if is_own and input.is_cuda and not _C.runs_gemm(0):
+        pytest.skip("needs an sm_90 GPU, and a build for it")
+    package, calls = str(Path(softmax_xent.__file__).parent), []
+
+    def step():
+        linear_log_probs(input, weight, labels.clamp(min=0)).sum().backward()
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(package):
+            calls.append(frame.f_code.co_name)
+
+    with on_own_gemm(is_own), torch.autograd.set_multithreading_enabled(False):
+        step()  # later calls find their checks and their plan in caches
+        sys.setprofile(note)
+        try:
+            step()
+        finally:
+            sys.setprofile(None)
+    assert "backward" in calls
+    assert len(calls) <= 100, " ".join(calls)
+
+
 def with_logits(logits):
     """An input and a weight that give these logits exactly."""
     weight = torch.eye(logits.shape[1], dtype=BF16, requires_grad=True)
@@ -78,6 +136,24 @@ def test_a_confident_row(own_gemm, target):
     result = linear_log_probs(*with_logits(torch.tensor([[3.0, 23, 3]])), torch.tensor(target))
     confident = result[torch.tensor(target) == 1]
     torch.testing.assert_close(confident, torch.full_like(confident, -4.1223e-9), rtol=1e-3, atol=0)
+
+
+@pytest.mark.usefixtures("cut")
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+def test_confident_rows_under_a_cap_on_torchs_gemm(planned_device, dtype):
+    """The kernel that writes the gradient may round a tanh unlike the one that found the max."""
+    logits = torch.randn(64, 9).index_fill(1, torch.tensor(0), 13) + torch.rand(64, 1) * 4
+    weight = torch.eye(9, dtype=dtype).float()
+    grads = []
+    for input in (
+        logits.to(dtype).float().requires_grad_(),
+        logits.to(dtype).double().requires_grad_(),
+    ):
+        with on_own_gemm(False), torch.autocast(planned_device, dtype):
+            options = {"softcap": 30.0, "temperature": 0.35}
+            result = linear_log_probs(input, weight, torch.zeros(64, dtype=torch.long), **options)
+        grads.append(torch.autograd.grad(result.sum(), input)[0][:, 0].double())
+    torch.testing.assert_close(*grads, rtol=2**-7, atol=0)
 
 
 def test_a_confident_id_whose_dot_product_rounds_differently(own_gemm):

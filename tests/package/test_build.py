@@ -11,7 +11,7 @@ import torch
 
 import softmax_xent
 from softmax_xent import _C
-from softmax_xent._linear import own_gemm
+from softmax_xent._linear import gemm_hopper
 
 SET_UP_BESIDE_AN_OLD_CUDA = """
 import runpy, torch
@@ -43,7 +43,7 @@ def test_a_hopper_gpu_warns_of_a_build_without_the_gemm(monkeypatch):
     with pytest.warns(
         UserWarning, match="built without its GEMM.*TORCH_CUDA_ARCH_LIST=9.0"
     ) as seen:
-        answers = [own_gemm.runs_on.__wrapped__(torch.device("cuda", index)) for index in (0, 1)]
+        answers = [gemm_hopper.runs_on.__wrapped__(torch.device("cuda", index)) for index in (0, 1)]
     assert (answers, len(seen)) == ([False, False], 1)
 
 

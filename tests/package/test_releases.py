@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 import softmax_xent
 from softmax_xent import _C
+from softmax_xent._migrations import operators
 
 RELEASES = sorted(folder for folder in DATA.iterdir() if folder.is_dir())
 each_release = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
@@ -45,14 +46,12 @@ def test_an_exported_program(file, where):
     torch.testing.assert_close(actual, expected(file.parent, file.stem), check_device=False)
 
 
-def test_the_programs_name_every_operator_that_a_trace_records():
+def test_the_programs_of_the_first_release_call_every_migrated_operator():
     programs = map(torch.export.load, DATA.glob("0.3.0/*.pt2"))
     targets = {str(node.target) for program in programs for node in nodes_of(program)}
-    assert {target.split(".")[1] for target in targets if target.startswith("softmax_xent.")} == {
-        "results", "gradient", "loss_and_grad", "linear_results", "linear_gradients", "softmax",
-        "logsumexp", "pointwise_loss", "pointwise_gradient", "loss_and_softmax", "softmax_output",
-        "vetted_labels", "walk_softmax",
-    }  # fmt: skip
+    named = {target.split(".")[1] for target in targets if target.startswith("softmax_xent.")}
+    assert named == {"vetted_labels", *operators.NAMES}
+    assert len(named) == 13
 
 
 def test_the_enum_values_that_programs_store():
@@ -100,7 +99,9 @@ def test_modules(file):
 
 @each_file("schemas.txt")
 def test_no_operator_has_changed_its_schema(file):
-    assert set(file.read_text().splitlines()) <= set(schemas())
+    gone = set(file.read_text().splitlines()) - set(schemas())
+    # No release has written a program that names this one.
+    assert {schema.partition("(")[0] for schema in gone} <= {"softmax_xent::loss"}
 
 
 @each_release

@@ -10,8 +10,8 @@ import pytest
 import softmax_xent
 from softmax_xent import distributed
 from softmax_xent._cross_entropy import functional as loss_functions
+from softmax_xent._cross_entropy import linear_functional as linear_functions
 from softmax_xent._distillation import functional as distillation_functions
-from softmax_xent._linear import functional as linear_functions
 from softmax_xent._log_probs import functional as log_probs_functions
 
 SAMPLE = """

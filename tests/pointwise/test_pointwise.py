@@ -363,7 +363,7 @@ def test_an_exported_program_keeps_its_derivatives(on):
 def test_modules_pass_every_option_on_through_copies_and_stored_pickles():
     options = {"weight": ONES[0] * 2, "pos_weight": ONES[0] * 3, "ignore_index": -1}
     modules = BCEWithLogitsLoss(reduction="sum", **options), HingeLoss("none", margin=2)
-    stored = (Path(__file__).parents[1] / "data/pointwise-0.3.0.pickle").read_bytes()
+    stored = (Path(__file__).parents[1] / "data/0.3.0/pointwise_modules.pickle").read_bytes()
     input, target = peaked((2, 3)), torch.tensor([[1, -1, 1], [1, 1, -1]])
     expected = (
         binary(input, target, reduction="sum", **options),

@@ -10,7 +10,7 @@ from oracle import labels_for, peaked, probabilities_for
 from plans import GPUS
 
 from softmax_xent import _C
-from softmax_xent._linear.sizes import has_wide_gemm
+from softmax_xent._linear.cublas import has_wide_gemm
 
 
 @pytest.mark.cuda

@@ -1,6 +1,7 @@
 """The linear form in torch's own operations, and ways to make ours cut its logits into tiles."""
 
 import contextlib
+import math
 from functools import partial
 from unittest import mock
 
@@ -9,25 +10,32 @@ import torch
 from meter import Meter
 from torch.nn import functional
 
-from softmax_xent import _C, linear_cross_entropy
-from softmax_xent._linear import own_gemm, small, tiling
+from softmax_xent import linear_cross_entropy
+from softmax_xent._cross_entropy import linear_small
+from softmax_xent._linear import gemm_hopper, plan
 from softmax_xent._linear import sizes as sizes_module
-from softmax_xent._linear.exponential_passes import ExponentialPasses
+from softmax_xent._linear.gemm_hopper import HopperGemm
+from softmax_xent._linear.tiling import Tiling
 
-# The most rows and classes in a tile. Without a cut, a small call has no tiles at all.
+# The most rows and classes in a tile.
 CUTS = {"whole": (None, None), "rows": (5, None), "classes": (None, 7), "both": (5, 7)}
+
+
+def on_the_engine():
+    """Without this, a small call has no tiles at all."""
+    return mock.patch.object(linear_small, "serves", return_value=False)
 
 
 @contextlib.contextmanager
 def cut_into(rows, classes):
     def choose(sizes, kept, limit):
         sides = (kept, rows), (sizes.classes, classes)
-        return tiling.Tiling(sizes, kept, *(max(min(all, most or all), 1) for all, most in sides))
+        return Tiling(sizes, kept, *(max(min(all, most or all), 1) for all, most in sides))
 
     with (
-        mock.patch.object(tiling, "choose", choose),
+        mock.patch.object(plan, "choose", choose),
         mock.patch.object(sizes_module, "WORTH_A_WAIT", 0),
-        mock.patch.object(small, "serves", return_value=False),
+        on_the_engine(),
     ):
         yield
 
@@ -35,34 +43,31 @@ def cut_into(rows, classes):
 @contextlib.contextmanager
 def on_own_gemm(wanted=True):
     """Forces bfloat16 calls on or off our own GEMM. The CPU then runs its steps in plain loops."""
-    with (
-        mock.patch.object(own_gemm, "runs_on", return_value=wanted),
-        mock.patch.object(small, "serves", return_value=False),
-    ):
+    with mock.patch.object(gemm_hopper, "runs_on", return_value=wanted), on_the_engine():
         yield
 
 
 @contextlib.contextmanager
 def noting_own_gemm():
     """Yields a list, which gets True for each call that takes our own GEMM and False for others."""
-    answers, serves = [], own_gemm.serves
+    answers, serves = [], HopperGemm.serves
 
     def note(*arguments):
         answers.append(serves(*arguments))
         return answers[-1]
 
-    with mock.patch.object(own_gemm, "serves", note):
+    with mock.patch.object(HopperGemm, "serves", note):
         yield answers
 
 
 def least_limit(*arguments, function=linear_cross_entropy, **options):
     """The least that the call takes, which is far below the one that its error offers."""
     with (
-        mock.patch.object(tiling, "check_limit", wraps=tiling.check_limit) as spy,
+        mock.patch.object(plan, "check_limit", wraps=plan.check_limit) as spy,
         pytest.raises(ValueError, match="memory_limit is 0 bytes"),
     ):
         function(*arguments, **options, memory_limit=0)
-    return tiling._least_limit(spy.call_args.args[0])
+    return plan._least_limit(spy.call_args.args[0])
 
 
 def layer(batch, hidden, classes, dtype=torch.float32, positions=()):
@@ -209,6 +214,10 @@ def assert_rows_match(grads, exact, input, weight, dtype, cancelled=0):
         if name == "input":  # how a term rounds depends on its logit, so errors align along x
             along = (input @ weight.T).abs() / input.norm(dim=1, keepdim=True).clamp(min=1e-300)
             sizes = sizes.maximum((left.abs() * along).sum(1) / 2)
+        if name == "linear_weight":  # and there along the weight, which takes 1/√H of each x
+            sizes = sizes.maximum(left_sizes @ input.norm(dim=1) / (2 * input.shape[1] ** 0.5))
+        if name == "linear_bias":  # what has cancelled may be alike in every row
+            sizes = sizes.maximum((left_sizes - left.abs()).sum(1) / 2)
         info = torch.finfo(grads[name].dtype)
         rounding = max(torch.finfo(dtype).eps, info.eps) / 2 * sizes
         floor = left_noise @ right.norm(dim=1) + info.tiny * info.eps * right.shape[1] ** 0.5
@@ -228,16 +237,10 @@ def step(*arguments, **options):
 
 def gemms(input, weight, *arguments, run=step, **options):
     """In units of the GEMM that makes all the logits."""
-    own, run_kernel = [], ExponentialPasses._run
-
-    def count_own(self, which_pass, tile, *rest, **fields):
-        if fields.get("source") != _C.Source.KEPT:
-            own.append(tile.input.numel() * tile.layer.width)
-        run_kernel(self, which_pass, tile, *rest, **fields)
-
-    with Meter() as meter, mock.patch.object(ExponentialPasses, "_run", count_own):
+    with Meter() as meter, mock.patch.object(gemm_hopper, "count_flops") as of_own_gemm:
         run(input, weight, *arguments, **options)
-    return (meter.multiply_adds + sum(own)) / (len(input) * weight.numel())
+    own = sum(math.prod(call.args) for call in of_own_gemm.call_args_list)
+    return (meter.multiply_adds + own) / (len(input) * weight.numel())
 
 
 def workspace(*arguments, **options):

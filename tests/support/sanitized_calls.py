@@ -5,7 +5,7 @@ import itertools
 from unittest import mock
 
 import torch
-from linear_oracle import cut_into, layer
+from linear_oracle import cut_into, layer, on_own_gemm
 from log_probs_oracle import ids_for
 from oracle import FLOATS, labels_for, peaked, probabilities_for
 from plans import DIVERGENCE_PLANS, PLANS, SOFTMAX_PLANS
@@ -126,6 +126,23 @@ def run_own_gemm(rows, hidden, classes, sides, options):
         assert grad.cpu().isfinite().all()
 
 
+def run_linear_on_torchs_gemm():
+    """Float16's scales, and the gradient of float32 logits in both 16-bit dtypes."""
+    _C.force_plan()
+    for dtype, sides in itertools.product(FLOATS[:2], [(None, None), (7, None), (7, 4000)]):
+        *leaves, labels = layer((19,), 24, 6401, dtype)
+        input, weight, bias = leaves = [on_gpu(t.detach(), 1).requires_grad_() for t in leaves]
+        ids = on_gpu(ids_for(peaked((19, 6401)), 3))
+        with on_own_gemm(False), cut_into(*sides):
+            results = [
+                linear_cross_entropy(input, weight, on_gpu(labels), linear_bias=bias),
+                softmax_xent.linear_log_probs(input, weight, on_gpu(labels), skip_ignored=False),
+                softmax_xent.linear_log_probs(input, weight, ids, linear_bias=bias),
+            ]
+            for grad in torch.autograd.grad(sum(result.sum() for result in results), leaves):
+                grad.cpu()
+
+
 def run_log_probs(shape, dtype, offset, ids, options):
     """The classes are on axis 1, which is the last in some shapes and not in others."""
     input = on_gpu(peaked(shape, dtype), offset)
@@ -179,14 +196,20 @@ def run_post_training():
 def only_our_kernels():
     """Leaves out cuBLAS, whose Hopper kernels crash racecheck. It also clears each tile, since
     initcheck does not see what TMA stores."""
-    matrix = Tiles.matrix
+    cut = Tiles.cut
 
     def zeros(*_, out, **__):
         return out.zero_()
 
+    def cut_and_clear(*arguments):
+        tile = cut(*arguments)
+        if tile.matrix is not None:
+            tile.matrix.zero_()
+        return tile
+
     with (
         mock.patch.multiple(torch, mm=zeros, addmm=zeros),
-        mock.patch.object(Tiles, "matrix", lambda *arguments: matrix(*arguments).zero_()),
+        mock.patch.object(Tiles, "cut", cut_and_clear),
     ):
         yield
 
@@ -207,6 +230,7 @@ def main():
     if _C.runs_gemm(torch.cuda.current_device()):
         run_every_epilogue()
     run_post_training()
+    run_linear_on_torchs_gemm()
     # The lengths of the four have no common factor, so over all plans they meet in many ways.
     choices = FLOATS, [*KINDS, "labels"], [0, 1, 3], EXTRAS
     variants = zip(*map(itertools.cycle, choices), strict=False)

@@ -8,16 +8,10 @@
 #include <cstdint>
 
 #include "core/gemm/problem.h"
-#include "core/label.h"
-#include "core/losses/cross_entropy.h"
-#include "core/row_arrays.h"
+#include "core/summed_row.h"
 
 namespace xent::gemm {
 
-// Four threads share a tile's row, as wgmma lays out its accumulators. Each holds two neighbouring
-// classes of every eight.
-constexpr int kFragmentsPerRow = 4;
-constexpr int kFragmentSize = kTileClasses / kFragmentsPerRow;
 constexpr int kBatchSize = 8;
 
 // The gradient itself is stored only beside the stats, so for that it is kStats or kFull.
@@ -27,24 +21,6 @@ XENT_INLINE Profile epilogue_profile(const GemmProblem& problem) {
     return problem.loss.extras.capped || problem.is_smoothed() ? Profile::kFull : Profile::kStats;
   }
   return profile == Profile::kSmoothedWeighted ? Profile::kFull : profile;
-}
-
-XENT_INLINE Label<float> label_of(const GemmProblem& problem, int64_t row) {
-  const int64_t value = problem.loss.target.as<int64_t>()[row];
-  return interpret_label<float>(problem.loss, value).within_slice(problem.loss);
-}
-
-template <Profile kProfile>
-XENT_INLINE CrossEntropyFormula<kProfile, float> formula_of(const GemmProblem& problem,
-                                                            int64_t row) {
-  const CrossEntropyFormula<kProfile, float> formula(problem.loss);
-  if constexpr (!may_keep_stats(kProfile)) {
-    return formula;  // no such profile serves log-probabilities, which alone have temperatures
-  } else {
-    const RowArrays& arrays = problem.loss.extras.rows;
-    return arrays.temperature == nullptr ? formula
-                                         : formula.tempered(read_temperature<float>(arrays, row));
-  }
 }
 
 // Calls `visit` with each value of a partial record, in the order in which they are stored.
@@ -70,29 +46,6 @@ XENT_INLINE void store_partial_record(const GemmProblem& problem, int64_t row, i
   for_each_partial_value(problem, record,
                          [&](float value) XENT_INLINE_LAMBDA { *values++ = value; });
 }
-
-// Which classes a fragment holds.
-struct FragmentClasses {
-  int32_t first;
-
-  XENT_INLINE FragmentClasses(int32_t class_tile, int fragment)
-      : first(class_tile * kTileClasses + 2 * fragment) {}
-
-  XENT_INLINE int32_t operator[](int i) const { return first + i / 2 * 8 + i % 2; }
-
-  XENT_INLINE int count_below(int32_t end) const {
-    const int32_t span = end - first;
-    if (span >= kTileClasses) return kFragmentSize;
-    return span <= 0 ? 0 : span / 8 * 2 + (span % 8 < 2 ? span % 8 : 2);
-  }
-
-  // Returns −1 if the fragment does not hold the class.
-  XENT_INLINE int position_of(int32_t index) const {
-    const auto offset = static_cast<uint32_t>(index - first);
-    const bool held = offset < uint32_t{kTileClasses} && offset % 8 < 2;
-    return held ? static_cast<int>(offset / 8 * 2 + offset % 8) : -1;
-  }
-};
 
 template <Profile kProfile>
 class Fragment {

@@ -3,34 +3,23 @@
 // A forward pass multiplies `input` by `linear_weight`, and sums each row into its slice record. It
 // may also store E = exp(z − shift) in `tile`, with 0 in the label's place, for a shift near the
 // row's max. A backward pass finds one scale for each row, and fills in the label's entry, so that
-// the gradient of the logits is scale·tile. The caller then multiplies the tile with cuBLAS.
+// the gradient of the logits is scale·(tile + offset). The caller then multiplies the tile with
+// cuBLAS. A row's offset is label smoothing's share, and else 0.
 #pragma once
 
 #include <cstdint>
 
 #include "core/dtype.h"
+#include "core/gemm/tile.h"
 #include "core/problem.h"
 
 namespace xent::gemm {
-
-// The classes that the GEMM sums into one partial record.
-constexpr int kTileClasses = 192;
-
-// Every row of a matrix starts on a multiple of this many elements, which TMA needs.
-constexpr int kAlignment = 8;
 
 // Where a backward pass gets its tile.
 enum class Source : uint8_t {
   kKept,        // forward has stored the exponentials
   kRecomputed,  // the GEMM stores them again, to the same bits
   kExact,       // the GEMM stores the gradient itself; only beside an entropy's upstream gradient
-};
-
-// The rows that the GEMM must store again. In forward, their first shift was too far from their
-// max. In backward, their exponentials are too coarse for the entropy's gradient.
-struct RowRange {
-  int32_t first;
-  int32_t end;
 };
 
 // The floats in a partial record: the max and the sum, then what the options add.
@@ -46,13 +35,15 @@ XENT_INLINE float bias_of(const BFloat16* bias, int64_t index) {
   return bias != nullptr ? widen(bias[index]) : 0;
 }
 
-constexpr int kRowRangeFloats = sizeof(RowRange) / sizeof(float);
+// The 32-bit words that a GPU needs to schedule the tiles (see cuda/gemm/schedule.cuh).
+constexpr int64_t schedule_words(int64_t rows) {
+  return 4 + 2 * ceil_div<int64_t>(rows, kTileRows);
+}
 
-// The floats of a call's scratch: a RowRange, and then what `GemmProblem::scratch` points to, which
-// is the partial records and the labels' logits.
+// The floats of a call's scratch: the schedule, the partial records and the labels' logits.
+// Backward needs only the first, and passes no classes.
 constexpr int64_t scratch_floats(int64_t rows, int64_t classes, int values) {
-  const auto partials = ceil_div<int64_t>(classes, kTileClasses);
-  return kRowRangeFloats + rows * (partials * values + 1);
+  return schedule_words(rows) + rows * (ceil_div<int64_t>(classes, kTileClasses) * values + 1);
 }
 
 struct GemmProblem {
@@ -73,13 +64,11 @@ struct GemmProblem {
   // the shifts of the one that forward saw last.
   float* shifts = nullptr;
   float* scratch = nullptr;  // forward only
-  RowRange* rows_to_repeat = nullptr;
+  int32_t* schedule = nullptr;
 
-  // What backward writes. The last two may be null.
-  float* row_scales = nullptr;
-  BFloat16* scaled_input = nullptr;  // scale·input, for the weight's gradient
-  // rows × kAlignment, for the bias's gradient. Each row adds up to its scale, to 16 bits.
-  BFloat16* scaled_ones = nullptr;
+  // Backward writes these beside the loss's `row_scales`, if they are given. That serves smoothing
+  // without class weights, whose share is the same for every class.
+  float* row_offsets = nullptr;
 
   XENT_INLINE int32_t rows() const { return static_cast<int32_t>(loss.rows); }
   XENT_INLINE int32_t class_tiles() const { return ceil_div(loss.classes, kTileClasses); }
@@ -94,10 +83,11 @@ struct GemmProblem {
     return loss.extras.rows.entropy_upstream != nullptr;
   }
 
-  // Whether the gradient is more than a multiple of the exponentials, so that backward must
-  // rewrite every entry.
+  // Whether the gradient is more than a multiple of the exponentials and an offset, so that
+  // backward must rewrite every entry.
   XENT_INLINE bool rewrites_tile() const {
-    return source != Source::kExact && (is_smoothed() || has_entropy_upstream());
+    return source != Source::kExact && row_offsets == nullptr &&
+           (is_smoothed() || has_entropy_upstream());
   }
 
   // Whether the rewrite may find rows whose gradient the GEMM must store itself.

@@ -8,15 +8,8 @@
 #include <cstdint>
 
 #include "core/gemm/fragment.h"
-#include "core/row_arrays.h"
-#include "core/slice.h"
-#include "core/steps.h"
 
 namespace xent::gemm {
-
-using FullFormula = Formula<CrossEntropy<Profile::kFull>, float>;
-using FullRecord = FullFormula::RowRecord;
-using FullSliceRecord = SliceRecord<FullRecord, float>;
 
 // How far a row's shift may lie from its max, in nats, and the exponential of that. It leaves
 // bfloat16's range room for small terms and for small upstream gradients.
@@ -42,7 +35,7 @@ XENT_INLINE int32_t shifting_class(const Label<float>& label) {
 // Guesses a kept row's max before the GEMM. `product` is that of the row and its shifting class.
 XENT_INLINE float first_shift(const GemmProblem& problem, int64_t row, const Label<float>& label,
                               float product) {
-  const FullFormula formula = formula_of<Profile::kFull>(problem, row);
+  const FullFormula formula = formula_of_row<Profile::kFull>(problem.loss, row);
   float shift = formula.value_of(product + bias_of(problem.bias, shifting_class(label)));
   if (problem.loss.extras.other_slices > 0) {
     FullSliceRecord others{FullRecord::empty(), -INFINITY};
@@ -52,10 +45,6 @@ XENT_INLINE float first_shift(const GemmProblem& problem, int64_t row, const Lab
     shift += kLeadOverFirstClass / formula.rate();
   }
   return Math<float>::abs(shift) < FLT_MAX ? shift : 0;
-}
-
-XENT_INLINE Element<float> label_element(const Label<float>& label, float logit) {
-  return {logit, 0, label.weight, -0.0F};
 }
 
 // Returns the record of one tile's part of a kept row, with the label if that lies there.
@@ -79,8 +68,8 @@ XENT_INLINE FullRecord record_of_tile(const GemmProblem& problem, const FullForm
 // the first. Returns true to the group's first thread if it has replaced the row's shift.
 template <class Group>
 XENT_INLINE bool merge_row(const GemmProblem& problem, int64_t row, const Group& group) {
-  const FullFormula formula = formula_of<Profile::kFull>(problem, row);
-  const Label<float> label = label_of(problem, row);
+  const FullFormula formula = formula_of_row<Profile::kFull>(problem.loss, row);
+  const Label<float> label = label_of_row(problem.loss, row);
   const bool in_groups = problem.loss.extras.gives_log_probs;
   FullSliceRecord whole{FullRecord::empty(), -INFINITY};
   if (group.rank() == 0) whole.merge_others(problem.loss, row, formula.rate());
@@ -103,48 +92,48 @@ XENT_INLINE bool merge_row(const GemmProblem& problem, int64_t row, const Group&
   return true;
 }
 
-// A kept row in a backward pass. Its gradient is `scale()` times its entries in the tile.
-class RowGradient {
+// A row's gradient is scale·(its entries in the tile + offset).
+struct RowScale {
+  float scale = 0;
+  float offset = 0;
+
+  XENT_INLINE void write(const GemmProblem& problem, int64_t row) const {
+    write_row_scale(problem.loss.extras.rows, row, scale);
+    if (problem.row_offsets != nullptr) problem.row_offsets[row] = offset;
+  }
+};
+
+// A kept row in a backward pass.
+class RowGradient : public SummedRow {
  public:
   XENT_INLINE RowGradient(const GemmProblem& problem, int64_t row, const Label<float>& label)
-      : problem_(problem),
-        formula_(formula_of<Profile::kFull>(problem, row)),
-        row_(row),
-        label_(label) {
-    const Problem& loss = problem.loss;
-    whole_.load(loss, row);
-    const float upstream = scales_each_row(loss)
-                               ? scale_of_row<float>(loss, loss.layout.locate(row))
-                               : Output<float>::of(loss).scale;
-    const float weighted = upstream * read_sample_weight<float>(loss.extras, row);
-    summary_ = formula_.summarise(whole_.record, label_element(label, whole_.label_logit),
-                                  read_upstream(loss.extras.rows, row, weighted));
-  }
+      : SummedRow(problem.loss, row, label), problem_(problem), row_(row), label_(label.index) {}
 
-  XENT_INLINE const Summary<float>& summary() const { return summary_; }
-
-  // Writes the entries that the exponentials cannot give, and returns the row's scale.
-  XENT_INLINE float finish() const {
+  // Writes the entries that the exponentials cannot give.
+  XENT_INLINE RowScale finish() const {
     const float of_label = label_gradient();
     const float divisor = this->divisor();
-    const BFloat16 label_entry = round_to_bfloat16(of_label / divisor);
+    const float offset = shared_gradient() / divisor;
+    const BFloat16 label_entry = round_to_bfloat16(of_label / divisor - offset);
     BFloat16* entries = problem_.tile + row_ * problem_.pitch;
     if (problem_.has_entropy_upstream()) {
       // The entropy's gradient takes the log of a term, which for the largest may be near 0.
       const int32_t argmax = this->argmax();
       if (argmax >= 0 && argmax < problem_.loss.classes) {
-        const Element<float> largest = element(argmax, whole_.record.argmax.logit);
-        entries[argmax] = round_to_bfloat16(formula_.output(summary_, largest));
+        const Element<float> largest = element(argmax, whole.record.argmax.logit);
+        entries[argmax] = round_to_bfloat16(formula.output(summary, largest));
       }
     }
-    if (label_.index >= 0) entries[label_.index] = label_entry;
-    if (problem_.has_entropy_upstream()) return 1;
+    if (label_ >= 0) entries[label_] = label_entry;
+    if (problem_.has_entropy_upstream()) return {1};
     // The label's entry usually has a larger norm than all the others. The scale then takes up its
     // rounding error, which so falls on them.
-    const bool dominates = 2 * Math<float>::abs(of_label) >= bound_on_other_classes();
-    const float size = Math<float>::abs(widen(label_entry));
-    if (dominates && size >= FLT_MIN && size < FLT_MAX) return of_label / widen(label_entry);
-    return divisor == FLT_MIN ? 0 : divisor;
+    const float rounded = widen(label_entry) + offset;
+    const float size = Math<float>::abs(rounded);
+    const bool dominates = 2 * Math<float>::abs(of_label) >= bound_on_other_classes() &&
+                           size >= Math<float>::abs(offset);
+    if (dominates && size >= FLT_MIN && size < FLT_MAX) return {of_label / rounded, offset};
+    return {divisor == FLT_MIN ? 0 : divisor, offset};
   }
 
   // What `rewrite` needs for every batch of a row.
@@ -156,8 +145,8 @@ class RowGradient {
   };
 
   XENT_INLINE Factors factors() const {
-    const float inverse_rate = 1 / formula_.rate();
-    const float gain = Math<float>::abs(summary_.entropy_factor) * inverse_rate;
+    const float inverse_rate = 1 / formula.rate();
+    const float gain = Math<float>::abs(summary.entropy_factor) * inverse_rate;
     return {to_term(), inverse_rate, 1 / divisor(), gain / kLargestErrorGain};
   }
 
@@ -172,9 +161,9 @@ class RowGradient {
       terms[i] = values[i] * factors.to_term;
       batch[i] = element(first + i, Math<float>::quick_log(terms[i]) * factors.inverse_rate);
     }
-    Summary<float> from_max = summary_;  // these logits count from the row's max
+    Summary<float> from_max = summary;  // these logits count from the row's max
     from_max.max = 0;
-    formula_.outputs(from_max, batch, values);
+    formula.outputs(from_max, batch, values);
     float excess = 0;
     XENT_UNROLL
     for (int i = 0; i < kCount; ++i) {
@@ -187,7 +176,7 @@ class RowGradient {
 
  private:
   XENT_INLINE int32_t argmax() const {
-    return whole_.record.argmax.index() - problem_.loss.extras.first_class;
+    return whole.record.argmax.index() - problem_.loss.extras.first_class;
   }
 
   XENT_INLINE Element<float> element(int32_t index, float logit) const {
@@ -203,24 +192,30 @@ class RowGradient {
   XENT_INLINE float label_gradient() const {
     const float* of_ids = problem_.loss.extras.entries.largest;
     if (of_ids != nullptr) return of_ids[row_];
-    return formula_.label_output(summary_, label_element(label_, whole_.label_logit));
+    return label_output();
+  }
+
+  // The part of the gradient that the offset holds: that of a class with no probability.
+  XENT_INLINE float shared_gradient() const {
+    if (problem_.row_offsets == nullptr) return 0;
+    return formula.output(summary, Element<float>::of(-INFINITY));
   }
 
   // What turns a term into its gradient, without smoothing or the entropy.
   XENT_INLINE float term_factor() const {
-    return summary_.mass * summary_.scale_over_sum + summary_.logsumexp_factor;
+    return summary.mass * summary.scale_over_sum + summary.logsumexp_factor;
   }
 
   // Bounds the norm of the other classes' gradient. No term is above 1, and no cap's slope above ¼.
   XENT_INLINE float bound_on_other_classes() const {
-    const float sum = whole_.record.rest + whole_.record.peaks;
+    const float sum = whole.record.rest + whole.record.peaks;
     const float slope = problem_.loss.extras.capped ? 0.25F : 1;
     return Math<float>::abs(term_factor()) * slope * (sum < 1 ? sum : std::sqrt(sum));
   }
 
   // What turns a stored exponential into a term, which is relative to the row's max.
   XENT_INLINE float to_term() const {
-    return Math<float>::exp(problem_.shifts[row_] - summary_.max, formula_.rate());
+    return Math<float>::exp(problem_.shifts[row_] - summary.max, formula.rate());
   }
 
   // What the gradient is divided by, to give the entries before they are rounded. It is never 0.
@@ -228,24 +223,22 @@ class RowGradient {
     if (problem_.has_entropy_upstream()) return 1;
     const float factor = term_factor() * to_term();
     const float size = Math<float>::abs(factor);
-    if (problem_.is_smoothed()) {
+    if (problem_.rewrites_tile()) {
       // Without its exponent, the factor still lets a large exponential stay as it was rounded.
       constexpr int32_t kMantissa = 0x7fffff;
       const int32_t mantissa = Math<float>::bits_of(size) & kMantissa;
       return Math<float>::with_bits(Math<float>::bits_of(1) | mantissa);
     }
-    const float least = Math<float>::abs(label_gradient()) * kLeastShareOfLabel *
-                        Math<float>::max(to_term(), 1 / kLargestExponential);
+    const float largest = Math<float>::abs(label_gradient()) + Math<float>::abs(shared_gradient());
+    const float least =
+        largest * kLeastShareOfLabel * Math<float>::max(to_term(), 1 / kLargestExponential);
     const float floor = Math<float>::max(least, FLT_MIN);
     return size < floor ? floor : factor;
   }
 
   const GemmProblem& problem_;
-  FullFormula formula_;
   int64_t row_;
-  Label<float> label_;
-  FullSliceRecord whole_{FullRecord::empty(), 0};
-  Summary<float> summary_{};
+  int32_t label_;
 };
 
 template <class Group>
@@ -256,16 +249,6 @@ XENT_INLINE void write_id_entries(const GemmProblem& problem, int64_t row, float
   };
   for_each_id_entry<float>(problem.loss.extras, row, 0, problem.loss.classes, group.rank(),
                            group.size(), write_entry);
-}
-
-// Writes a row's scale, and what the bias's gradient needs of it.
-XENT_INLINE void write_row_scale(const GemmProblem& problem, int64_t row, float scale) {
-  problem.row_scales[row] = scale;
-  if (problem.scaled_ones == nullptr) return;
-  BFloat16* parts = problem.scaled_ones + row * kAlignment;
-  parts[0] = round_to_bfloat16(scale);
-  parts[1] = round_to_bfloat16(scale - widen(parts[0]));
-  for (int i = 2; i < kAlignment; ++i) parts[i] = {};
 }
 
 }  // namespace xent::gemm

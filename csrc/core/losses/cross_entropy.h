@@ -162,11 +162,28 @@ class CrossEntropyFormula {
   // Returns the row's loss, before any sample weight.
   XENT_INLINE V loss(const RowRecord& record, const Summary<V>& row,
                      const Element<V>& label) const {
-    V loss = from_logits() ? add_term(row.mass * Math<V>::log1p(row.rest), one_hot(label),
-                                      -shift_of(label, row.max) * rate())
-                           : add_term(V{}, one_hot(label), -Math<V>::log(label.logit));
-    if constexpr (Loss::kSpreadsMass) loss -= record.dot * rate();
+    const V loss = without_z_loss(record, row, label);
     return has_z_loss() ? loss + z_loss() * logsumexp(row) * logsumexp(row) : loss;
+  }
+
+  // Bounds the size of the row's gradient. `signed_mass` bounds Σ|q|, or is 0 if no q is negative.
+  XENT_INLINE V bound_on_outputs(const RowRecord& record, const Summary<V>& row,
+                                 const Element<V>& label, V signed_mass) const {
+    // With q ≥ 0, |p·Σq − q| is at most Σ q·(1 − p), and so at most the mass and the loss.
+    const V mass = Math<V>::abs(row.mass);
+    V of_loss = min(Math<V>::abs(without_z_loss(record, row, label)), mass);
+    // This leaves room for rounding errors, and keeps the summary finite once it is divided.
+    const float least = Loss::kSpreadsMass && problem_.smoothing != 0 ? 0x1p-16F : 0x1p-100F;
+    of_loss = Math<V>::max(of_loss, mass * least + 0x1p-100F);
+    V bound = Math<V>::abs(row.scale) * Math<V>::max(2 * signed_mass, of_loss) +
+              Math<V>::abs(row.logsumexp_factor);
+    if (keeps_stats()) {
+      // |p·(log p + H)| is at most H, and at most 2H + 1 times the largest p.
+      const V entropy = Math<V>::abs(this->entropy(row));
+      const V of_entropy = min(entropy * (row.rest + 1), 2 * entropy + 1) + 0x1p-100F;
+      bound += Math<V>::abs(row.entropy_factor) * of_entropy / rate();
+    }
+    return bound;
   }
 
   XENT_INLINE V logsumexp(const Summary<V>& row) const {
@@ -218,6 +235,17 @@ class CrossEntropyFormula {
   }
 
  private:
+  static XENT_INLINE V min(V a, V b) { return a < b ? a : b; }
+
+  XENT_INLINE V without_z_loss(const RowRecord& record, const Summary<V>& row,
+                               const Element<V>& label) const {
+    V loss = from_logits() ? add_term(row.mass * Math<V>::log1p(row.rest), one_hot(label),
+                                      -shift_of(label, row.max) * rate())
+                           : add_term(V{}, one_hot(label), -Math<V>::log(label.logit));
+    if constexpr (Loss::kSpreadsMass) loss -= record.dot * rate();
+    return loss;
+  }
+
   XENT_INLINE bool from_logits() const {
     return kProfile != Profile::kGeneral || problem_.from_logits;
   }

@@ -114,6 +114,13 @@ struct Mbarrier {
                  : "memory");
   }
 
+  __device__ __forceinline__ void arrive_and_expect_at(int rank, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
+                     map_to_block(this, rank)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
   __device__ __forceinline__ void wait(unsigned phase) {
     asm volatile(
         "{ .reg .pred done;\n"
@@ -152,6 +159,7 @@ struct Mbarrier {
   __device__ void init(int = 1) {}
   __device__ void arrive_at(int) {}
   __device__ void arrive_and_expect(int) {}
+  __device__ void arrive_and_expect_at(int, int) {}
   __device__ void wait(unsigned) {}
   template <class T>
   __device__ void store_async(int, T*, T) {}

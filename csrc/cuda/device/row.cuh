@@ -31,6 +31,9 @@ struct Variant {
   static constexpr bool kMayGiveLogProbs =
       kPass != LogProbsPass::kNone || (kSliced && Loss::kIsGeneral);
 
+  static constexpr bool kMayScaleRows =
+      std::is_same_v<Logit, Half> && Loss::kMayUseRowArrays && kPass == LogProbsPass::kNone;
+
   static __device__ __forceinline__ bool computes_loss(const Problem& problem) {
     return kPass == LogProbsPass::kNone ? problem.computes_loss() : kPass == LogProbsPass::kForward;
   }
@@ -167,6 +170,9 @@ class Row {
       // In forward, the stored record is read and then replaced, so only one thread may do it.
       if (V::kSliced && kept() && (team.leads() || !V::computes_loss(problem()))) join_slices();
       rescale(scale_);
+    }
+    if constexpr (V::kMayScaleRows) {
+      if (arrays().row_scales != nullptr) scale_row(team.leads() && present_);
     }
     if (!team.leads() || !present_ || !V::computes_loss(problem())) return;
     const Acc value = row_results();
@@ -305,6 +311,13 @@ class Row {
   __device__ __forceinline__ auto classes_from(int first, int step) const {
     first += V::first_class(problem());
     return [first, step](int i) { return first + i * step; };
+  }
+
+  __device__ __forceinline__ void scale_row(bool writes_scale) {
+    const Acc signed_mass = own_value(arrays().signed_masses, 0);
+    const Acc scale = summary_.fit_to_float16(
+        formula_.bound_on_outputs(record_, summary_, at_label(), signed_mass));
+    if (writes_scale) write_row_scale(arrays(), offsets().position, kept() ? scale : 0);
   }
 
   __device__ __forceinline__ void join_slices() {

@@ -1,24 +1,20 @@
-// The GEMM's epilogue. It turns a warp's accumulators into partial records and bfloat16 values, and
+// The loss's epilogue. It turns a warp's accumulators into partial records and bfloat16 values, and
 // stores those through shared memory. Each warp works alone, so it needs no barrier.
 #pragma once
 
 #include "core/gemm/rows.h"
 #include "cuda/device/pack.cuh"
 #include "cuda/device/team.cuh"
+#include "cuda/gemm/loss_kernels.cuh"
 #include "cuda/gemm/main_loop.cuh"
 
 namespace xent::cuda {
 
 template <Profile kProfile, bool kStoresGradient>
-class Epilogue {
+class LossEpilogue : public LossEpilogueTypes {
  public:
-  // `warp` counts the warps of both consumers.
-  __device__ __forceinline__ Epilogue(const GemmJob& job, GemmShared& shared, int warp)
-      : job_(job), boxes_(shared.store_boxes[warp]), warp_(warp % kWarpgroupWarps) {}
-
-  static __device__ __forceinline__ gemm::FragmentClasses classes_of(int class_tile) {
-    return {class_tile, lane() % gemm::kFragmentsPerRow};
-  }
+  __device__ __forceinline__ LossEpilogue(const Arguments& arguments, Shared& shared, int warp)
+      : arguments_(arguments), boxes_(shared.boxes[warp]), warp_(warp % kWarpgroupWarps) {}
 
   // `first_row` is that of the block's tile.
   __device__ __forceinline__ void run(Accumulators& sums, int first_row, int class_tile) const {
@@ -57,7 +53,7 @@ class Epilogue {
   using Fragment = gemm::Fragment<kProfile>;
 
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
-  __device__ __forceinline__ const gemm::GemmProblem& problem() const { return job_.problem; }
+  __device__ __forceinline__ const gemm::GemmProblem& problem() const { return arguments_.problem; }
   __device__ __forceinline__ bool stores() const { return problem().tile != nullptr; }
 
   // A row past the last takes part in the shuffles like an ignored one.
@@ -66,10 +62,11 @@ class Epilogue {
                                               const Stage& stage) const {
     const int valid_row = min(row, problem().rows() - 1);
     const float shift = !kStoresGradient && stores() ? problem().shifts[valid_row] : 0;
-    const Label<float> label = gemm::label_of(problem(), valid_row);
+    const Label<float> label = label_of_row(problem().loss, valid_row);
     const bool kept = label.kept() && row == valid_row;
-    const auto formula = gemm::formula_of<kProfile>(problem(), valid_row);
-    const Fragment fragment(problem(), formula, classes_of(class_tile), label.index, logit_at);
+    const auto formula = formula_of_row<kProfile>(problem().loss, valid_row);
+    const Fragment fragment(problem(), formula, Accumulators::classes_of(class_tile), label.index,
+                            logit_at);
     // An ignored row may hold NaN, which would reach the weight's gradient even at a scale of 0.
     const auto round = [&](int first, const float (&values)[gemm::kBatchSize]) {
       auto pack = Pack<BFloat16>::rounded(values);
@@ -82,7 +79,7 @@ class Epilogue {
     if constexpr (kStoresGradient) {
       const gemm::RowGradient gradient(problem(), valid_row, label);
       __syncwarp();
-      fragment.differentiate(gradient.summary(), round);
+      fragment.differentiate(gradient.summary, round);
     } else {
       __syncwarp();
       const WarpGroup row_threads{gemm::kFragmentsPerRow - 1};
@@ -104,7 +101,7 @@ class Epilogue {
     const int first_class = first * gemm::kFragmentsPerRow;
     const int row = lane() % 8;
     const int swizzled = (first_class % kStoreClasses / kPackClasses + lane() / 8) ^ row;
-    GemmShared::Box& box = boxes_[first_class / kStoreClasses];
+    Box& box = boxes_[first_class / kStoreClasses];
     store_matrices(&box[first_row + row][swizzled * kPackClasses], pack.words);
   }
 
@@ -114,12 +111,13 @@ class Epilogue {
     if (lane() != 0) return;
     XENT_UNROLL
     for (int box = 0; box < kStoreBoxes; ++box) {
-      tma_store(job_.tile, first_row, class_tile * kGemmClasses + box * kStoreClasses, boxes_[box]);
+      tma_store(arguments_.tile, first_row, class_tile * kGemmClasses + box * kStoreClasses,
+                boxes_[box]);
     }
   }
 
-  const GemmJob& job_;
-  GemmShared::Box* boxes_;
+  const Arguments& arguments_;
+  Box* boxes_;
   int warp_;  // within its warpgroup
 };
 

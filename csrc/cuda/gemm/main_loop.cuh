@@ -2,10 +2,8 @@
 // warpgroup whose turn it is multiplies them.
 #pragma once
 
-#include "core/gemm/fragment.h"
 #include "cuda/device/hopper_ptx.cuh"
 #include "cuda/gemm/job.cuh"
-#include "cuda/gemm/scheduler.h"
 
 namespace xent::cuda {
 
@@ -16,6 +14,10 @@ struct Accumulators {
   static constexpr int kRows = 2 * kHalves;
 
   float halves[kHalves][2 * gemm::kFragmentSize];
+
+  static __device__ __forceinline__ gemm::FragmentClasses classes_of(int class_tile) {
+    return {class_tile, static_cast<int>(threadIdx.x % gemm::kFragmentsPerRow)};
+  }
 
   __device__ __forceinline__ float& at(int row, int position) {
     return halves[row / 2][position / 2 * 4 + row % 2 * 2 + position % 2];
@@ -33,12 +35,12 @@ struct Accumulators {
   }
 
   // The sums start from the bias, which so costs the epilogue no register.
-  __device__ __forceinline__ void start(const gemm::GemmProblem& problem,
-                                        gemm::FragmentClasses classes) {
-    const int count = problem.bias != nullptr ? classes.count_below(problem.loss.classes) : 0;
+  __device__ __forceinline__ void start(const GemmJob& job, int class_tile) {
+    const gemm::FragmentClasses classes = classes_of(class_tile);
+    const int count = job.bias != nullptr ? classes.count_below(job.classes) : 0;
     XENT_UNROLL
     for (int i = 0; i < gemm::kFragmentSize; ++i) {
-      const float bias = i < count ? widen(problem.bias[classes[i]]) : 0;
+      const float bias = i < count ? widen(job.bias[classes[i]]) : 0;
       XENT_UNROLL
       for (int row = 0; row < kRows; ++row) at(row, i) = bias;
     }
@@ -54,16 +56,13 @@ struct Step {
   __device__ __forceinline__ unsigned phase() const { return number / kGemmStages; }
 };
 
-__device__ __forceinline__ int steps_per_tile(const GemmJob& job) {
-  return ceil_div(job.problem.hidden, kGemmDepth);
-}
-
 // One thread calls this, before a `cluster_sync`.
 __device__ __forceinline__ void init_pipeline(GemmShared& shared) {
   for (int stage = 0; stage < kGemmStages; ++stage) {
     shared.full[stage].init();
     shared.empty[stage].init(kGemmCluster * kWarpgroupWarps);
   }
+  shared.queue.init();
 }
 
 // Block `rank` loads its own rows of the input, and its share of the weight for the whole cluster.
@@ -71,7 +70,7 @@ __device__ __forceinline__ void load_tile(const GemmJob& job, GemmShared& shared
                                           int rank, Step& step) {
   constexpr int kShare = kGemmClasses / kGemmCluster;
   constexpr uint16_t kAllBlocks = (1 << kGemmCluster) - 1;
-  for (int depth = 0; depth < job.problem.hidden; depth += kGemmDepth, ++step.number) {
+  for (int depth = 0; depth < job.hidden; depth += kGemmDepth, ++step.number) {
     GemmShared::Stage& stage = shared.stages[step.stage()];
     Mbarrier& full = shared.full[step.stage()];
     shared.empty[step.stage()].wait(step.phase() - 1);  // a new barrier counts as past phase −1

@@ -37,10 +37,12 @@ void GemmPlan::choose_epilogue(const gemm::GemmProblem& problem) {
 
 GemmPlan make_gemm_plan(const gemm::GemmProblem& problem, int multiprocessors,
                         const Overrides& overrides) {
-  const int64_t tiles = ceil_div<int64_t>(problem.loss.rows, kClusterRows) * problem.class_tiles();
+  const int64_t tiles =
+      ceil_div<int64_t>(problem.loss.rows, gemm::kTileRows) * problem.class_tiles();
   if (tiles > kMostTiles) throw std::invalid_argument("softmax_xent: a GEMM has too many tiles");
   const int most = std::max(1, overrides.max_clusters.value_or(multiprocessors / kGemmCluster));
-  const int64_t row_tile_bytes = int64_t{problem.hidden} * kClusterRows * size_of(DType::kBFloat16);
+  const int64_t row_tile_bytes =
+      int64_t{problem.hidden} * gemm::kTileRows * size_of(DType::kBFloat16);
 
   GemmPlan plan;
   plan.choose_epilogue(problem);

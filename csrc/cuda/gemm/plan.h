@@ -21,7 +21,7 @@ constexpr int kGemmStages = 4;
 
 // The blocks of a cluster take neighbouring rows, and share each load of the weight.
 constexpr int kGemmCluster = 2;
-constexpr int kClusterRows = kGemmCluster * kGemmRows;
+static_assert(kGemmCluster * kGemmRows == gemm::kTileRows);
 
 // One producer warpgroup loads, and two consumers take turns at the tensor cores.
 constexpr int kWarpgroupWarps = 4;
@@ -29,16 +29,11 @@ constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpSize;
 constexpr int kConsumers = 2;
 constexpr int kGemmThreads = (1 + kConsumers) * kWarpgroupThreads;
 
-// A warp stores its results through shared memory of its own, in a row of boxes of this shape.
-constexpr int kStoreRows = 16;
-constexpr int kStoreClasses = 64;
-constexpr int kStoreBoxes = kGemmClasses / kStoreClasses;
-
 struct GemmPlan {
   Profile profile = Profile::kScaled;  // of the epilogue
   bool stores_gradient = false;        // and not exponentials
   int clusters = 0;
-  int group = 0;  // the row tiles, of kClusterRows each, that go through the classes together
+  int group = 0;  // the row tiles that go through the classes together
 
   void choose_epilogue(const gemm::GemmProblem& problem);
 };

@@ -2,33 +2,22 @@
 // each row a warp, and move only the input or a few values for each row.
 #pragma once
 
-#include <climits>
-
 #include "core/gemm/rows.h"
 #include "cuda/device/branchless_groups.cuh"
 #include "cuda/device/row_warp.cuh"
+#include "cuda/gemm/schedule.cuh"
 
 namespace xent::cuda {
 
 static_assert(gemm::kAlignment % kBFloat16PackSize == 0);
 static_assert(gemm::kGroupClasses == kWarpSize * gemm::kTileClasses);
 
-__device__ __forceinline__ void repeat_no_row(const gemm::GemmProblem& problem) {
-  *problem.rows_to_repeat = {INT_MAX, 0};
-}
-
-__device__ __forceinline__ void repeat_row(const gemm::GemmProblem& problem, int64_t row) {
-  atomicMin(&problem.rows_to_repeat->first, static_cast<int32_t>(row));
-  atomicMax(&problem.rows_to_repeat->end, static_cast<int32_t>(row + 1));
-}
-
 // Runs before a forward GEMM.
 __global__ void __launch_bounds__(kRowKernelThreads)
     guess_shifts(const __grid_constant__ gemm::GemmProblem problem) {
   const int64_t row = RowWarp::row();
   if (row >= problem.loss.rows) return;
-  if (row == 0 && RowWarp::rank() == 0) repeat_no_row(problem);
-  const Label<float> label = gemm::label_of(problem, row);
+  const Label<float> label = label_of_row(problem.loss, row);
   float shift = 0;
   if (label.kept() && problem.loss.classes > 0) {
     const int64_t index = gemm::shifting_class(label);
@@ -44,22 +33,19 @@ __global__ void __launch_bounds__(kRowKernelThreads)
 __global__ void __launch_bounds__(kRowKernelThreads)
     merge_rows(const __grid_constant__ gemm::GemmProblem problem) {
   const int64_t row = RowWarp::row();
-  if (row < problem.loss.rows && gemm::merge_row(problem, row, RowWarp{})) repeat_row(problem, row);
+  if (row < problem.loss.rows && gemm::merge_row(problem, row, RowWarp{}))
+    Schedule(problem).repeat(row);
 }
 
-// One thread runs this before a `rewrite_rows` that checks its logs.
-__global__ void clear_rows_to_repeat(const __grid_constant__ gemm::GemmProblem problem) {
-  repeat_no_row(problem);
-}
-
-// The one pass over the tile, for smoothing and for the entropy's gradient. Each row has a block.
+// The one pass over the tile, for the entropy's gradient and for smoothing with class weights.
+// Each row has a block.
 template <bool kChecksLogs>
 __global__ void __launch_bounds__(kRowKernelThreads)
     rewrite_rows(const __grid_constant__ gemm::GemmProblem problem) {
   constexpr int kStride = kRowKernelThreads * kBFloat16PackSize;
   constexpr int kLoadsInFlight = 4;
   const int64_t row = blockIdx.x;
-  const Label<float> label = gemm::label_of(problem, row);
+  const Label<float> label = label_of_row(problem.loss, row);
   if (!label.kept()) return;
   const gemm::RowGradient gradient(problem, row, label);
   const auto factors = gradient.factors();
@@ -86,7 +72,7 @@ __global__ void __launch_bounds__(kRowKernelThreads)
   }
   if constexpr (kChecksLogs) {
     BlockGroup{{kRowKernelThreads / kWarpSize - 1}}.sum(excess);
-    if (threadIdx.x == 0 && excess > 0) repeat_row(problem, row);
+    if (threadIdx.x == 0 && excess > 0) Schedule(problem).repeat(row);
   }
 }
 
@@ -95,30 +81,15 @@ __global__ void __launch_bounds__(kRowKernelThreads)
     finish_rows(const __grid_constant__ gemm::GemmProblem problem) {
   const int64_t row = RowWarp::row();
   if (row >= problem.loss.rows) return;
-  const Label<float> label = gemm::label_of(problem, row);
-  float scale = 0;
+  const Label<float> label = label_of_row(problem.loss, row);
+  gemm::RowScale scale;
   if (RowWarp::rank() == 0) {
     if (label.kept()) scale = gemm::RowGradient(problem, row, label).finish();
-    gemm::write_row_scale(problem, row, scale);
+    scale.write(problem, row);
   }
   __syncwarp();  // an id's entry must land after the label's
-  scale = __shfl_sync(~0U, scale, 0);
-  if (label.kept()) gemm::write_id_entries(problem, row, scale, RowWarp{});
-  if (problem.scaled_input == nullptr) return;
-
-  const BFloat16* __restrict__ input = problem.input + row * problem.hidden;
-  BFloat16* __restrict__ scaled = problem.scaled_input + row * problem.hidden;
-#pragma unroll 4
-  for (int at = RowWarp::rank() * kBFloat16PackSize; at < problem.hidden;
-       at += kWarpSize * kBFloat16PackSize) {
-    BFloat16Pack pack;
-    pack.load_aligned(input + at);
-    float values[kBFloat16PackSize];
-    XENT_UNROLL
-    for (int i = 0; i < kBFloat16PackSize; ++i) values[i] = label.kept() ? scale * pack[i] : 0;
-    // Not a streaming store, since the next GEMM reads this many times.
-    *reinterpret_cast<uint4*>(scaled + at) = bit_cast<uint4>(BFloat16Pack::rounded(values).words);
-  }
+  scale.scale = __shfl_sync(~0U, scale.scale, 0);
+  if (label.kept()) gemm::write_id_entries(problem, row, scale.scale, RowWarp{});
 }
 
 }  // namespace xent::cuda

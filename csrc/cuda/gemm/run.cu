@@ -1,7 +1,7 @@
 // Turns a GEMM problem into launches.
 #include "cuda/gemm/run.h"
 
-#include "cuda/gemm/job.cuh"
+#include "cuda/gemm/loss_kernels.cuh"
 #include "cuda/gemm/row_kernels.cuh"
 #include "cuda/host/driver.cuh"
 #include "cuda/host/runtime.cuh"
@@ -29,59 +29,70 @@ class GemmLauncher {
  public:
   GemmLauncher(const gemm::GemmProblem& problem, const GemmPlan& plan, int device,
                cudaStream_t stream)
-      : job_{{}, {}, {}, problem, plan}, device_(device), stream_(stream) {}
+      : problem_(problem), plan_(plan), device_(device), stream_(stream) {}
 
   void forward() {
-    const gemm::GemmProblem& problem = job_.problem;
-    if (problem.shifts != nullptr) on_rows(guess_shifts, kRowsPerBlock);
-    multiply();
+    clear_schedule();
+    if (problem_.shifts != nullptr) on_rows(guess_shifts, kRowsPerBlock);
+    multiply(false);
     on_rows(merge_rows, kRowsPerBlock);
-    if (problem.tile == nullptr) return;
     // This nearly always finds no row to repeat, and returns at once.
-    job_.repeats = true;
-    multiply();
+    if (problem_.tile != nullptr) multiply(true);
   }
 
   void backward() {
-    if (job_.problem.source != gemm::Source::kKept) multiply();
-    if (job_.problem.checks_logs()) {
-      launch_with(job_.problem, clear_rows_to_repeat, 1, 1, stream_);
+    const bool multiplies = problem_.source != gemm::Source::kKept;
+    if (multiplies || problem_.checks_logs()) clear_schedule();
+    if (multiplies) multiply(false);
+    if (problem_.checks_logs()) {
       on_rows(rewrite_rows<true>, 1);
-      job_.problem = job_.problem.with_exact_source();
-      job_.plan.choose_epilogue(job_.problem);
-      job_.repeats = true;
-      multiply();
-    } else if (job_.problem.rewrites_tile()) {
+      problem_ = problem_.with_exact_source();
+      plan_.choose_epilogue(problem_);
+      multiply(true);
+    } else if (problem_.rewrites_tile()) {
       on_rows(rewrite_rows<false>, 1);
     }
     on_rows(finish_rows, kRowsPerBlock);
   }
 
  private:
-  void on_rows(void (*kernel)(gemm::GemmProblem), int rows_per_block) {
-    const int blocks = ceil_div(job_.problem.rows(), rows_per_block);
-    launch_with(job_.problem, kernel, blocks, kRowKernelThreads, stream_);
+  void clear_schedule() {
+    const auto bytes = gemm::schedule_words(problem_.loss.rows) * sizeof(int32_t);
+    check(cudaMemsetAsync(problem_.schedule, 0, bytes, stream_), "clear a schedule");
   }
 
-  void multiply() {
-    const gemm::GemmProblem& problem = job_.problem;
-    const int64_t rows = problem.loss.rows;
-    if (problem.loss.classes == 0) return;
-    const void* kernel = gemm_kernel(job_.plan);
-    if (!job_.repeats || job_.plan.stores_gradient) {  // else the launch before has set all this
-      allow_shared_memory(kernel, device_, sizeof(GemmShared));
-      job_.input = tensor_map(problem.input, rows, problem.hidden, kGemmRows);
-      job_.linear_weight = tensor_map(problem.linear_weight, problem.loss.classes, problem.hidden,
-                                      kGemmClasses / kGemmCluster);
-      if (problem.tile) job_.tile = tensor_map(problem.tile, rows, problem.pitch, kStoreRows);
-    }
-    void* argument = &job_;
-    check(cudaLaunchKernel(kernel, job_.plan.clusters * kGemmCluster, kGemmThreads, &argument,
-                           sizeof(GemmShared), stream_),
+  void on_rows(void (*kernel)(gemm::GemmProblem), int rows_per_block) {
+    const int blocks = ceil_div(problem_.rows(), rows_per_block);
+    launch_with(problem_, kernel, blocks, kRowKernelThreads, stream_);
+  }
+
+  void multiply(bool repeats) {
+    constexpr int kSharedBytes = sizeof(KernelShared<LossEpilogueTypes>);
+    const int32_t rows = problem_.rows(), classes = problem_.loss.classes, hidden = problem_.hidden;
+    if (classes == 0) return;
+    const Schedule schedule(problem_);
+    GemmJob job{tensor_map(problem_.input, rows, hidden, kGemmRows),
+                tensor_map(problem_.linear_weight, classes, hidden, kGemmClasses / kGemmCluster),
+                problem_.bias,
+                hidden,
+                classes,
+                {ceil_div(rows, gemm::kTileRows), problem_.class_tiles(), plan_.group,
+                 repeats ? schedule.listed : nullptr},
+                schedule.listed_count,
+                schedule.tiles_taken + repeats};
+    LossEpilogueTypes::Arguments epilogue{{}, problem_};
+    if (problem_.tile) epilogue.tile = tensor_map(problem_.tile, rows, problem_.pitch, kStoreRows);
+
+    const void* kernel = loss_kernel(plan_);
+    allow_shared_memory(kernel, device_, kSharedBytes);
+    void* arguments[] = {&job, &epilogue};
+    check(cudaLaunchKernel(kernel, plan_.clusters * kGemmCluster, kGemmThreads, arguments,
+                           kSharedBytes, stream_),
           "launch a kernel");
   }
 
-  GemmJob job_;
+  gemm::GemmProblem problem_;
+  GemmPlan plan_;
   int device_;
   cudaStream_t stream_;
 };

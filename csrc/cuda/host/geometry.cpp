@@ -95,7 +95,8 @@ bool suits(const Plan& plan, const Problem& problem) {
   if (plan.kernel == Kernel::kRegisterLoss) {
     return contiguous && problem.has_plain_labels() &&
            !reads_weights<CrossEntropy<Profile::kFull>>(problem) && !problem.accumulate &&
-           problem.reduction != Reduction::kNone && (plan.within_warp() || plan.lanes >= kWarpSize);
+           problem.reduction != Reduction::kNone && problem.extras.rows.row_scales == nullptr &&
+           (plan.within_warp() || plan.lanes >= kWarpSize);
   }
   if (plan.kernel != Kernel::kTiled) {
     const bool in_fixed_order = gives_log_probs && problem.computes_loss();

@@ -22,6 +22,7 @@ __global__ void __launch_bounds__(kThreads) round_rows(const Rounding job) {
   const int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
   if (row >= job.rows) return;
   const float scale = job.scales[job.scales_each_row ? row : 0];
+  if (scale == 1 && job.result.data == job.sums) return;
   const int64_t place = job.places != nullptr ? job.places[row] : row;
   const auto* sums = reinterpret_cast<const Vector<float, kCount>*>(job.sums + row * job.pitch);
   auto* result = reinterpret_cast<Vector<T, kCount>*>(job.result.as<T>() + place * job.columns);

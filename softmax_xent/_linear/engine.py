@@ -1,0 +1,134 @@
+"""The forward loop and the backward loop of every linear form."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softmax_xent._linear import plan, tokens
+from softmax_xent._linear.gemm_hopper import HopperGemm
+from softmax_xent._linear.gemm_torch import TorchGemm
+from softmax_xent._linear.protocols import Gemm, Loss
+from softmax_xent._linear.sizes import Sizes
+from softmax_xent._linear.sums import Sums
+from softmax_xent._linear.tiles import Buffers, Tiles
+from softmax_xent._linear.tiling import Tiling
+from softmax_xent._linear.tokens import Tokens
+from softmax_xent._runtime.op import Forward, Gradients, Op, Options, Tensors
+
+# A call takes the first that serves it.
+GEMMS: tuple[type[Gemm], ...] = HopperGemm, TorchGemm
+
+# A traced call never waits for the GPU, so it skips no rows. A sharded one is never traced.
+UNRECORDED = "skip_ignored", "shard"
+
+
+@dataclass
+class Saved:
+    """What forward leaves for backward. It must hold no operand: a compiler may reuse an operand's
+    memory after forward, and compute it again for backward."""
+
+    tiling: Tiling
+    tokens: Tokens
+    gemm: Gemm
+    of_loss: Any = None
+    # Backward consumes these two. Without them it repeats forward's steps, to the same bits.
+    first_tile: Buffers | None = None
+    sums: Sums | None = None
+
+
+def forward(loss: Loss, saved: Saved, may_keep: bool) -> list[Tensor]:
+    """With `may_keep`, it leaves backward either the gradients' sums or the first tile."""
+    tiling, gemm = saved.tiling, saved.gemm
+    sums = Sums(tiling) if may_keep and tiling.sums_in_forward else None
+    keeps = may_keep and tiling.keeps_first_tile
+    loss.begin_forward(saved)
+    tiles = Tiles(loss.layer, tiling, saved.tokens, None, stores=keeps or sums is not None)
+    step = 1 if sums is not None else -1  # in reverse, it ends on the tile that backward starts on
+    for classes, rows in itertools.product(tiling.class_ranges[::step], tiling.row_ranges[::step]):
+        tile = tiles.cut(rows, classes)
+        if sums is not None:
+            sums.add(tile, gemm.forward_and_gradient(tile, loss))
+        else:
+            gemm.forward(tile, loss, keeps and rows.start == classes.start == 0)
+        del tile  # its copies are freed before the next are made
+    # Stored last: if a tile runs out of memory, a later backward must not find half a sum.
+    saved.sums, saved.first_tile = sums, tiles.buffers if keeps else None
+    return loss.end_forward()
+
+
+def backward(loss: Loss, saved: Saved, upstreams: Sequence[Tensor | None]) -> Gradients:
+    tiling, gemm = saved.tiling, saved.gemm
+    takes_sums = tiling.sums_in_forward and all(each is None for each in upstreams[1:])
+    if takes_sums and saved.sums is None:
+        forward(loss, saved, may_keep=True)
+    sums, saved.sums = saved.sums if takes_sums else None, None
+    loss.begin_backward(saved, upstreams)
+    factor = None if sums is None else loss.factor_on_sums()
+    if sums is None and tiling.needs_gradient:
+        sums, is_kept = Sums(tiling), saved.first_tile is not None
+        tiles, saved.first_tile = Tiles(loss.layer, tiling, saved.tokens, saved.first_tile), None
+        for classes, rows in itertools.product(tiling.class_ranges, tiling.row_ranges):
+            tile = tiles.cut(rows, classes)
+            sums.add(tile, gemm.gradient(tile, loss, is_kept))
+            is_kept = False
+            del tile
+        del tiles  # the weight's gradient may take its memory
+    of_loss = loss.end_backward()
+    if sums is None:
+        return None, None, None, *of_loss
+    return *sums.finish(loss.layer, saved.tokens, factor, loss.settings.shard), *of_loss
+
+
+def sizes_of(loss: Loss, needs: Sequence[bool]) -> Sizes:
+    for gemm in GEMMS:
+        if gemm.serves(loss.layer, loss.settings, loss.demands):
+            break
+    return Sizes.of(loss.layer, loss.settings, needs, gemm, loss.demands)
+
+
+class LinearOp(Op[Options]):
+    """An Op whose first three tensors are a Layer. A subclass gives `loss` for its kernels."""
+
+    loss: Callable[[Options, Tensors, Sequence[bool]], Loss]
+    gradient_format = torch.contiguous_format
+
+    def forward(
+        self, options: Options, tensors: Tensors, needs: Sequence[bool], may_keep: bool
+    ) -> Forward:
+        loss = self.loss(options, tensors, needs)
+        sizes, limit = sizes_of(loss, needs), loss.settings.memory_limit
+        if limit is not None:
+            plan.check_limit(sizes, limit)
+            plan.warn_if_slow(sizes, limit)
+
+        def run(kept: Tensor | None) -> Forward:
+            tiling = plan.choose(sizes, sizes.tokens if kept is None else kept.shape[0], limit)
+            saved = Saved(tiling, Tokens(sizes.tokens, kept), sizes.gemm(tiling, tensors[0]))
+            return forward(loss, saved, may_keep), None, saved
+
+        if not sizes.may_skip:
+            return run(None)
+        return tokens.run_on_kept(run, loss.target, loss.ignore_index, sizes)
+
+    def backward(
+        self,
+        options: Options,
+        tensors: Tensors,
+        state: Any,
+        saved: Any,
+        needs: Sequence[bool],
+        upstreams: Tensors,
+    ) -> Gradients:
+        saved = saved or self.forward(options, tensors, needs, True)[2]
+        return backward(self.loss(options, tensors, needs), saved, upstreams)
+
+    def check_limit(self, options: Options, tensors: Tensors) -> None:
+        """Raises what forward would raise for its `memory_limit`."""
+        needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors]
+        loss = self.loss(options, tensors, needs)
+        if loss.settings.memory_limit is not None:
+            plan.check_limit(sizes_of(loss, needs), loss.settings.memory_limit)

@@ -1,0 +1,38 @@
+"""A linear layer and a call's settings, once they have been checked."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from softmax_xent._runtime.shard import Shard
+
+
+class Layer(NamedTuple):
+    input: Tensor  # (*batch, H)
+    weight: Tensor  # (C, *positions, H); only torch's K-dimensional form has positions
+    bias: Tensor | None
+
+    def logits(self, dtype: torch.dtype, counts: Tensor | None) -> Tensor:
+        """Makes all the logits in torch operations. `counts` marks the tokens that count, since a
+        NaN in another must not reach the weight."""
+        input, weight, bias = self
+        input = input if counts is None else input.where(counts.unsqueeze(-1), 0)
+        bias = None if bias is None else bias.flatten().to(dtype)
+        flat = functional.linear(input.to(dtype), weight.flatten(0, -2).to(dtype), bias)
+        return flat.reshape(*input.shape[:-1], *weight.shape[:-1])
+
+
+class Settings(NamedTuple):
+    dtype: torch.dtype  # of the GEMMs' operands
+    memory_limit: int | None
+    skip_ignored: bool
+    options: Any  # the loss's own
+    shard: Shard | None = None
+
+
+def logits_like(input: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns a stand-in with the logits' shape, dtype and device, which takes no memory."""
+    shape = *input.shape[:-1], *weight.shape[:-1]
+    return torch.empty((), dtype=dtype, device=input.device).expand(shape)

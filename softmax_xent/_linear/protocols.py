@@ -1,0 +1,107 @@
+"""What the engine needs of a loss and of a GEMM backend, and what passes between them."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from softmax_xent._linear.layer import Layer, Settings
+
+if TYPE_CHECKING:
+    from softmax_xent._linear.engine import Saved
+    from softmax_xent._linear.tiling import Tiling
+
+
+class Tile(NamedTuple):
+    """Some rows and classes of the logits, with their operands, which may end in zeros."""
+
+    rows: slice  # among the kept tokens
+    classes: slice
+    width: int  # a column for each position of each class
+    input: Tensor
+    weight: Tensor  # with a row for each column
+    bias: Tensor | None
+    matrix: Any  # rows × pitch, in memory that the tiles share; None if nothing is stored
+
+
+class Gradient(NamedTuple):
+    """The gradient of a tile's logits is scales·(matrix + offsets), with one number of each for a
+    row. A row has the same scale in all its tiles, and an ignored row has 0."""
+
+    matrix: Tensor  # in the GEMMs' dtype, and 0 in ignored rows
+    scales: Tensor | None = None
+    offsets: Tensor | None = None
+
+
+class Demands(NamedTuple):
+    """What the choice of tiles needs to know of a loss."""
+
+    workspace: Callable[["Tiling"], int]  # the bytes that the loss itself allocates
+    is_reduced: bool
+    may_sum_in_forward: bool = True  # whether the gradient is known but for the upstream's factor
+    has_own_gradients: bool = False  # for which backward needs the logits too
+    ignores_rows: bool = True
+    partial_values: int = 0  # the floats in a partial record of its epilogue, if it has one
+    has_offsets: bool = False  # in its epilogue's gradient
+    is_exact: bool = False  # no logit may be rounded, and a fused GEMM must sum in a fixed order
+    has_second_tile: bool = False  # it holds a tile of its own, and needs whole rows of both
+
+
+class Loss(Protocol):
+    """One pass of a loss. The engine calls a `begin`, the backend's choice of the methods that take
+    a tile, and an `end`. Forward takes a row's slices from the last to the first."""
+
+    layer: Layer
+    settings: Settings
+    demands: Demands
+    target: Tensor  # a token is ignored if all its entries here are `ignore_index`
+    ignore_index: int
+
+    def begin_forward(self, saved: "Saved") -> None:
+        """Leaves what backward needs in `saved.of_loss`."""
+
+    def end_forward(self) -> list[Tensor]:
+        """Returns the results. Until a backward pass begins, the first has an upstream of 1."""
+
+    def begin_backward(self, saved: "Saved", upstreams: Sequence[Any]) -> None: ...
+
+    def factor_on_sums(self) -> Tensor:
+        """Returns what turns forward's gradients into backward's: 0-d, or one for each token."""
+
+    def end_backward(self) -> list[Tensor | None]:
+        """Returns the gradients of the tensors that follow the layer's."""
+
+    def forward(self, tile: Tile) -> None:
+        """Takes a tile of logits."""
+
+    def gradient(self, tile: Tile, out: Tensor) -> Tensor | None:
+        """Writes a Gradient's matrix to `out`, which lies over the logits. Returns its scales."""
+
+    def forward_and_gradient(self, tile: Tile, out: Tensor) -> Tensor | None: ...
+
+    def epilogue(self, tile: Tile, is_forward: bool) -> dict[str, Any]:
+        """Returns the loss's arguments of a GEMM that computes it in its epilogue."""
+
+    def after_epilogue(self, tile: Tile) -> None: ...
+
+
+class Gemm(Protocol):
+    """A backend makes a tile's logits, and has the loss turn them into a Gradient. One object
+    serves both passes of a call. It must hold no operand."""
+
+    is_fused: bool  # it computes the loss in its epilogue, and reads only aligned operands
+
+    def __init__(self, tiling: "Tiling", like: Tensor) -> None: ...
+
+    @staticmethod
+    def serves(layer: Layer, settings: Settings, demands: Demands) -> bool: ...
+
+    @staticmethod
+    def workspace(tiling: "Tiling") -> int: ...
+
+    def forward(self, tile: Tile, loss: Loss, is_kept: bool) -> None:
+        """With `is_kept`, backward will find the tile's matrix as this leaves it."""
+
+    def gradient(self, tile: Tile, loss: Loss, is_kept: bool) -> Gradient: ...
+
+    def forward_and_gradient(self, tile: Tile, loss: Loss) -> Gradient: ...
