@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from softmax_xent._runtime.rows import promoted
 from softmax_xent._user_loss.recording import NeedsTorch
 
 COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
@@ -29,6 +30,9 @@ _CHOICES = (
     "sign",
 )
 _ON_INTEGERS = *_CHOICES, "add", "sub", "mul", "neg", "abs", "pow", "square"
+
+_INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
+_OF_INTEGERS = {(a, b): torch.promote_types(a, b) for a in _INTEGERS for b in _INTEGERS}
 
 # As in torch's promotion, a value of a later rank raises the dtype only to another category.
 TENSOR, SCALAR_TENSOR, NUMBER = range(3)
@@ -71,8 +75,17 @@ def common_dtype(kinds: Sequence[Kind]) -> torch.dtype:
     dtype, rank = first.dtype, first.rank
     for kind in others:
         if kind.rank == rank or _category(kind.dtype) > _category(dtype):
-            dtype, rank = torch.promote_types(dtype, kind.dtype), kind.rank
+            dtype, rank = _promoted(dtype, kind.dtype), kind.rank
     return dtype
+
+
+def _promoted(dtype: torch.dtype, other: torch.dtype) -> torch.dtype:
+    """Export would record a call of `torch.promote_types`, which torch.compile then fails on."""
+    if dtype.is_floating_point or other.is_floating_point:
+        return promoted(dtype, other) if dtype.is_floating_point else promoted(other, dtype)
+    if dtype is other:
+        return dtype
+    return _OF_INTEGERS.get((dtype, other)) or torch.promote_types(dtype, other)  # which raises
 
 
 def _category(dtype: torch.dtype) -> int:

@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
-from compiling import compiled
+from compiling import as_module, compiled
 from oracle import FLOATS
 from user_losses import each_operation, huber
 
@@ -222,3 +222,13 @@ def test_two_processes_fill_the_cache_and_a_third_compiles_nothing(folder):
     assert [process.wait() for process in (start("compiling"), start("compiling"))] == [0, 0]
     assert start("from_the_cache").wait() == 0
     assert len(list(folder.iterdir())) == 1
+
+
+def test_a_loss_that_export_is_the_first_to_trace():
+    @pointwise_loss
+    def loss(x, t):
+        return (x - t).abs() * t
+
+    tensors = torch.randn(3, 4), torch.rand(3, 4, dtype=torch.float64)
+    program = torch.export.export(as_module(loss), tensors, strict=False)
+    torch.testing.assert_close(compiled(program.module())(*tensors), loss(*tensors))
