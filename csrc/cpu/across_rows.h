@@ -184,6 +184,7 @@ class AcrossRows {
       const Upstream<V> upstream{scale * sample_weight,
                                  read_rows(arrays.logsumexp_upstream, row, 0),
                                  read_rows(arrays.entropy_upstream, row, 0)};
+      // NOLINTNEXTLINE(misc-const-correctness): some instances scale it.
       Summary<V> summary = formula_.summarise(record, label, upstream);
       if constexpr (Loss::kMayUseRowArrays && sizeof(Acc) == 4) {
         if (arrays.row_scales != nullptr) scale_rows(row, label, summary);

@@ -89,6 +89,7 @@ class AlongClasses {
 
     const Element<V> at_label{whole.label_logit, V{}, splat<V>(label.weight),
                               Element<V>::floor_if(problem_.has_labels())};
+    // NOLINTNEXTLINE(misc-const-correctness): some instances scale it.
     Summary<V> summary = formula.summarise(whole.record, at_label, upstream_of(row));
     if constexpr (kMayScaleRows) {
       if (arrays().row_scales != nullptr) {

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from softmax_xent._C import Pass
 from softmax_xent._cross_entropy import kernels
-from softmax_xent._linear.cublas import is_always_safe
+from softmax_xent._linear.cublas import is_safe
 from softmax_xent._linear.layer import Settings
 from softmax_xent._runtime.op import Gradients, Tensors
 
@@ -25,10 +25,11 @@ def serves(settings: Settings, tensors: Tensors) -> bool:
         return False
     (classes, hidden), tokens = weight.shape, target.numel()
     is_aligned = input.is_cuda and classes % 8 == hidden % 8 == 0
+    gemms = (tokens, hidden, classes), (tokens, classes, hidden), (classes, tokens, hidden)
     may_lose_terms = input.is_cuda and settings.dtype is torch.bfloat16
     return bool(
         tokens * classes <= max(_MOST_WORK // hidden, _MOST_GPU_LOGITS * is_aligned)
-        and (not may_lose_terms or all(map(is_always_safe, (tokens, hidden, classes))))
+        and (not may_lose_terms or all(is_safe(*sizes) for sizes in gemms))
         and classes > 1  # torch would round a single column before it adds a bias
         and settings.dtype is not torch.float16  # whose gradient needs a scale for each row
         and settings.memory_limit is None

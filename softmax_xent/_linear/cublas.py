@@ -38,9 +38,9 @@ def safe_length(length: int) -> int:
     return length + -length % safe_multiple(length)
 
 
-def is_always_safe(length: int) -> bool:
-    """Whether any 16-bit GEMM sums all the terms of an axis of this length."""
-    return length == safe_length(length) and length <= _LONGEST_IN_FEW_PARTS
+def is_safe(rows: int, length: int, columns: int) -> bool:
+    """Whether one 16-bit GEMM of these sizes sums all its terms."""
+    return length % safe_multiple(length) == 0 and not _has_many_parts(rows, length, columns)
 
 
 def scratch_bytes(length: int) -> int:

@@ -62,10 +62,11 @@ def run_on_kept(
         results = run(None)
         if copied is not None:
             copied.synchronize()
-    kept = marks.view(-1).ne(ignore_index).nonzero().view(-1)
-    if sizes.tokens - kept.shape[0] <= tolerates * _LEAST_SHARE_TO_SKIP * sizes.tokens:
+    counts = marks.view(-1).ne(ignore_index)
+    ignored = sizes.tokens - int(counts.count_nonzero())
+    if ignored <= tolerates * _LEAST_SHARE_TO_SKIP * sizes.tokens:
         _histories[sizes.classes, sizes.hidden] = streak + 1, wanted
         return results or run(None)
     _histories[sizes.classes, sizes.hidden] = 0, wanted * _BACKOFF if guesses else wanted
     del results  # its buffers are freed before the next are allocated
-    return run(kept.to(target.device, non_blocking=True))
+    return run(counts.nonzero().view(-1).to(target.device, non_blocking=True))

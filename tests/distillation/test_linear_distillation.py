@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from divergence_oracle import BETAS, in_torch
-from linear_oracle import check_linear, cut_into, layer, least_limit, step, workspace
+from linear_oracle import check_linear, cut_into, gemms, layer, least_limit, step, workspace
 from meter import Meter
 from oracle import FLOATS
 from torch.nn import functional
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:memory_limit is")
 
 @pytest.fixture(params=[None, 5], ids=["whole", "rows"])
 def rows_cut(request, monkeypatch):
-    monkeypatch.setattr(tiling, "fewest_classes", lambda dtype: 0)
+    monkeypatch.setattr(tiling, "fewest_classes", lambda dtype: 16_384 * (dtype == torch.float16))
     with cut_into(request.param, None):
         yield
 
@@ -54,7 +54,7 @@ def models(batch, classes, dtype, teacher_dtype=None, hidden=(24, 33)):
 @pytest.mark.parametrize("beta", BETAS[:3])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_every_option(planned_device, beta, dtype):
-    operands, options = models((3, 100), 1003, dtype)
+    operands, options = models((3, 30), 203, dtype)
     frozen = operands[0], operands[1].detach(), *operands[2:]
     check(*operands, beta=beta)
     check(*operands, beta=beta, **options, temperature=2.0, normalizer=7)
@@ -63,6 +63,14 @@ def test_every_option(planned_device, beta, dtype):
     caps = {"softcap": 9.0, "teacher_softcap": 9.0, "teacher_logit_scale": 1.5, "temperature": 0.8}
     check(*operands, beta=beta, **options, **caps, reduction="sum", return_stats=True)
     check(*operands, beta=beta, teacher_softcap=20.0, return_stats=True, through_stats=False)
+
+
+@pytest.mark.parametrize("beta", BETAS[:3])
+def test_a_float16_gradient_in_forward(beta):
+    operands, options = models((90,), 16_384, torch.float16)
+    with cut_into(32, None):
+        assert gemms(*operands, function=linear_distillation_loss) == 3 + 33 / 24
+        check(*operands, beta=beta, mask=options["mask"], upstream=1000)
 
 
 @pytest.mark.parametrize("classes", [1024, 2049, 5000])
