@@ -74,13 +74,19 @@ class LinearCase:
     ids: int = 1  # in each row, for a policy
     teacher_hidden: int = 0  # these two are for "distill"
     beta: float = 0.0
-    option: str | None = None  # "bias", "softcap", "z_loss" or "stats"
+    option: str | None = None  # "bias", "softcap", "z_loss", "smoothing" or "stats"
+    autocast: bool = False  # the operands are float32, and autocast gives the GEMMs `dtype`
+    loss_scale: float = 1.0
+    outliers: tuple[int, ...] = ()  # the rows of the input that are ten times as large
+    held_sms: int = 0  # by another kernel throughout, in a suite whose clock is "shared"
     limits_mib: tuple[int, ...] = ()  # each is timed as a `memory_limit` too
 
     def make_inputs(self, device: str) -> tuple[Tensor, Tensor, Tensor]:
         """An input and a weight whose logits are about 3 × normal, and labels."""
         torch.manual_seed(0)
-        input = torch.randn(self.tokens, self.hidden, dtype=self.dtype, device=device)
+        dtype = FP32 if self.autocast else self.dtype
+        input = torch.randn(self.tokens, self.hidden, dtype=dtype, device=device)
+        input[list(self.outliers)] *= 10
         weight = input.new_empty(self.classes, self.hidden).normal_(std=3 / self.hidden**0.5)
         labels = _labels(self.classes, [self.tokens], self.ignored, device)
         return (
@@ -122,7 +128,7 @@ class DivergenceCase:
 class Suite(NamedTuple):
     title: str
     device: str
-    clock: str  # a key of timing.CLOCKS
+    clock: str  # a key of timing.CLOCKS, or "shared" for linear cases
     cases: Sequence[Case | LinearCase | FunctionCase | LogProbsCase | DivergenceCase]
 
 
@@ -172,6 +178,7 @@ _LLAMA3 = Case("llama3", (8192, 128256), BF16)
 _SCALED = {"logit_scale": 0.7, "z_loss": 1e-4}
 _LLAMA3_8B = LinearCase("llama3-8b", 8192, 4096, 128256, quack_chunk=8192)  # 4096 fails
 _GEMMA2_2B = LinearCase("gemma2-2b", 8192, 2304, 256000)
+_LLAMA3_1B = LinearCase("llama3-1b", 16384, 2048, 128256)
 _FROZEN = LinearCase("frozen-head", 16384, 1536, 151936, gradients=1)
 _POLICY = replace(_FROZEN, name="policy", gradients=2, objective="policy", limits_mib=(6144,))
 _DISTILL = LinearCase("", 8192, 1024, 151936, objective="distill", teacher_hidden=4096)
@@ -240,6 +247,18 @@ SUITES = {
         LinearCase("gpt2", 16384, 768, 50257, limits_mib=_LIMITS),
         LinearCase("llama3-1b-long", 65536, 2048, 128256),
         LinearCase("qwen3-8b-short", 1024, 4096, 151936),
+    ]),
+    "linear-variants": Suite("Other dtypes and inputs of the linear form", "cuda", "events", [
+        replace(_LLAMA3_1B, name="llama3-1b-fp16", dtype=FP16, loss_scale=65536),
+        replace(_LLAMA3_1B, name="llama3-1b-smoothing", option="smoothing"),
+        replace(_LLAMA3_1B, name="llama3-1b-autocast", autocast=True),
+        LinearCase("clip", 32768, 768, 32768),
+        LinearCase("recommender", 4096, 128, 1048576),
+        replace(_LLAMA3_8B, name="llama3-8b-outliers", outliers=(3, 8000)),
+    ]),
+    "shared-gpu": Suite("The linear form's forward pass beside another kernel", "cuda", "shared", [
+        replace(_LLAMA3_8B, name="llama3-8b-alone", gradients=0),
+        replace(_LLAMA3_8B, name="llama3-8b-16-sms-held", gradients=0, held_sms=16),
     ]),
     "post-training": Suite("Linear layer and loss in post-training", "cuda", "events", [
         replace(_FROZEN, limits_mib=(256,)),

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -10,17 +11,17 @@ from torch import Tensor
 from torch.nn import functional
 
 import softmax_xent
-from benchmarks import linear_contenders, timing
+from benchmarks import linear_contenders, sharing, timing
 from benchmarks.cases import LinearCase, Suite
-from benchmarks.contenders import OURS, Unsupported
+from benchmarks.contenders import OURS, Step, Unsupported
 from benchmarks.linear_contenders import Inputs, Objective
 from benchmarks.measure import Result
 
 # A GPU's clock sinks as it heats up, so the implementations take turns.
 TURNS = 2
 HOST_TURNS = 7  # a host's speed drifts more
-# The check takes this many tokens at a time, since all the float64 logits may not fit.
-CHECKED_ROWS = 2048
+# The check takes this many logits at a time, since all of them in float64 may not fit.
+CHECKED_LOGITS = 1 << 28
 
 
 def make_inputs(case: LinearCase, device: str) -> Inputs:
@@ -39,23 +40,27 @@ def make_inputs(case: LinearCase, device: str) -> Inputs:
     return Inputs(input, weight, bias, labels, *policy, teacher[:2])
 
 
-def _step(objective: Objective, inputs: Inputs) -> list[Tensor]:
-    loss = objective(inputs)
+def _step(case: LinearCase, objective: Objective, inputs: Inputs) -> list[Tensor]:
+    with torch.autocast(inputs.input.device.type, case.dtype) if case.autocast else nullcontext():
+        loss = objective(inputs)
+    scaled = loss if case.loss_scale == 1 else loss * case.loss_scale
     leaves = [tensor for tensor in inputs[:3] if tensor is not None and tensor.requires_grad]
-    return [loss.detach(), *(torch.autograd.grad(loss, leaves) if leaves else [])]
+    return [loss.detach(), *(torch.autograd.grad(scaled, leaves) if leaves else [])]
 
 
 def _in_parts(case: LinearCase, inputs: Inputs, dtype: torch.dtype) -> list[Tensor]:
     """Runs torch's objective in `dtype`, and adds up the parts in float64."""
-    input, weight, bias = (
-        t if t is None else t.detach().to(dtype).requires_grad_(t.requires_grad) for t in inputs[:3]
-    )
-    assert input is not None
-    assert weight is not None
+
+    def leaf(tensor: Tensor) -> Tensor:  # with the values that the GEMMs see under autocast
+        return tensor.detach().to(case.dtype).to(dtype).requires_grad_(tensor.requires_grad)
+
+    input, weight = leaf(inputs.input), leaf(inputs.weight)
+    bias = None if inputs.bias is None else leaf(inputs.bias)
     teacher = [tensor.to(dtype) for tensor in inputs.teacher]
     totals: list[Tensor] = []
-    for first in range(0, case.tokens, CHECKED_ROWS):
-        rows = slice(first, first + CHECKED_ROWS)
+    count = max(CHECKED_LOGITS // case.classes, 1)
+    for first in range(0, case.tokens, count):
+        rows = slice(first, first + count)
 
         def share(_: Inputs, rows: slice = rows) -> Tensor:
             labels, old, advantages = (tensor[rows] for tensor in inputs[3:6])
@@ -64,7 +69,8 @@ def _in_parts(case: LinearCase, inputs: Inputs, dtype: torch.dtype) -> list[Tens
             counted = (part.labels >= 0).sum().double() / (inputs.labels >= 0).sum()
             return linear_contenders.in_torch(case)(part) * counted
 
-        results = _step(share, Inputs(input, weight, bias, *inputs[3:]))
+        leaves = Inputs(input, weight, bias, *inputs[3:])
+        results = _step(replace(case, autocast=False), share, leaves)
         totals = totals or [torch.zeros_like(each, dtype=torch.float64) for each in results]
         for total, result in zip(totals, results, strict=True):
             total += result
@@ -86,7 +92,7 @@ def verify(case: LinearCase, inputs: Inputs) -> None:
     for name, make in (
         {OURS: linear_contenders.ours} | linear_contenders.ours_with_limits(case)
     ).items():
-        ours = errors(_step(make(case), inputs))
+        ours = errors(_step(case, make(case), inputs))
         if not all(error <= most + 1e-5 for error, most in zip(ours, allowed, strict=True)):
             raise AssertionError(f"{name}: the errors {ours} exceed {allowed}, so it was not timed")
 
@@ -94,8 +100,9 @@ def verify(case: LinearCase, inputs: Inputs) -> None:
 def _bare_gemms(case: LinearCase, inputs: Inputs) -> Callable[[], object]:
     """On the rows that count, and on sizes that cuBLAS is quick at."""
     classes, hidden = case.classes // 8 * 8, case.hidden // 8 * 8
-    input = inputs.input.detach()[inputs.labels.view(case.tokens, -1)[:, 0] >= 0, :hidden]
-    weight = inputs.weight.detach()[:classes, :hidden].contiguous()
+    counts = inputs.labels.view(case.tokens, -1)[:, 0] >= 0
+    input = inputs.input.detach()[counts, :hidden].to(case.dtype)
+    weight = inputs.weight.detach()[:classes, :hidden].to(case.dtype).contiguous()
 
     def step() -> object:
         if inputs.teacher:
@@ -118,16 +125,19 @@ def measure(suite: Suite, case: LinearCase, names: list[str]) -> Result:
         with result.trying(name):
             if name in linear_contenders.GPU_PEERS and suite.device != "cuda":
                 raise Unsupported
-            step = partial(_step, make(case), inputs)
+            step = partial(_step, case, make(case), inputs)
             step()
             if suite.device == "cuda":
                 result.extra_bytes[name] = timing.extra_memory(step)
             steps[name] = step
 
     if suite.device == "cuda":
-        by_host = suite.clock == "host"
-        clock = timing.by_wall_clock if by_host else timing.by_events_under_load
-        count = HOST_TURNS if by_host else TURNS
+        clocks: dict[str, Callable[[Step], float]] = {
+            "events": timing.by_events_under_load,
+            "host": timing.by_wall_clock,
+            "shared": partial(sharing.by_events_beside_a_kernel, held_sms=case.held_sms),
+        }
+        clock, count = clocks[suite.clock], HOST_TURNS if suite.clock == "host" else TURNS
         turns = [[clock(step) for step in steps.values()] for _ in range(count)]
         times = [statistics.median(own) for own in zip(*turns, strict=True)]
     else:

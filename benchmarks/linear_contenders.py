@@ -14,8 +14,9 @@ from benchmarks.cases import LinearCase
 from benchmarks.contenders import OURS, Unsupported, compile_for_each_shape, prepare_trl
 from benchmarks.post_training import divergence_in_torch
 
-_SOFTCAP, _Z_LOSS, _CLIP, _ENTROPY_BONUS = 30.0, 1e-4, 0.2, 0.01
+_SOFTCAP, _Z_LOSS, _SMOOTHING, _CLIP, _ENTROPY_BONUS = 30.0, 1e-4, 0.1, 0.2, 0.01
 _TRL_CHUNK = 32768  # as its trainers have it
+_LIGER_TILE_ROWS, _LIGER_TILE_CLASSES = 128, 256  # its Hopper kernel takes only whole tiles
 
 
 class Inputs(NamedTuple):
@@ -53,6 +54,7 @@ def _of_ours(
         result = cross_entropy(
             *operands, inputs.labels, softcap=_SOFTCAP if case.option == "softcap" else None,
             z_loss=_Z_LOSS if case.option == "z_loss" else 0.0, return_stats=case.option == "stats",
+            label_smoothing=_SMOOTHING if case.option == "smoothing" else 0.0,
             loss_dtype=torch.promote_types(case.dtype, torch.float32), **more,
         )  # fmt: skip
         loss = result[0] if case.option == "stats" else result
@@ -92,7 +94,8 @@ def in_torch(case: LinearCase) -> Objective:
         if case.option == "softcap":
             logits = _SOFTCAP * torch.tanh(logits / _SOFTCAP)
         if case.objective == "mean":
-            loss = functional.cross_entropy(logits, inputs.labels)
+            smoothing = _SMOOTHING if case.option == "smoothing" else 0.0
+            loss = functional.cross_entropy(logits, inputs.labels, label_smoothing=smoothing)
             if case.option == "z_loss":
                 loss = loss + _Z_LOSS * logits.logsumexp(1).square().mean()
             return loss
@@ -130,6 +133,30 @@ def _liger(case: LinearCase) -> Objective:
     if case.objective == "distill":
         return lambda inputs: liger_fused_linear_jsd(*inputs[:2], *inputs.teacher, None, case.beta)
     return _plain(case, liger_fused_linear_cross_entropy)
+
+
+def _liger_on_hopper(case: LinearCase) -> Objective:
+    if torch.cuda.get_device_capability() != (9, 0) or not find_spec("cutlass"):
+        raise Unsupported
+    if case.dtype != torch.bfloat16 or case.autocast or case.ids > 1 or case.objective == "distill":
+        raise Unsupported
+    from liger_kernel.ops import fused_linear_scaled_cross_entropy as scaled
+    from liger_kernel.ops.cutedsl.ops import fused_linear_cross_entropy_sm90 as sm90
+
+    if case.objective == "mean":
+        if case.tokens % _LIGER_TILE_ROWS or case.classes % _LIGER_TILE_CLASSES:
+            raise Unsupported
+        return _plain(case, sm90.liger_fused_linear_cross_entropy_sm90)
+
+    def objective(inputs: Inputs) -> Tensor:
+        has_entropy = case.objective == "policy+entropy"
+        results = scaled.LigerFusedLinearScaledCrossEntropyFunction.apply(
+            *inputs[:2], inputs.labels, return_entropy=has_entropy
+        )
+        losses, entropy = results if has_entropy else (results, None)
+        return _policy_loss(case, inputs, -losses, entropy)
+
+    return objective
 
 
 def _cce(case: LinearCase) -> Objective:
@@ -170,6 +197,7 @@ def _trl(case: LinearCase) -> Objective:
 
 GPU_PEERS = {
     "Liger": ("liger_kernel", _liger),
+    "Liger-sm90": ("liger_kernel", _liger_on_hopper),
     "CCE": ("cut_cross_entropy", _cce),
     "quack": ("quack", _quack),
     "TRL": ("trl", _trl),

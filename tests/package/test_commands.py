@@ -105,6 +105,18 @@ def test_linear_benchmark_checks_every_objective_and_option(suite):
         linear.verify(case, linear.make_inputs(case, "cpu"))
 
 
+@pytest.mark.parametrize("case", cases.SUITES["linear-variants"].cases, ids=lambda case: case.name)
+def test_linear_benchmark_checks_each_variant_in_its_own_dtype(monkeypatch, case):
+    case = replace(case, tokens=200, hidden=32, classes=500, outliers=case.outliers[:1])
+    case = replace(case, loss_scale=min(case.loss_scale, 128))
+    inputs = linear.make_inputs(case, "cpu")
+    linear.verify(case, inputs)
+    right = softmax_xent.linear_cross_entropy
+    monkeypatch.setattr(softmax_xent, "linear_cross_entropy", partial(right, logit_scale=1.05))
+    with pytest.raises(AssertionError, match="not timed"):
+        linear.verify(case, inputs)
+
+
 @pytest.mark.parametrize("index", [1, 3, 5, -4, -3, -2, -1])
 def test_family_benchmark_times_only_a_right_result(monkeypatch, index):
     suite = cases.SUITES["cpu-family"]
