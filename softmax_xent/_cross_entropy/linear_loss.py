@@ -168,10 +168,8 @@ class CrossEntropy:
             loss = loss.sum(dtype=torch.float64) * own.state[0]
             if self._normalizer is not None:
                 loss *= torch.where(self._normalizer == 0, torch.nan, 1)
-        results = [
-            loss.to(options.loss_dtype),
-            *(self._extras.stats if options.return_stats else ()),
-        ]
+        stats = self._extras.stats if options.return_stats else ()
+        results = [loss.to(options.loss_dtype), *stats]
         for place in range(options.reduction != NONE, len(results)):
             blank = (0, *BLANK_STATS)[place]
             results[place] = self._tokens.of_all(results[place], blank, self._row_shape)
@@ -269,12 +267,10 @@ class CrossEntropy:
         logits, extras = tile.matrix[:, : tile.width], self._extras_of(tile)
         if self._positions:
             logits = logits.unflatten(1, (tile.classes.stop - tile.classes.start, *self._positions))
-        labels = self._kept_labels
-        target = (
-            self._probabilities(tile.rows, tile.classes) if labels is None else labels[tile.rows]
-        )
+        labels, rows = self._kept_labels, tile.rows
+        target = self._probabilities(rows, tile.classes) if labels is None else labels[rows]
         if with_scales and self.settings.dtype is float16:
-            masses = None if self._signed_masses is None else self._signed_masses[tile.rows]
+            masses = None if self._signed_masses is None else self._signed_masses[rows]
             scales = logits.new_empty(logits.shape[0], *self._positions, dtype=float32)
             extras = extras._replace(row_scales=scales, signed_masses=masses)
         return logits, target, extras

@@ -47,9 +47,8 @@ class LinearCrossEntropy(engine.LinearOp[Settings]):
     def backward(
         self, settings: Settings, tensors: Tensors, state: Any, saved: Any, *rest: Any
     ) -> Gradients:
-        if not (
-            isinstance(saved, list) or (saved is None and linear_small.serves(settings, tensors))
-        ):
+        is_small = linear_small.serves(settings, tensors) if saved is None else type(saved) is list
+        if not is_small:
             return super().backward(settings, tensors, state, saved, *rest)
         # Backward overwrites the logits, so a second one must make them again.
         kept = saved.pop() if saved else linear_small.forward(settings, tensors)[1]

@@ -61,11 +61,9 @@ class Divergence(CrossEntropy):
 
     def gradient(self, tile: Tile, out: Tensor) -> Tensor | None:
         self._fill_teacher(tile)
-        return (
-            self._scaled_gradient(tile)
-            if out.dtype is torch.float16
-            else super().gradient(tile, out)
-        )
+        if out.dtype is torch.float16:
+            return self._scaled_gradient(tile)
+        return super().gradient(tile, out)
 
     def end_forward(self) -> list[Tensor]:
         self._own.more = self._tiles.buffers if self._saved.first_tile else None
@@ -114,9 +112,7 @@ class Divergence(CrossEntropy):
             bounds += of_stats[1].abs() * stats.entropy.double().clamp(min=_LEAST_ENTROPY)
         bounds = (bounds * options.logit_scale).nan_to_num(1).clamp(2.0**-110, 2.0**126)
         scales = bounds.log2().floor().sub(14).exp2().float()
-        extras = extras.with_upstreams(
-            [each if each is None else each / scales for each in of_stats]
-        )
+        extras = extras.with_upstreams([up if up is None else up / scales for up in of_stats])
         call = logits, teacher, None, upstream / scales, self._own.state, options, extras
         kernels.backward(Pass.GRADIENT, *call, logits)
         return scales.where(self._kept_labels[tile.rows] != MASKED, 0)

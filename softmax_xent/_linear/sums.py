@@ -142,9 +142,8 @@ class _SumOverTokens:
         if self._result is not None and not self._is_apart:
             self._sums = self._result[first : first + tile.width]
         elif self._sums is None:
-            self._sums = right.new_empty(
-                tiling.widest_pitch, right.shape[1], dtype=self._sums_dtype
-            )
+            shape = tiling.widest_pitch, right.shape[1]
+            self._sums = right.new_empty(shape, dtype=self._sums_dtype)
         for run in column_runs(tiling, tile.width):
             multiply(self._sums[run], matrix[:, run].T, right, tile.rows.start > 0)
         if self._result is not None and tiling.is_sliced and tile.rows.stop == tiling.kept:

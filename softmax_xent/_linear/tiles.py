@@ -52,12 +52,8 @@ class Tiles:
         stores: bool = True,
     ) -> None:
         """The first tile takes the `kept` buffers. Only a fused GEMM can do without `stores`."""
-        self._layer, self._tiling, self._sizes, self._kept = (
-            layer,
-            tiling,
-            tiling.sizes,
-            tokens.kept,
-        )
+        self._layer, self._kept = layer, tokens.kept
+        self._tiling, self._sizes = tiling, tiling.sizes
         memory, weight_copy = kept or Buffers(None, None)
         self._classes: slice | None = None
         if memory is None and (stores or not self._sizes.gemm.is_fused):
