@@ -31,6 +31,7 @@ def serves(settings: Settings, tensors: Tensors) -> bool:
         tokens * classes <= max(_MOST_WORK // hidden, _MOST_GPU_LOGITS * is_aligned)
         and (not may_lose_terms or all(is_safe(*sizes) for sizes in gemms))
         and classes > 1  # torch would round a single column before it adds a bias
+        and (input.is_cuda or min(tokens, hidden) > 1)  # `multiply` guards a GEMM with a vector
         and settings.dtype is not torch.float16  # whose gradient needs a scale for each row
         and settings.memory_limit is None
         and settings.shard is None

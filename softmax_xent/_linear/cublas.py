@@ -80,6 +80,11 @@ def multiply(
             out.zero_()
     elif left.itemsize > 2 and out.shape[1] == 1 and bias is None:
         out[:, 0].addmv_(left, right[:, 0], beta=beta)  # unlike a GEMM, it never uses TF32
+    elif out.is_cpu and out.dtype is torch.bfloat16 and 1 in out.shape:
+        # torch 2.10 takes a lone row or column to be contiguous, whatever its stride.
+        left = left.contiguous() if out.shape[0] == 1 else left
+        right = right.contiguous() if out.shape[1] == 1 else right
+        out.copy_(torch.addmm(added, left, right, beta=beta, out=out.new_empty(out.shape)))
     elif left.itemsize > 2 or not has_wide_gemm(out.device, left.dtype):
         if out.dtype != left.dtype:
             left, right = left.to(out.dtype), right.to(out.dtype)
