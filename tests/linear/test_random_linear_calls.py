@@ -153,9 +153,9 @@ def check_call(draw, call):
     twice = cap / 100 * (any(was_own) and call.device == "cpu")
     rows_in_loss = kept.numel() if results[0].dim() == 0 else 1
     # Float32 exponentials below the normal range are 0, whatever multiplies them afterwards. The
-    # entropy's gradient multiplies them by their log, which is 87 there.
+    # gradients of an entropy and of a divergence multiply them by their log, which is 87 there.
     largest = max(upstream.abs().max().item() for upstream in upstreams)
-    flushed = 1e-31 * (1 + largest) * (87 if upstreams[2:] else 1)
+    flushed = 1e-31 * (1 + largest) * (87 if upstreams[2:] or "distillation" in call.name else 1)
     # A float16 tile is scaled to a bound that does not know where a cap's slope is tiny, or which
     # of several ids has the row's probability.
     has_ids = "log_probs" in call.name and arguments[-1].dim() == logits.dim()

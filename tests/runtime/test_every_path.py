@@ -410,7 +410,10 @@ def test_opcheck_on_the_operators_that_a_trace_records(call):
 
 def on_dtensors(device):
     mesh = init_device_mesh(device, (torch.distributed.get_world_size(),))
-    for name in sorted(CALLS.keys() - {"softmax_output"}):  # which refuses them
+    names = CALLS.keys() - {"softmax_output"}  # which refuses them
+    if torch.__version__ < "2.11":  # whose DTensors lack the logsigmoid that this loss calls
+        names.remove("pointwise_loss")
+    for name in sorted(names):
         call = Call(name, device)
 
         def function(*inputs, call=call):
