@@ -15,6 +15,9 @@ CACHED_BYTES: int
 SCALE_PARTS: int
 GEMM_ALIGNMENT: int
 GEMM_GROUP_CLASSES: int
+TAIL_PITCH_MULTIPLE: int
+EXACT_SLOTS: int
+SPARSE_CHUNK: int
 
 class Reduction:
     NONE: int
@@ -64,6 +67,8 @@ class UserKernels:
 class Settings:
     @property
     def softcap(self) -> float: ...
+    @property
+    def smoothing(self) -> float: ...
     def __init__(
         self,
         *,
@@ -118,6 +123,19 @@ class _LossOnLayer(_Loss, total=False):
     classes: Required[int]
     linear_weight: Required[Tensor]
     linear_bias: Tensor | None
+
+class _Tail(TypedDict):
+    classes: int
+    tile: Tensor
+    exponents: Tensor
+    tail_rows: Tensor
+
+class _TailProduct(_Tail):
+    sums: Tensor
+    adds: bool
+    left: Tensor | None
+    right: Tensor | None
+    scratch: Tensor
 
 def loss_on_logits(
     *,
@@ -177,6 +195,40 @@ def gemm_backward(
     row_offsets: Tensor | None,
     **rows: Unpack[_LossOnLayer],
 ) -> None: ...
+def tail_forward(
+    *, tile: Tensor, exponents: Tensor, scratch: Tensor, **rows: Unpack[_LossOnLayer]
+) -> None: ...
+def tail_backward(
+    *,
+    source: int,
+    tile: Tensor,
+    exponents: Tensor,
+    scratch: Tensor,
+    row_offsets: Tensor | None,
+    tail_rows: Tensor,
+    exact_indices: Tensor,
+    exact_values: Tensor,
+    **rows: Unpack[_LossOnLayer],
+) -> None: ...
+def convert_weight(*, linear_weight: Tensor, converted: Tensor) -> None: ...
+def tail_times_weight(*, converted: Tensor, **product: Unpack[_TailProduct]) -> None: ...
+def tail_times_input(
+    *, input: Tensor, row_scales: Tensor, **product: Unpack[_TailProduct]
+) -> None: ...
+def sum_tail(*, row_scales: Tensor, sums: Tensor, **tail: Unpack[_Tail]) -> None: ...
+def sparse_times_weight(
+    *, indices: Tensor, values: Tensor, linear_weight: Tensor, sums: Tensor
+) -> None: ...
+def sparse_times_input(
+    *,
+    indices: Tensor,
+    order: Tensor,
+    values: Tensor,
+    input: Tensor,
+    row_scales: Tensor,
+    sums: Tensor,
+    chunk_sums: Tensor,
+) -> None: ...
 def narrow_gradient(*, classes: int, output: Tensor, **rows: Unpack[_Loss]) -> None: ...
 def scale_input(
     *,
@@ -199,6 +251,10 @@ def state_doubles(rows: int) -> int: ...
 def runs_gemm(device: int) -> bool: ...
 def gemm_scratch_floats(rows: int, classes: int, values: int) -> int: ...
 def gemm_partial_values(smoothed: bool, counts_peaks: bool, keeps_stats: bool) -> int: ...
+def tail_exponents(rows: int, classes: int) -> int: ...
+def converted_weight_bytes(classes: int, hidden: int) -> int: ...
+def input_product_bytes(rows: int, classes: int, hidden: int) -> int: ...
+def weight_product_bytes(rows: int, classes: int, hidden: int) -> int: ...
 def has_bad_label() -> bool: ...
 def raise_bad_label(synchronize: bool) -> None: ...
 def instruction_sets() -> list[str]: ...

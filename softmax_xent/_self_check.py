@@ -49,7 +49,7 @@ def _agrees(logits: Tensor, target: Tensor) -> bool:
     return bool(loss_is_right and ((grad - exact_grad).abs() <= allowed).all())
 
 
-def _linear_form_agrees(device: str) -> bool:
+def _linear_form_agrees(device: str, fp8_backward: bool = False) -> bool:
     """In bfloat16, and large enough to take our own GEMM where there is one."""
     shapes = (300, 72), (8200, 72)
     leaves = [torch.randn(shape, device=device).div(2).bfloat16() for shape in shapes]
@@ -58,7 +58,7 @@ def _linear_form_agrees(device: str) -> bool:
     labels = _labels_for(logits)
     exact = torch.nn.functional.cross_entropy(logits, labels)
     input, weight = (leaf.requires_grad_() for leaf in leaves)
-    loss = softmax_xent.linear_cross_entropy(input, weight, labels)
+    loss = softmax_xent.linear_cross_entropy(input, weight, labels, fp8_backward=fp8_backward)
     ours = loss.detach(), *torch.autograd.grad(loss, leaves)
     pairs = zip(ours, (exact.detach(), *torch.autograd.grad(exact, wide)), strict=True)
     return all((own - right).norm() <= 2**-7 * right.norm() for own, right in pairs)
@@ -73,6 +73,8 @@ def _find_mismatches(device: str) -> list[str]:
             for kind, target in targets.items():
                 if not _agrees(logits, target):
                     mismatches.append(f"{shape} {dtype} with {kind}")
+    if gemm_hopper.runs_on(torch.device(device)) and not _linear_form_agrees(device, True):
+        mismatches.append("the linear form with fp8_backward")
     if not _linear_form_agrees(device):
         mismatches.append("the linear form")
     return mismatches
@@ -104,8 +106,10 @@ def _check_device(device: str) -> bool:
     print("  loss and gradient agree with the reference")
     if gemm_hopper.runs_on(torch.device(device)):
         print(f"  the linear form takes our own GEMM in bfloat16: {_C.last_gemm_plan()}")
+        print("  fp8_backward runs here, and agrees with the reference")
     else:
         print("  the linear form takes torch's GEMM")
+        print("  fp8_backward does not run here: it needs an H100 or H200, and a build for them")
     rows, dtype = (128, torch.float32) if device == "cpu" else (4096, torch.bfloat16)
     logits = (3 * torch.randn(rows, 32000, dtype=dtype, device=device)).requires_grad_()
     ours = _milliseconds(softmax_xent.cross_entropy, logits)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from softmax_xent._cross_entropy.checks import check_loss_constants as _check_loss_constants
 from softmax_xent._linear.checks import check_memory_options as _check_memory_options
+from softmax_xent._linear.gemm_fp8 import warn_unserved as _warn_unserved
 from softmax_xent._migrations.patched_models import _Head, _Patch  # noqa: F401, for pickles
 from softmax_xent._stats import RowStats
 from softmax_xent._stats import with_stats as _with_stats
@@ -34,6 +35,7 @@ def patch(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     memory_limit: int | None = None,
+    fp8_backward: bool = False,
 ) -> _Model:
     """Makes a transformers language model compute its loss with this package, in place.
 
@@ -49,6 +51,7 @@ def patch(
         label_smoothing: The share of each label that is spread evenly over all classes.
         z_loss: Adds z_loss·logsumexp(logits)² to each token's loss.
         memory_limit: The most bytes of workspace, as in `linear_cross_entropy`.
+        fp8_backward: As in `linear_cross_entropy`, wherever the logits are skipped.
 
     Returns:
         `model` itself.
@@ -62,7 +65,9 @@ def patch(
     if not isinstance(skip_logits, bool) and skip_logits != "always":
         raise TypeError(f'skip_logits must be a bool or "always", not {skip_logits!r}')
     constants = _check_loss_constants(label_smoothing, z_loss)
-    options = *constants, _check_limit(memory_limit)
+    options = *constants, _check_limit(memory_limit, fp8_backward), fp8_backward
+    if fp8_backward and not skip_logits:
+        _warn_unserved("skip_logits is False")
     if cause := _patch.why_no_effect(inner):
         message = _notices.no_effect(type(inner).__name__, cause)
         if any(constants):
@@ -115,6 +120,7 @@ def log_probs(
     temperature: float | Tensor = 1.0,
     return_stats: bool = False,
     memory_limit: int | None = None,
+    fp8_backward: bool = False,
     **inputs: Any,
 ) -> Any:
     """Runs `model(**inputs)`, and returns each label's log-probability under the model's logits.
@@ -129,6 +135,7 @@ def log_probs(
         temperature: Divides the model's logits. A tensor must broadcast to the result.
         return_stats: Also returns the tempered softmax's logsumexp, entropy and argmax.
         memory_limit: The most bytes of workspace, as in `linear_cross_entropy`.
+        fp8_backward: As in `linear_cross_entropy`, if the logits are skipped.
         **inputs: The model's own inputs.
 
     Returns:
@@ -140,9 +147,13 @@ def log_probs(
         ValueError: The labels are missing or do not fit the inputs.
         TypeError: The model would ignore one of `inputs`.
     """
-    task, limit = _scoring.Task("model", model, labels, inputs), _check_limit(memory_limit)
+    task = _scoring.Task("model", model, labels, inputs)
+    of_head = {
+        "memory_limit": _check_limit(memory_limit, fp8_backward),
+        "fp8_backward": fp8_backward,
+    }
     return _with_stats(
-        _scoring.model_log_probs(task, limit, temperature=temperature, return_stats=return_stats)
+        _scoring.model_log_probs(task, of_head, temperature=temperature, return_stats=return_stats)
     )
 
 
@@ -181,5 +192,5 @@ def distillation_loss(
     )  # fmt: skip
 
 
-def _check_limit(memory_limit: int | None) -> int | None:
-    return _check_memory_options(memory_limit, True)[0]
+def _check_limit(memory_limit: int | None, fp8_backward: bool = False) -> int | None:
+    return _check_memory_options(memory_limit, True, fp8_backward)[0]

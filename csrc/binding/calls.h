@@ -160,6 +160,113 @@ struct GemmBackwardCall : GemmForwardCall {
   }
 };
 
+// The same two for the FP8 backward pass. Their `tile` is the tail's bytes.
+struct TailForwardCall : LayerCall {
+  MaybeTensor tile, exponents, scratch;
+
+  template <class Call, class Visit>
+  static void for_each_keyword(const Visit& visit) {
+    LayerCall::for_each_keyword<Call>(visit);
+    XENT_KEYWORD(tile), XENT_KEYWORD(exponents), XENT_KEYWORD(scratch);
+  }
+};
+
+struct TailBackwardCall : TailForwardCall {
+  int64_t source = 0;
+  MaybeTensor row_offsets, tail_rows, exact_indices, exact_values;
+
+  template <class Call, class Visit>
+  static void for_each_keyword(const Visit& visit) {
+    TailForwardCall::for_each_keyword<Call>(visit);
+    XENT_KEYWORD(source), XENT_KEYWORD(row_offsets), XENT_KEYWORD(tail_rows);
+    XENT_KEYWORD(exact_indices), XENT_KEYWORD(exact_values);
+  }
+};
+
+// `converted` has `converted_weight_bytes`.
+struct WeightConversionCall {
+  MaybeTensor linear_weight, converted;
+
+  template <class Call, class Visit>
+  static void for_each_keyword(const Visit& visit) {
+    XENT_KEYWORD(linear_weight), XENT_KEYWORD(converted);
+  }
+};
+
+// What each product of a tail takes.
+struct TailProductCall {
+  int64_t classes = 0;
+  MaybeTensor tile, exponents, tail_rows, sums;
+
+  template <class Call, class Visit>
+  static void for_each_keyword(const Visit& visit) {
+    XENT_KEYWORD(classes), XENT_KEYWORD(tile), XENT_KEYWORD(exponents), XENT_KEYWORD(tail_rows);
+    XENT_KEYWORD(sums);
+  }
+};
+
+struct TailGemmCall : TailProductCall {
+  int64_t adds = 0;
+  MaybeTensor left, right, scratch;
+
+  template <class Call, class Visit>
+  static void for_each_keyword(const Visit& visit) {
+    TailProductCall::for_each_keyword<Call>(visit);
+    XENT_KEYWORD(adds), XENT_KEYWORD(left), XENT_KEYWORD(right), XENT_KEYWORD(scratch);
+  }
+};
+
+struct InputProductCall : TailGemmCall {
+  MaybeTensor converted;
+
+  template <class Call, class Visit>
+  static void for_each_keyword(const Visit& visit) {
+    TailGemmCall::for_each_keyword<Call>(visit);
+    XENT_KEYWORD(converted);
+  }
+};
+
+struct WeightProductCall : TailGemmCall {
+  MaybeTensor input, row_scales;
+
+  template <class Call, class Visit>
+  static void for_each_keyword(const Visit& visit) {
+    TailGemmCall::for_each_keyword<Call>(visit);
+    XENT_KEYWORD(input), XENT_KEYWORD(row_scales);
+  }
+};
+
+struct BiasProductCall : TailProductCall {
+  MaybeTensor row_scales;
+
+  template <class Call, class Visit>
+  static void for_each_keyword(const Visit& visit) {
+    TailProductCall::for_each_keyword<Call>(visit);
+    XENT_KEYWORD(row_scales);
+  }
+};
+
+// No id may be negative.
+struct SparseInputCall {
+  MaybeTensor indices, values, linear_weight, sums;
+
+  template <class Call, class Visit>
+  static void for_each_keyword(const Visit& visit) {
+    XENT_KEYWORD(indices), XENT_KEYWORD(values), XENT_KEYWORD(linear_weight), XENT_KEYWORD(sums);
+  }
+};
+
+// `indices` and `order` are the results of a stable sort of all the indices.
+struct SparseWeightCall {
+  MaybeTensor indices, order, values, input, row_scales, sums, chunk_sums;
+
+  template <class Call, class Visit>
+  static void for_each_keyword(const Visit& visit) {
+    XENT_KEYWORD(indices), XENT_KEYWORD(order), XENT_KEYWORD(values), XENT_KEYWORD(input);
+    XENT_KEYWORD(row_scales), XENT_KEYWORD(sums), XENT_KEYWORD(chunk_sums);
+  }
+};
+
 // `input` is a tile of logits with its padding, and `output` the same memory in the narrower dtype.
 struct NarrowingCall : LossCall {
   int64_t classes = 0;

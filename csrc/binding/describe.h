@@ -4,6 +4,7 @@
 
 #include "binding/calls.h"
 #include "core/gemm/problem.h"
+#include "core/gemm/tail_product.h"
 #include "core/ids.h"
 #include "core/input_scaling.h"
 #include "core/narrowing.h"
@@ -23,5 +24,14 @@ IdsProblem describe(const IdProductsCall& call);
 NarrowingProblem describe(const NarrowingCall& call);
 InputScaling describe(const InputScalingCall& call);
 cuda::Rounding describe(const RoundingCall& call);
+
+gemm::GemmProblem describe(const TailForwardCall& call);
+gemm::GemmProblem describe(const TailBackwardCall& call);
+gemm::WeightOperand describe(const WeightConversionCall& call);
+gemm::InputProduct describe(const InputProductCall& call);
+gemm::WeightProduct describe(const WeightProductCall& call);
+gemm::BiasProduct describe(const BiasProductCall& call);
+SparseInputGradient describe(const SparseInputCall& call);
+SparseWeightGradient describe(const SparseWeightCall& call);
 
 }  // namespace xent::binding

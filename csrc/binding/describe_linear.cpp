@@ -3,6 +3,7 @@
 
 #include "binding/describe.h"
 #include "binding/describe_loss.h"
+#include "binding/describe_tail.h"
 
 namespace xent::binding {
 namespace {
@@ -27,15 +28,6 @@ Problem describe_tile_loss(const LossCall& call, Pass pass, int64_t classes, Des
   return loss;
 }
 
-template <class T>
-T* aligned_matrix(const Describer& describer, const MaybeTensor& tensor, const char* name,
-                  int64_t rows, int64_t columns) {
-  T* first = describer.typed<T>(tensor, name, rows * columns);
-  const auto elements = reinterpret_cast<uintptr_t>(first) / sizeof(T);
-  require(elements % gemm::kAlignment == 0 && columns % gemm::kAlignment == 0, name);
-  return first;
-}
-
 // Describes the loss and the linear layer of a GemmProblem or an IdsProblem.
 template <class LayerProblem>
 LayerProblem describe_layer(const LayerCall& call, Pass pass, Describer& describer) {
@@ -51,6 +43,24 @@ LayerProblem describe_layer(const LayerCall& call, Pass pass, Describer& describ
   return problem;
 }
 
+void describe_scratch(const MaybeTensor& tensor, const Describer& describer,
+                      gemm::GemmProblem& problem) {
+  const Problem& loss = problem.loss;
+  const int64_t length = gemm::scratch_floats(loss.rows, loss.computes_loss() ? loss.classes : 0,
+                                              problem.values_in_partial());
+  float* scratch = describer.typed<float>(given(tensor, "scratch"), "scratch", length);
+  problem.schedule = reinterpret_cast<int32_t*>(scratch);
+  if (loss.computes_loss()) problem.scratch = scratch + gemm::schedule_words(loss.rows);
+}
+
+gemm::GemmProblem describe_gemm(const TailForwardCall& call, Pass pass, Describer& describer) {
+  auto problem = describe_layer<gemm::GemmProblem>(call, pass, describer);
+  problem.tail = describe_tail(call.tile, call.exponents, call.classes, describer);
+  require(problem.tail.rows == problem.loss.rows, "tile");
+  describe_scratch(call.scratch, describer, problem);
+  return problem;
+}
+
 gemm::GemmProblem describe_gemm(const GemmForwardCall& call, Pass pass, Describer& describer) {
   auto problem = describe_layer<gemm::GemmProblem>(call, pass, describer);
   const Problem& loss = problem.loss;
@@ -62,11 +72,7 @@ gemm::GemmProblem describe_gemm(const GemmForwardCall& call, Pass pass, Describe
     require(call.shifts.has_value(), "shifts");
   }
   problem.shifts = describer.typed<float>(call.shifts, "shifts", loss.rows);
-  const int64_t length = gemm::scratch_floats(loss.rows, loss.computes_loss() ? loss.classes : 0,
-                                              problem.values_in_partial());
-  float* scratch = describer.typed<float>(given(call.scratch, "scratch"), "scratch", length);
-  problem.schedule = reinterpret_cast<int32_t*>(scratch);
-  if (loss.computes_loss()) problem.scratch = scratch + gemm::schedule_words(loss.rows);
+  describe_scratch(call.scratch, describer, problem);
   return problem;
 }
 
@@ -100,6 +106,28 @@ gemm::GemmProblem describe(const GemmBackwardCall& call) {
   require(problem.source != gemm::Source::kExact || call.entropy_upstream, "source");
   // A cap's slope hides the logit.
   require(!problem.loss.extras.capped || !(problem.rewrites_tile() || call.row_offsets), "source");
+  return problem;
+}
+
+gemm::GemmProblem describe(const TailForwardCall& call) {
+  Describer describer(given(call.input, "input"), 1);
+  return describe_gemm(call, Pass::kLoss, describer);
+}
+
+gemm::GemmProblem describe(const TailBackwardCall& call) {
+  Describer describer(given(call.input, "input"), 1);
+  gemm::GemmProblem problem = describe_gemm(call, Pass::kGradient, describer);
+  const Problem& loss = problem.loss;
+  problem.source = checked_enum("source", call.source, gemm::Source::kRecomputed);
+  problem.row_offsets = describer.typed<float>(call.row_offsets, "row_offsets", loss.rows);
+  problem.tail.of_rows = describe_tail_rows(call.tail_rows, loss.rows, describer);
+  problem.entries =
+      describe_entries(call.exact_indices, call.exact_values, loss.classes, describer);
+  require(problem.entries.rows == loss.rows &&
+              problem.entries.slots == gemm::kExactSlots + loss.extras.entries.count,
+          "exact_values");
+  require(call.row_scales && !call.entropy_upstream, "row_scales");
+  require(!problem.is_smoothed() || (call.row_offsets && !loss.extras.capped), "row_offsets");
   return problem;
 }
 

@@ -58,6 +58,14 @@ void export_kernels(py::module_& module) {
   add_vectorcall<run_from_python<IdProductsCall>>(module, "id_products");
   add_vectorcall<run_from_python<GemmForwardCall>>(module, "gemm_forward");
   add_vectorcall<run_from_python<GemmBackwardCall>>(module, "gemm_backward");
+  add_vectorcall<run_from_python<TailForwardCall>>(module, "tail_forward");
+  add_vectorcall<run_from_python<TailBackwardCall>>(module, "tail_backward");
+  add_vectorcall<run_from_python<WeightConversionCall>>(module, "convert_weight");
+  add_vectorcall<run_from_python<InputProductCall>>(module, "tail_times_weight");
+  add_vectorcall<run_from_python<WeightProductCall>>(module, "tail_times_input");
+  add_vectorcall<run_from_python<BiasProductCall>>(module, "sum_tail");
+  add_vectorcall<run_from_python<SparseInputCall>>(module, "sparse_times_weight");
+  add_vectorcall<run_from_python<SparseWeightCall>>(module, "sparse_times_input");
   add_vectorcall<run_from_python<NarrowingCall>>(module, "narrow_gradient");
   add_vectorcall<run_from_python<InputScalingCall>>(module, "scale_input");
   add_vectorcall<run_from_python<RoundingCall>>(module, "round_sums");
@@ -172,6 +180,9 @@ PYBIND11_MODULE(_C, module) {
   module.attr("SCALE_PARTS") = kScaleParts;
   module.attr("GEMM_ALIGNMENT") = gemm::kAlignment;
   module.attr("GEMM_GROUP_CLASSES") = gemm::kGroupClasses;
+  module.attr("TAIL_PITCH_MULTIPLE") = gemm::kTailPitchMultiple;
+  module.attr("EXACT_SLOTS") = gemm::kExactSlots;
+  module.attr("SPARSE_CHUNK") = kSparseChunk;
 
   export_enums(module);
 
@@ -186,7 +197,8 @@ PYBIND11_MODULE(_C, module) {
            py::arg("teacher_logit_scale") = 1.0, py::arg("teacher_softcap") = 0.0,
            py::arg("numbers") = py::tuple(), py::arg("ignored_target") = NAN,
            py::arg("user_kernels") = py::none())
-      .def_readonly("softcap", &Settings::softcap);
+      .def_readonly("softcap", &Settings::softcap)
+      .def_readonly("smoothing", &Settings::smoothing);
   module.def("connect", &connect, py::arg("handle_of"), py::arg("has_storage"),
              py::arg("plain_types"), py::arg("run_on_copies"));
   add_vectorcall<have_storage>(module, "have_storage", 0);
@@ -197,6 +209,13 @@ PYBIND11_MODULE(_C, module) {
              py::arg("values"));
   module.def("gemm_partial_values", &gemm::partial_values, py::arg("smoothed"),
              py::arg("counts_peaks"), py::arg("keeps_stats"));
+  module.def("tail_exponents", &gemm::tail_exponents, py::arg("rows"), py::arg("classes"));
+  module.def("converted_weight_bytes", &gemm::converted_weight_bytes, py::arg("classes"),
+             py::arg("hidden"));
+  module.def("input_product_bytes", &gemm::scratch_bytes<gemm::InputProduct>, py::arg("rows"),
+             py::arg("classes"), py::arg("hidden"));
+  module.def("weight_product_bytes", &gemm::scratch_bytes<gemm::WeightProduct>, py::arg("rows"),
+             py::arg("classes"), py::arg("hidden"));
 
   module.def("has_bad_label", &has_bad_label);
   module.def("raise_bad_label", &raise_bad_label, py::arg("synchronize"),

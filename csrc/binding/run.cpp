@@ -12,10 +12,13 @@
 #include "cpu/gemm.h"
 #include "cpu/ids.h"
 #include "cpu/run.h"
+#include "cpu/sparse.h"
+#include "cpu/tail_product.h"
 #include "cpu/tile_steps.h"
 #include "cuda/gemm/run.h"
 #include "cuda/host/run.h"
 #include "cuda/kernels/ids.h"
+#include "cuda/kernels/sparse.h"
 #include "cuda/kernels/tile_steps.h"
 
 namespace xent::binding {
@@ -65,28 +68,54 @@ void run_on_gpu(const NarrowingProblem& problem, int32_t device) {
 void run_on_gpu(const InputScaling& scaling, int32_t device) {
   cuda::scale_input(scaling, current_stream(device));
 }
-#else
-template <class AnyProblem>
-void run_on_gpu(const AnyProblem& /*problem*/, int32_t /*device*/,
-                const void* /*kernels*/ = nullptr) {
-  throw std::runtime_error("softmax_xent was built without its CUDA kernels");
+
+void run_on_gpu(const SparseInputGradient& problem, int32_t device) {
+  cuda::add_sparse(problem, current_stream(device));
+}
+
+void run_on_gpu(const SparseWeightGradient& problem, int32_t device) {
+  cuda::add_sparse(problem, current_stream(device));
 }
 #endif
-
-void run_on_cpu(const gemm::GemmProblem& problem) { cpu::run_gemm(problem); }
-void run_on_cpu(const IdsProblem& problem) { cpu::run_ids(problem, parallel_for); }
-void run_on_cpu(const NarrowingProblem& problem) { cpu::narrow_gradient(problem, parallel_for); }
-void run_on_cpu(const InputScaling& scaling) { cpu::scale_input(scaling); }
 
 #ifdef XENT_WITH_GEMM
 void run_on_gpu(const gemm::GemmProblem& problem, int32_t device) {
   last_gemm_plan.set(cuda::run_gemm(problem, device, current_stream(device), plan_overrides.get()));
 }
+
+void run_on_gpu(const gemm::WeightOperand& weight, int32_t device) {
+  cuda::convert_weight(weight, current_stream(device));
+}
+
+void run_on_gpu(const gemm::InputProduct& product, int32_t device) {
+  cuda::multiply_tail(product, device, current_stream(device), plan_overrides.get());
+}
+
+void run_on_gpu(const gemm::WeightProduct& product, int32_t device) {
+  cuda::multiply_tail(product, device, current_stream(device), plan_overrides.get());
+}
+
+void run_on_gpu(const gemm::BiasProduct& product, int32_t device) {
+  cuda::multiply_tail(product, current_stream(device));
+}
 #else
-void run_on_gpu(const gemm::GemmProblem& /*problem*/, int32_t /*device*/) {
-  throw std::runtime_error("softmax_xent was built without its GEMM for sm_90a");
+template <class AnyProblem>
+void run_on_gpu(const AnyProblem& /*problem*/, int32_t /*device*/,
+                const void* /*kernels*/ = nullptr) {
+  throw std::runtime_error("softmax_xent was built without the CUDA kernels that this call needs");
 }
 #endif
+
+void run_on_cpu(const gemm::GemmProblem& problem) { cpu::run_gemm(problem); }
+void run_on_cpu(const gemm::WeightOperand& weight) { cpu::convert_weight(weight); }
+void run_on_cpu(const gemm::InputProduct& product) { cpu::multiply_tail(product); }
+void run_on_cpu(const gemm::WeightProduct& product) { cpu::multiply_tail(product); }
+void run_on_cpu(const gemm::BiasProduct& product) { cpu::multiply_tail(product); }
+void run_on_cpu(const SparseInputGradient& problem) { cpu::add_sparse(problem); }
+void run_on_cpu(const SparseWeightGradient& problem) { cpu::add_sparse(problem); }
+void run_on_cpu(const IdsProblem& problem) { cpu::run_ids(problem, parallel_for); }
+void run_on_cpu(const NarrowingProblem& problem) { cpu::narrow_gradient(problem, parallel_for); }
+void run_on_cpu(const InputScaling& scaling) { cpu::scale_input(scaling); }
 
 template <class AnyProblem, class... Kernels>
 void run_on_gpu_of(const Tensor& tensor, const AnyProblem& problem, Kernels... kernels) {
@@ -107,6 +136,14 @@ void run(const LossOnLogitsCall& call) { run_on_device_of(call.input, call); }
 void run(const SoftmaxCall& call) { run_on_device_of(call.input, call); }
 void run(const GemmForwardCall& call) { run_on_device_of(call.input, call); }
 void run(const GemmBackwardCall& call) { run_on_device_of(call.input, call); }
+void run(const TailForwardCall& call) { run_on_device_of(call.input, call); }
+void run(const TailBackwardCall& call) { run_on_device_of(call.input, call); }
+void run(const WeightConversionCall& call) { run_on_device_of(call.linear_weight, call); }
+void run(const InputProductCall& call) { run_on_device_of(call.sums, call); }
+void run(const WeightProductCall& call) { run_on_device_of(call.sums, call); }
+void run(const BiasProductCall& call) { run_on_device_of(call.sums, call); }
+void run(const SparseInputCall& call) { run_on_device_of(call.sums, call); }
+void run(const SparseWeightCall& call) { run_on_device_of(call.sums, call); }
 void run(const IdsCall& call) { run_on_device_of(call.input, call); }
 void run(const IdProductsCall& call) { run_on_device_of(call.input, call); }
 void run(const NarrowingCall& call) { run_on_device_of(call.input, call); }

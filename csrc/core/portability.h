@@ -37,6 +37,22 @@ XENT_INLINE To bit_cast(const From& from) {
   return to;
 }
 
+// Reads a T from memory that is aligned for it.
+template <class T>
+XENT_INLINE T read_as(const void* memory) {
+  T value;
+  memcpy(&value, __builtin_assume_aligned(memory, alignof(T)), sizeof(T));
+  return value;
+}
+
+XENT_INLINE int count_bits(unsigned bits) {
+#ifdef __CUDA_ARCH__
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
+}
+
 template <class Integer>
 XENT_INLINE constexpr Integer ceil_div(Integer value, Integer divisor) {
   return (value + divisor - 1) / divisor;

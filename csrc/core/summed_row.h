@@ -75,6 +75,22 @@ struct SummedRow {
   }
 
   XENT_INLINE float label_output() const { return formula.label_output(summary, at_label); }
+
+  // With several ids, the largest of their gradients stands in.
+  XENT_INLINE float label_gradient(const Problem& loss, int64_t row) const {
+    const float* of_ids = loss.extras.entries.largest;
+    return of_ids != nullptr ? of_ids[row] : label_output();
+  }
+
+  // Smoothing's share: the gradient of a class with no probability, and a weight of 1.
+  XENT_INLINE float shared_gradient() const {
+    return formula.output(summary, Element<float>::of(-INFINITY));
+  }
+
+  // What turns a term into its gradient, without smoothing or the entropy.
+  XENT_INLINE float term_factor() const {
+    return summary.mass * summary.scale_over_sum + summary.logsumexp_factor;
+  }
 };
 
 }  // namespace xent

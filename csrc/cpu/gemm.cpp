@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "core/gemm/exact_entries.h"
 #include "core/gemm/rows.h"
 #include "cpu/one_thread.h"
 
@@ -12,13 +13,21 @@ namespace {
 using namespace gemm;
 
 float product(const GemmProblem& problem, int64_t row, int64_t index) {
-  return dot_product(problem.input + row * problem.hidden,
-                     problem.linear_weight + index * problem.hidden, problem.hidden);
+  return OneThread::dot(problem.input + row * problem.hidden,
+                        problem.linear_weight + index * problem.hidden, problem.hidden);
 }
 
 float logit(const GemmProblem& problem, int64_t row, int32_t index) {
   if (index >= problem.loss.classes) return 0;
   return product(problem, row, index) + bias_of(problem.bias, index);
+}
+
+void store_value(const GemmProblem& problem, int64_t row, int32_t index, float value) {
+  if (problem.has_tail()) {
+    problem.tail.bytes_of(row)[place_of_class(index)] = E5M2::round(value);
+  } else if (index < problem.pitch) {
+    write(problem.tile, row * problem.pitch + index, value);
+  }
 }
 
 template <Profile kProfile>
@@ -34,12 +43,21 @@ void multiply_tile(const GemmProblem& problem, int64_t row, int32_t class_tile) 
     largest = std::max(largest, fragments.back().largest_logit());
   }
 
+  const auto factor_for = [&](float max) {
+    if (!problem.has_tail()) {
+      const float shift = problem.tile != nullptr ? problem.shifts[row] : 0;
+      return Math<float>::exp(max - shift, formula.rate());
+    }
+    const TailExponent of_tile(row, max, formula.rate());
+    problem.tail.exponents_of(class_tile)[row] = label.kept() ? of_tile.exponent : -INFINITY;
+    return of_tile.to_byte;
+  };
   auto record = Fragment<kProfile>::RowRecord::empty();
   for (int index = 0; index < kFragmentsPerRow; ++index) {
     const FragmentClasses classes(class_tile, index);
     const auto store = [&](int first, const float (&values)[kBatchSize]) {
-      for (int i = 0; i < kBatchSize && classes[first + i] < problem.pitch; ++i) {
-        write(problem.tile, row * problem.pitch + classes[first + i], label.kept() ? values[i] : 0);
+      for (int i = 0; i < kBatchSize; ++i) {
+        store_value(problem, row, classes[first + i], label.kept() ? values[i] : 0);
       }
     };
     const Fragment<kProfile>& fragment = fragments[index];
@@ -47,8 +65,7 @@ void multiply_tile(const GemmProblem& problem, int64_t row, int32_t class_tile) 
       fragment.differentiate(RowGradient(problem, row, label).summary, store);
       continue;
     }
-    const float shift = problem.tile != nullptr ? problem.shifts[row] : 0;
-    const auto sums = fragment.exponentiate(largest, shift, store);
+    const auto sums = fragment.exponentiate(largest, factor_for, store);
     record.max = sums.max;
     record.add_sums(sums);
     if (problem.scratch != nullptr && fragment.holds_label()) {
@@ -101,6 +118,10 @@ RowScale finish_kept_row(const GemmProblem& problem, int64_t row, const Label<fl
 
 void backward(const GemmProblem& problem, int64_t row) {
   if (problem.source != Source::kKept) multiply(problem, row);
+  if (problem.has_tail()) {
+    split_row(problem, row, OneThread{});
+    return;
+  }
   const Label<float> label = label_of_row(problem.loss, row);
   const RowScale scale = label.kept() ? finish_kept_row(problem, row, label) : RowScale{};
   scale.write(problem, row);
@@ -108,12 +129,6 @@ void backward(const GemmProblem& problem, int64_t row) {
 }
 
 }  // namespace
-
-float dot_product(const BFloat16* left, const BFloat16* right, int32_t length) {
-  float sum = 0;
-  for (int32_t i = 0; i < length; ++i) sum += widen(left[i]) * widen(right[i]);
-  return sum;
-}
 
 void run_gemm(const GemmProblem& problem) {
   for (int64_t row = 0; row < problem.loss.rows; ++row) {

@@ -8,6 +8,4 @@ namespace xent::cpu {
 
 void run_gemm(const gemm::GemmProblem& problem);
 
-float dot_product(const BFloat16* left, const BFloat16* right, int32_t length);
-
 }  // namespace xent::cpu

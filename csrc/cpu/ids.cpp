@@ -1,6 +1,6 @@
 #include "cpu/ids.h"
 
-#include "cpu/gemm.h"
+#include "core/gemm/problem.h"
 #include "cpu/one_thread.h"
 
 namespace xent::cpu {
@@ -18,7 +18,7 @@ void run_row(const IdsProblem& problem, int64_t row) {
       id.run();
     } else if (id.index() >= 0) {
       const BFloat16* weight = problem.linear_weight + int64_t{id.index()} * problem.hidden;
-      id.set_logit(dot_product(problem.input + row * problem.hidden, weight, problem.hidden) +
+      id.set_logit(OneThread::dot(problem.input + row * problem.hidden, weight, problem.hidden) +
                    gemm::bias_of(problem.bias, id.index()));
     }
   }

@@ -1,6 +1,10 @@
 // A group of one thread, for the steps in core/ that a GPU shares out among a warp or a block.
 #pragma once
 
+#include <cstdint>
+
+#include "core/dtype.h"
+
 namespace xent::cpu {
 
 struct OneThread {
@@ -14,6 +18,15 @@ struct OneThread {
 
   template <class... Values>
   static void sum(Values&... /*values*/) {}
+
+  static uint32_t ballot(bool condition) { return condition ? 1 : 0; }
+  static void sync() {}
+
+  static float dot(const BFloat16* left, const BFloat16* right, int32_t length) {
+    float sum = 0;
+    for (int32_t i = 0; i < length; ++i) sum += widen(left[i]) * widen(right[i]);
+    return sum;
+  }
 };
 
 }  // namespace xent::cpu

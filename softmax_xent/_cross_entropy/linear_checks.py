@@ -42,6 +42,7 @@ def check_arguments(
     return_stats: bool,
     memory_limit: int | None,
     skip_ignored: bool,
+    fp8_backward: bool,
     shard_of: Callable[[int], Shard] | None = None,
 ) -> tuple[Operands, Settings]:
     """For sharded classes, `shard_of` returns this rank's Shard, given its number of classes."""
@@ -61,9 +62,10 @@ def check_arguments(
     )  # fmt: skip
     if dim == 0:
         target = loss_checks.target_of_lone_row(target)
+    memory = check_memory_options(memory_limit, skip_ignored, fp8_backward)
     return (
         Operands(input, linear_weight, linear_bias, target, weight, sample_weight, normalizer),
-        Settings(logits[1], *check_memory_options(memory_limit, skip_ignored), options, shard),
+        Settings(logits[1], *memory, options, shard, fp8_backward),
     )
 
 

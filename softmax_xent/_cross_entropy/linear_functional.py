@@ -25,6 +25,7 @@ class LinearKeywords(SharedKeywords, total=False):
     options: object
     memory_limit: int | None
     skip_ignored: bool
+    fp8_backward: bool
 
 
 @overload
@@ -62,6 +63,7 @@ def linear_cross_entropy(
     return_stats: bool = False,
     memory_limit: int | None = None,
     skip_ignored: bool = True,
+    fp8_backward: bool = False,
 ) -> Any:
     """Computes the cross-entropy of a linear layer's output, without holding all its logits.
 
@@ -79,6 +81,8 @@ def linear_cross_entropy(
             copy of the input's. By default the tiles are chosen for speed.
         skip_ignored: Lets a large eager call wait for the GPU once, to leave ignored rows out of
             its GEMMs.
+        fp8_backward: Multiplies the softmax's tail in FP8 for the gradients, on an H100 or H200.
+            The loss is as exact as without it. A call that it cannot serve warns.
 
     The other arguments are those of `cross_entropy`.
 
@@ -93,6 +97,6 @@ def linear_cross_entropy(
     operands, settings = check_arguments(
         input, linear_weight, target, linear_bias, weight, reduction, ignore_index, label_smoothing,
         sample_weight, normalizer, logit_scale, softcap, z_loss, loss_dtype, return_stats,
-        memory_limit, skip_ignored,
+        memory_limit, skip_ignored, fp8_backward,
     )  # fmt: skip
     return with_stats(linear_op(settings, *operands))

@@ -191,6 +191,9 @@ class CrossEntropy:
             shape = self._tiling.sizes.classes, self._tiling.sizes.positions
             self._grad_weight = self.target.new_zeros(shape, dtype=self._unreduced.loss_dtype)
 
+    def needs_logits(self, upstreams: Sequence[Any]) -> bool:
+        return len(upstreams) > 2 and upstreams[2] is not None  # the entropy's
+
     def factor_on_sums(self) -> Tensor:
         factor, labels, assumed = self._upstream, self._kept_labels, self._own.assumed
         assert factor is not None

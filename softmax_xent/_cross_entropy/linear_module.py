@@ -40,6 +40,7 @@ class LinearCrossEntropyLoss(WeightedLoss):
         return_stats: bool = False,
         memory_limit: int | None = None,
         skip_ignored: bool = True,
+        fp8_backward: bool = False,
     ) -> None:
         # torch's constructor checks these two, and leaves the rest to the call.
         if weight is not None:
@@ -58,6 +59,7 @@ class LinearCrossEntropyLoss(WeightedLoss):
         self.return_stats = return_stats
         self.memory_limit = memory_limit
         self.skip_ignored = skip_ignored
+        self.fp8_backward = fp8_backward
         outputs = num_classes * math.prod(out_features)
         self.linear = torch.nn.Linear(in_features, outputs, bias, device, dtype)
 
@@ -91,4 +93,5 @@ class LinearCrossEntropyLoss(WeightedLoss):
             return_stats=self.return_stats,
             memory_limit=self.memory_limit,
             skip_ignored=self.skip_ignored,
+            fp8_backward=self.fp8_backward,
         )

@@ -12,6 +12,7 @@ from softmax_xent._cross_entropy.linear_loss import CrossEntropy
 from softmax_xent._cross_entropy.op import cross_entropy_op
 from softmax_xent._cross_entropy.options import SCHEMA, UNRECORDED, Options
 from softmax_xent._linear import engine
+from softmax_xent._linear.gemm_fp8 import UNDER_TRANSFORM, warn_unserved
 from softmax_xent._linear.layer import Layer, Settings, logits_like
 from softmax_xent._runtime.op import Forward, Gradients, Tensors
 
@@ -24,17 +25,18 @@ class LinearCrossEntropy(engine.LinearOp[Settings]):
         "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, Tensor? weight, "
         "Tensor? sample_weight, Tensor? normalizer"
     )
-    options_schema = f"ScalarType dtype, SymInt? memory_limit, {SCHEMA}"
+    options_schema = f"ScalarType dtype, SymInt? memory_limit, {SCHEMA}, bool fp8_backward=False"
     unrecorded_options = *engine.UNRECORDED, *UNRECORDED
     takes_labels = True
     loss = CrossEntropy
 
     @staticmethod
     def make_options(dtype: torch.dtype, memory_limit: int | None, *values: Any) -> Settings:
-        return Settings(dtype, memory_limit, False, Options(*values))
+        return Settings(dtype, memory_limit, False, Options(*values[:10]), None, *values[10:])
 
     def flatten_options(self, settings: Settings) -> Sequence[object]:
-        return *settings[:2], *cross_entropy_op.flatten_options(settings.options)
+        of_loss = cross_entropy_op.flatten_options(settings.options)
+        return *settings[:2], *of_loss, settings.fp8_backward
 
     def forward(
         self, settings: Settings, tensors: Tensors, needs: Sequence[bool], may_keep: bool
@@ -60,6 +62,8 @@ class LinearCrossEntropy(engine.LinearOp[Settings]):
 
     def reference(self, settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
         input, linear_weight, linear_bias, target, weight, sample_weight, normalizer = tensors
+        if settings.fp8_backward:
+            warn_unserved(UNDER_TRANSFORM)
         counts = None
         if not target.is_floating_point():
             counts = target.long() != settings.options.ignore_index

@@ -31,7 +31,7 @@ class LinearDistillation(engine.LinearOp[Settings]):
     options_schema = (
         f"ScalarType dtype, ScalarType teacher_dtype, SymInt? memory_limit, {op.SCHEMA}"
     )
-    unrecorded_options = *engine.UNRECORDED, *op.UNRECORDED
+    unrecorded_options = *engine.UNRECORDED, "fp8_backward", *op.UNRECORDED
 
     @staticmethod
     def make_options(

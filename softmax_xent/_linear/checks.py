@@ -11,9 +11,12 @@ from softmax_xent._runtime.symbolic import shapes_match
 _NAMES = "input", "linear_weight", "linear_bias"
 
 
-def check_memory_options(memory_limit: int | None, skip_ignored: bool) -> tuple[int | None, bool]:
-    if type(skip_ignored) is not bool:
-        checks.check_flags(skip_ignored=skip_ignored)
+def check_memory_options(
+    memory_limit: int | None, skip_ignored: bool, fp8_backward: bool = False
+) -> tuple[int | None, bool]:
+    """Checks all three, and returns the first two."""
+    if type(skip_ignored) is not bool or type(fp8_backward) is not bool:
+        checks.check_flags(skip_ignored=skip_ignored, fp8_backward=fp8_backward)
     if memory_limit is not None:
         memory_limit = checks.as_integer("memory_limit", memory_limit)
     return memory_limit, skip_ignored

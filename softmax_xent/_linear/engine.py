@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from softmax_xent._linear import plan, tokens
+from softmax_xent._linear.gemm_fp8 import Fp8Gemm, warn_unserved, why_unserved
 from softmax_xent._linear.gemm_hopper import HopperGemm
 from softmax_xent._linear.gemm_torch import TorchGemm
 from softmax_xent._linear.protocols import Gemm, Loss
@@ -51,7 +52,7 @@ def forward(loss: Loss, saved: Saved, may_keep: bool) -> list[Tensor]:
     for classes, rows in itertools.product(tiling.class_ranges[::step], tiling.row_ranges[::step]):
         tile = tiles.cut(rows, classes)
         if sums is not None:
-            sums.add(tile, gemm.forward_and_gradient(tile, loss))
+            gemm.forward_and_gradient(tile, loss).add_to(sums, tile)
         else:
             gemm.forward(tile, loss, keeps and rows.start == classes.start == 0)
         del tile  # its copies are freed before the next are made
@@ -73,7 +74,7 @@ def backward(loss: Loss, saved: Saved, upstreams: Sequence[Tensor | None]) -> Gr
         tiles, saved.first_tile = Tiles(loss.layer, tiling, saved.tokens, saved.first_tile), None
         for classes, rows in itertools.product(tiling.class_ranges, tiling.row_ranges):
             tile = tiles.cut(rows, classes)
-            sums.add(tile, gemm.gradient(tile, loss, is_kept))
+            gemm.gradient(tile, loss, is_kept).add_to(sums, tile)
             is_kept = False
             del tile
         del tiles  # the weight's gradient may take its memory
@@ -84,9 +85,13 @@ def backward(loss: Loss, saved: Saved, upstreams: Sequence[Tensor | None]) -> Gr
 
 
 def sizes_of(loss: Loss, needs: Sequence[bool]) -> Sizes:
-    for gemm in GEMMS:
+    wants_fp8 = loss.settings.fp8_backward and any(needs[:3])
+    gemms: tuple[type[Gemm], ...] = (Fp8Gemm, *GEMMS) if wants_fp8 else GEMMS
+    for gemm in gemms:
         if gemm.serves(loss.layer, loss.settings, loss.demands):
             break
+    if wants_fp8 and gemm is not Fp8Gemm and loss.layer.input.numel() * loss.layer.weight.numel():
+        warn_unserved(why_unserved(loss.layer, loss.settings))
     return Sizes.of(loss.layer, loss.settings, needs, gemm, loss.demands)
 
 
@@ -123,8 +128,17 @@ class LinearOp(Op[Options]):
         needs: Sequence[bool],
         upstreams: Tensors,
     ) -> Gradients:
-        saved = saved or self.forward(options, tensors, needs, True)[2]
-        return backward(self.loss(options, tensors, needs), saved, upstreams)
+        loss = self.loss(options, tensors, needs)
+        if loss.settings.fp8_backward and loss.needs_logits(upstreams):
+            warn_unserved("the entropy gets a gradient. That takes forward a second time")
+            usual: Any = loss.settings._replace(fp8_backward=False)
+            # Every rank must repeat forward, or none, whatever its GPU.
+            if saved is not None and (type(saved.gemm) is Fp8Gemm or usual.shard):
+                saved.first_tile = saved.sums = None
+                saved = None
+            return LinearOp.backward(self, usual, tensors, state, saved, needs, upstreams)
+        saved = saved or LinearOp.forward(self, options, tensors, needs, True)[2]
+        return backward(loss, saved, upstreams)
 
     def check_limit(self, options: Options, tensors: Tensors) -> None:
         """Raises what forward would raise for its `memory_limit`."""

@@ -13,9 +13,10 @@ from torch import Tensor, float32
 from softmax_xent import _C
 from softmax_xent._C import Source
 from softmax_xent._linear.cublas import count_flops
+from softmax_xent._linear.dense import DenseGradient
 from softmax_xent._linear.layer import Layer, Settings
-from softmax_xent._linear.protocols import Demands, Gradient, Loss, Tile
-from softmax_xent._linear.tiling import Tiling
+from softmax_xent._linear.protocols import Demands, Loss, Tile
+from softmax_xent._linear.tiling import PITCH_MULTIPLE, Tiling
 
 
 @functools.cache
@@ -36,6 +37,8 @@ def runs_on(device: torch.device) -> bool:
 
 class HopperGemm:
     is_fused = True
+    pitch_multiple = PITCH_MULTIPLE
+    tile_dtype = replaces = None
 
     def __init__(self, tiling: Tiling, like: Tensor) -> None:
         self._tiling = tiling
@@ -56,7 +59,8 @@ class HopperGemm:
     @staticmethod
     def workspace(tiling: Tiling) -> int:
         values = tiling.sizes.demands.partial_values
-        return 4 * (_C.gemm_scratch_floats(tiling.rows, tiling.classes, values) + tiling.kept)
+        floats = _C.gemm_scratch_floats(tiling.rows, tiling.classes, values) + tiling.kept
+        return 4 * floats + DenseGradient.workspace(tiling)
 
     def forward(self, tile: Tile, loss: Loss, is_kept: bool) -> None:
         rows, values = tile.input.shape[0], self._tiling.sizes.demands.partial_values
@@ -72,7 +76,7 @@ class HopperGemm:
         )  # fmt: skip
         loss.after_epilogue(tile)
 
-    def gradient(self, tile: Tile, loss: Loss, is_kept: bool) -> Gradient:
+    def gradient(self, tile: Tile, loss: Loss, is_kept: bool) -> DenseGradient:
         tiling, rows, of_loss = self._tiling, tile.input.shape[0], loss.epilogue(tile, False)
         source = Source.KEPT if is_kept else Source.RECOMPUTED
         if needs_logits := of_loss["entropy_upstream"] is not None:
@@ -90,8 +94,8 @@ class HopperGemm:
             tile=tile.matrix, shifts=self._shifts[tile.rows], source=source, row_offsets=offsets,
             scratch=new(_C.gemm_scratch_floats(rows, 0, 0)), **of_loss,
         )  # fmt: skip
-        return Gradient(tile.matrix, scales, offsets)
+        return DenseGradient(tile.matrix, scales, offsets)
 
-    def forward_and_gradient(self, tile: Tile, loss: Loss) -> Gradient:
+    def forward_and_gradient(self, tile: Tile, loss: Loss) -> DenseGradient:
         self.forward(tile, loss, True)
         return self.gradient(tile, loss, True)

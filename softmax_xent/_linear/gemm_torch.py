@@ -5,13 +5,16 @@ from collections.abc import Callable
 from torch import Tensor
 
 from softmax_xent._linear.cublas import multiply
+from softmax_xent._linear.dense import DenseGradient
 from softmax_xent._linear.layer import Layer, Settings
-from softmax_xent._linear.protocols import Demands, Gradient, Loss, Tile
+from softmax_xent._linear.protocols import Demands, Loss, Tile
 from softmax_xent._linear.tiling import Tiling, column_runs
 
 
 class TorchGemm:
     is_fused = False
+    pitch_multiple = 0
+    tile_dtype = replaces = None
 
     def __init__(self, tiling: Tiling, like: Tensor) -> None:
         self._tiling = tiling
@@ -24,7 +27,8 @@ class TorchGemm:
     def workspace(tiling: Tiling) -> int:
         sizes = tiling.sizes
         upcasts = sizes.upcasts and sizes.tile_dtype != sizes.dtype
-        return 4 * (tiling.rows + tiling.most_width) * sizes.padded_hidden * upcasts
+        copies = 4 * (tiling.rows + tiling.most_width) * sizes.padded_hidden * upcasts
+        return copies + DenseGradient.workspace(tiling)
 
     def fill(self, tile: Tile) -> None:
         matrix, bias = tile.matrix, tile.bias
@@ -40,15 +44,15 @@ class TorchGemm:
         self.fill(tile)
         loss.forward(tile)
 
-    def gradient(self, tile: Tile, loss: Loss, is_kept: bool) -> Gradient:
+    def gradient(self, tile: Tile, loss: Loss, is_kept: bool) -> DenseGradient:
         return self._differentiate(tile, loss.gradient, is_kept)
 
-    def forward_and_gradient(self, tile: Tile, loss: Loss) -> Gradient:
+    def forward_and_gradient(self, tile: Tile, loss: Loss) -> DenseGradient:
         return self._differentiate(tile, loss.forward_and_gradient, False)
 
     def _differentiate(
         self, tile: Tile, step: Callable[[Tile, Tensor], Tensor | None], is_kept: bool
-    ) -> Gradient:
+    ) -> DenseGradient:
         if not is_kept:
             self.fill(tile)
         out, dtype = tile.matrix, self._tiling.sizes.dtype
@@ -57,4 +61,4 @@ class TorchGemm:
         scales = step(tile, out)
         if self._tiling.pads_classes:
             out[:, tile.width :].zero_()  # a NaN in an ignored row has reached the padding
-        return Gradient(out, scales)
+        return DenseGradient(out, scales)

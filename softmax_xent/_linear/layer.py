@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     skip_ignored: bool
     options: Any  # the loss's own
     shard: Shard | None = None
+    fp8_backward: bool = False
 
 
 def logits_like(input: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -120,7 +120,10 @@ def choose(sizes: Sizes, kept: int, limit: int | None) -> Tiling:
     if limit is not None:
         return min(_largest_within(limit, whole), key=estimated_time)
     usual, limit = _usual(whole), sizes.gpu_bytes // _PARTS_OF_A_GPU
-    if not limit or workspace(usual) <= limit:
+    if sizes.gemm.replaces is not None:
+        other = sizes._replace(gemm=sizes.gemm.replaces, tile_dtype=sizes.dtype)
+        limit = max(workspace(choose(other, kept, None)), _SMALLEST_GPU_TILE_BYTES)
+    elif not limit or workspace(usual) <= limit:
         return usual
     fitting = min(_largest_within(limit, whole), key=estimated_time, default=usual)
     return fitting if estimated_time(fitting) <= _WORST_SLOWDOWN * estimated_time(usual) else usual

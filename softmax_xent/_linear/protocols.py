@@ -9,6 +9,7 @@ from softmax_xent._linear.layer import Layer, Settings
 
 if TYPE_CHECKING:
     from softmax_xent._linear.engine import Saved
+    from softmax_xent._linear.sums import Sums
     from softmax_xent._linear.tiling import Tiling
 
 
@@ -24,13 +25,12 @@ class Tile(NamedTuple):
     matrix: Any  # rows × pitch, in memory that the tiles share; None if nothing is stored
 
 
-class Gradient(NamedTuple):
-    """The gradient of a tile's logits is scales·(matrix + offsets), with one number of each for a
-    row. A row has the same scale in all its tiles, and an ignored row has 0."""
+class Gradient(Protocol):
+    """The gradient of a tile's logits, as r·T with a scale r for each row. A row has the same scale
+    in all its tiles, and an ignored row has 0."""
 
-    matrix: Tensor  # in the GEMMs' dtype, and 0 in ignored rows
-    scales: Tensor | None = None
-    offsets: Tensor | None = None
+    def add_to(self, sums: "Sums", tile: Tile) -> None:
+        """Multiplies it by the tile's operands."""
 
 
 class Demands(NamedTuple):
@@ -43,6 +43,7 @@ class Demands(NamedTuple):
     ignores_rows: bool = True
     partial_values: int = 0  # the floats in a partial record of its epilogue, if it has one
     has_offsets: bool = False  # in its epilogue's gradient
+    exact_entries: int = 0  # how many it gives its epilogue for each row, beyond the label
     is_exact: bool = False  # no logit may be rounded, and a fused GEMM must sum in a fixed order
     has_second_tile: bool = False  # it holds a tile of its own, and needs whole rows of both
 
@@ -65,6 +66,9 @@ class Loss(Protocol):
 
     def begin_backward(self, saved: "Saved", upstreams: Sequence[Any]) -> None: ...
 
+    def needs_logits(self, upstreams: Sequence[Any]) -> bool:
+        """Whether the gradient takes more than the epilogue's exponentials."""
+
     def factor_on_sums(self) -> Tensor:
         """Returns what turns forward's gradients into backward's: 0-d, or one for each token."""
 
@@ -75,7 +79,7 @@ class Loss(Protocol):
         """Takes a tile of logits."""
 
     def gradient(self, tile: Tile, out: Tensor) -> Tensor | None:
-        """Writes a Gradient's matrix to `out`, which lies over the logits. Returns its scales."""
+        """Writes a Gradient's T to `out`, which lies over the logits. Returns its scales."""
 
     def forward_and_gradient(self, tile: Tile, out: Tensor) -> Tensor | None: ...
 
@@ -89,7 +93,10 @@ class Gemm(Protocol):
     """A backend makes a tile's logits, and has the loss turn them into a Gradient. One object
     serves both passes of a call. It must hold no operand."""
 
-    is_fused: bool  # it computes the loss in its epilogue, and reads only aligned operands
+    is_fused: bool  # the loss is its epilogue, and it reads only aligned operands
+    pitch_multiple: int  # of a tile's row stride; 0 if it takes any
+    tile_dtype: Any  # or None, where the operands' dtype or the loss decides
+    replaces: Any  # a backend whose default workspace it must not exceed, or None
 
     def __init__(self, tiling: "Tiling", like: Tensor) -> None: ...
 

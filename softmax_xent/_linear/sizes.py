@@ -81,9 +81,10 @@ class Sizes(NamedTuple):
         padded = safe_length(hidden + -hidden % ALIGNMENT) if pads else hidden
         # torch's GEMM also takes a transposed weight.
         is_transposed = not is_fused and weight.dtype is dtype and weight.stride() == (1, classes)
+        keeps_logits = demands.is_exact and not is_fused
         return cls(
             tokens, classes, all_classes, ranks, positions, hidden, padded, dtype,
-            torch.float32 if is_16_bit and demands.is_exact and not is_fused else dtype,
+            gemm.tile_dtype or (torch.float32 if is_16_bit and keeps_logits else dtype),
             input.dtype, weight.dtype, memory_of(input.device),
             is_16_bit and not has_wide_gemm(input.device, dtype), pads,
             padded > hidden or not is_usable(input, dtype, is_fused),

@@ -80,7 +80,8 @@ class Tiles:
     def cut(self, rows: slice, classes: slice) -> Tile:
         whole, sizes = self._layer.input, self._sizes
         width = (classes.stop - classes.start) * sizes.positions
-        count, pitch = rows.stop - rows.start, pitch_of(width, sizes.pads, sizes.gemm.is_fused)
+        count = rows.stop - rows.start
+        pitch = pitch_of(width, sizes.pads, sizes.gemm.pitch_multiple)
         if classes != self._classes:
             self._take_classes(classes, width, pitch)
         tokens = rows if self._kept is None else self._kept[rows]

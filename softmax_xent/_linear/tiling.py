@@ -13,7 +13,7 @@ from softmax_xent._runtime.rows import accumulator
 WIDE = 1024
 PITCH_MULTIPLE = 64
 
-# The rows of a tile's memory that hold a Gradient's offsets, for the sum over tokens.
+# The rows of a tile's memory that hold a DenseGradient's offsets, for the sum over tokens.
 OFFSET_ROWS = 2
 
 
@@ -46,7 +46,8 @@ class Tiling:
         self.pads_classes = sizes.pads and not self.is_sliced and is_odd
         # Only the last tile is narrower than the first, but it may be the one that is padded.
         widths = classes * sizes.positions, sizes.classes % classes * sizes.positions
-        self.widest_pitch = max(pitch_of(each, sizes.pads, sizes.gemm.is_fused) for each in widths)
+        multiple = sizes.gemm.pitch_multiple
+        self.widest_pitch = max(pitch_of(each, sizes.pads, multiple) for each in widths)
         # Whether a tile on torch's GEMM may have ignored rows, which may hold NaN.
         self.may_hold_nans = demands.ignores_rows and not sizes.may_skip
         # A sum over tokens may take some more rows after the last.
@@ -64,7 +65,8 @@ class Tiling:
         is_late = sizes.needs_weight and self.sums_weight_apart and not self.is_sliced
         self.reused_bytes = is_late * width * sizes.hidden * sizes.weight_dtype.itemsize
         # At least the widest pitch, and unlike that it never falls as the classes grow.
-        self.most_width = max(widths[0], 2) + PITCH_MULTIPLE * (sizes.pads or widths[0] >= WIDE)
+        padding = multiple or PITCH_MULTIPLE * (sizes.pads or widths[0] >= WIDE)
+        self.most_width = max(widths[0], 2) + padding
 
     def _may_sum_in_forward(self) -> bool:
         """Forward may sum the gradients, for backward to scale. That saves a GEMM."""
@@ -90,10 +92,10 @@ class Tiling:
 
 
 @lru_cache(maxsize=256)
-def pitch_of(width: int, pads: bool, is_fused: bool) -> int:
+def pitch_of(width: int, pads: bool, multiple: int) -> int:
     """Returns the row stride, in elements, of a tile with `width` columns."""
-    if is_fused or (width % ALIGNMENT and (pads or width >= WIDE)):
-        return width + -width % PITCH_MULTIPLE
+    if multiple or (width % ALIGNMENT and (pads or width >= WIDE)):
+        return width + -width % (multiple or PITCH_MULTIPLE)
     return 2 if width == 1 else width  # torch would round a single column before it adds a bias
 
 

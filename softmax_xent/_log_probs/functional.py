@@ -38,6 +38,7 @@ class LinearKeywords(_SharedKeywords, total=False):
     linear_bias: Tensor | None
     memory_limit: int | None
     skip_ignored: bool
+    fp8_backward: bool
 
 
 @overload
@@ -133,6 +134,7 @@ def linear_log_probs(
     return_stats: bool = False,
     memory_limit: int | None = None,
     skip_ignored: bool = True,
+    fp8_backward: bool = False,
 ) -> Any:
     """Computes `log_probs` of a linear layer's output, without holding all its logits.
 
@@ -147,6 +149,8 @@ def linear_log_probs(
         memory_limit: The most bytes of workspace, as in `linear_cross_entropy`.
         skip_ignored: Lets a large eager call wait for the GPU once, to leave ignored rows out of
             its GEMMs.
+        fp8_backward: Multiplies the softmax's tail in FP8 for the gradients, on an H100 or H200.
+            The results are as exact as without it. A call that it cannot serve warns.
 
     The other arguments are those of `log_probs`.
 
@@ -162,8 +166,8 @@ def linear_log_probs(
     options, temperatures = check_arguments(
         input, logits, target, -1, temperature, ignore_index, logit_scale, softcap, return_stats
     )
-    memory = linear_checks.check_memory_options(memory_limit, skip_ignored)
-    settings = linear.Settings(logits[1], *memory, options)
+    memory = linear_checks.check_memory_options(memory_limit, skip_ignored, fp8_backward)
+    settings = linear.Settings(logits[1], *memory, options, None, fp8_backward)
     is_lone_id = target.dim() == input.dim() and is_known(target.shape[-1] == 1)
     ids = target.squeeze(-1) if is_lone_id else target  # which saves the steps of several ids
     results = [*linear_log_probs_op(settings, input, linear_weight, linear_bias, ids, temperatures)]

@@ -29,7 +29,9 @@ def _demands(of_one_id: Demands, ids: int | None, itemsize: int) -> Demands:
     def workspace(tiling: Tiling) -> int:
         return of_one_id.workspace(tiling) + tiling.sizes.tokens * itemsize * (6 + 12 * (ids or 0))
 
-    return of_one_id._replace(workspace=workspace, is_exact=True, may_sum_in_forward=ids is None)
+    return of_one_id._replace(
+        workspace=workspace, is_exact=True, may_sum_in_forward=ids is None, exact_entries=ids or 0
+    )
 
 
 class LogProbs(CrossEntropy):

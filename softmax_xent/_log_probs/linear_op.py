@@ -8,6 +8,7 @@ from torch import Tensor
 
 from softmax_xent._cross_entropy.labels import checked_labels
 from softmax_xent._linear import engine
+from softmax_xent._linear.gemm_fp8 import UNDER_TRANSFORM, warn_unserved
 from softmax_xent._linear.layer import Layer, Settings, logits_like
 from softmax_xent._log_probs import op, reference
 from softmax_xent._log_probs.linear_loss import LogProbs
@@ -22,14 +23,15 @@ class LinearLogProbs(engine.LinearOp[Settings]):
         "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, "
         "Tensor? temperature"
     )
-    options_schema = f"ScalarType dtype, SymInt? memory_limit, {op.SCHEMA}"
+    options_schema = f"ScalarType dtype, SymInt? memory_limit, {op.SCHEMA}, bool fp8_backward=False"
     unrecorded_options = *engine.UNRECORDED, *op.UNRECORDED
     takes_labels = True
     loss = LogProbs
 
     @staticmethod
     def make_options(dtype: torch.dtype, memory_limit: int | None, *values: Any) -> Settings:
-        return Settings(dtype, memory_limit, False, op.options_of_schema(*values))
+        options = op.options_of_schema(*values[:6])
+        return Settings(dtype, memory_limit, False, options, None, *values[6:])
 
     def fake(self, settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
         logits = logits_like(tensors[0], tensors[1], settings.dtype)
@@ -37,13 +39,15 @@ class LinearLogProbs(engine.LinearOp[Settings]):
 
     def reference(self, settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
         input, linear_weight, linear_bias, target, temperature = tensors
+        if settings.fp8_backward:
+            warn_unserved(UNDER_TRANSFORM)
         counts = target.long() != settings.options.ignore_index
         counts = counts.any(-1) if target.dim() == input.dim() else counts
         logits = Layer(input, linear_weight, linear_bias).logits(settings.dtype, counts)
         return reference.log_probs(settings.options, logits, target, temperature)
 
     def flatten_options(self, settings: Settings) -> Sequence[object]:
-        return settings.dtype, settings.memory_limit, *op.values_of_schema(settings.options)
+        return *settings[:2], *op.values_of_schema(settings.options), settings.fp8_backward
 
     def check_labels(self, settings: Settings, tensors: Tensors) -> Tensors:
         target = checked_labels(tensors[3], tensors[1].shape[0], settings.options.ignore_index)

@@ -38,6 +38,7 @@ _SHARED_SIZES = (
     "the hidden size",
     "whether input needs a gradient",
     "skip_ignored",
+    "fp8_backward",
     "whether temperature needs a gradient",
 )
 _SHARED_OPTIONS = (
@@ -79,6 +80,7 @@ class Call(NamedTuple):
     temperature: Tensor | None = None
     sample_weight: Tensor | None = None
     normalizer: Tensor | None = None
+    fp8_backward: bool = False
 
     def sizes(self) -> list[int]:
         """Returns this rank's first class and class count, and then the `_SHARED_SIZES`."""
@@ -97,6 +99,7 @@ class Call(NamedTuple):
             0 if hidden is None else hidden.shape[-1],
             _needs_grad(hidden),
             self.skip_ignored,
+            self.fp8_backward,
             _needs_grad(self.temperature),
         ]
 

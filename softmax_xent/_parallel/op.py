@@ -98,6 +98,7 @@ def describe_linear_call(operands: Operands, settings: Settings) -> agreement.Ca
     return agreement.Call(
         settings.shard, logits, operands.target, operands.weight, settings.options,
         operands.input, settings.skip_ignored, None, operands.sample_weight, operands.normalizer,
+        settings.fp8_backward,
     )  # fmt: skip
 
 

@@ -37,9 +37,10 @@ class _Loss:
         label_smoothing: float,
         z_loss: float,
         memory_limit: int | None = None,
+        fp8_backward: bool = False,
     ) -> None:
         self.shifts, self.skip_logits, self.memory_limit = shifts, skip_logits, memory_limit
-        self.label_smoothing, self.z_loss = label_smoothing, z_loss
+        self.label_smoothing, self.z_loss, self.fp8_backward = label_smoothing, z_loss, fp8_backward
         self.has_own_loss = False  # the model's code may call `F.cross_entropy`
         # torch.compile puts a criterion that forward constructs straight into its graph.
         self.is_hidden_by_compiler = False
@@ -125,7 +126,8 @@ class _Loss:
         options["z_loss"] = self.z_loss
         formula = formula_of(logits)
         if formula is not None and logits.dim() == 2 and not labels.is_floating_point():
-            return _fused_loss(logits, formula, labels, weight, options, self.memory_limit)
+            of_head = {"memory_limit": self.memory_limit, "fp8_backward": self.fp8_backward}
+            return _fused_loss(logits, formula, labels, weight, options, of_head)
         logits = with_real_logits(logits, "the loss could not be fused with the head")
         return cross_entropy(logits, labels, weight, **options)
 
@@ -155,7 +157,7 @@ def _fused_loss(
     labels: Tensor,
     weight: Tensor | None,
     options: dict[str, Any],
-    memory_limit: int | None,
+    of_head: dict[str, Any],
 ) -> Any:
     source, state = logits.source, logits.state
     source.taken_by_loss.append(state.head_call)
@@ -163,7 +165,7 @@ def _fused_loss(
     with formula.autocast():
         loss = linear_cross_entropy(
             hidden, linear_weight, labels, linear_bias=bias, weight=weight,
-            logit_scale=formula.scale, softcap=formula.cap, memory_limit=memory_limit, **options,
+            logit_scale=formula.scale, softcap=formula.cap, **of_head, **options,
         )  # fmt: skip
     if not isinstance(source, LazySource) or not torch.is_grad_enabled():
         return loss

@@ -79,8 +79,9 @@ def _check_labels(model: Any, labels: object, inputs: dict[str, Any]) -> None:
             )
 
 
-def model_log_probs(task: Task, memory_limit: int | None, **options: Any) -> Sequence[Tensor]:
-    """Returns the log-probabilities, and then any stats."""
+def model_log_probs(task: Task, of_head: dict[str, Any], **options: Any) -> Sequence[Tensor]:
+    """Returns the log-probabilities, and then any stats. `of_head` are the linear form's own
+    keywords."""
 
     def read(logits: Tensor) -> Sequence[Tensor]:
         own, labels = task.labelled(logits), task.labels.to(logits.device)
@@ -91,7 +92,7 @@ def model_log_probs(task: Task, memory_limit: int | None, **options: Any) -> Seq
             with own.autocast():
                 result = linear_log_probs(
                     hidden, weight, labels, linear_bias=bias, logit_scale=own.scale,
-                    softcap=own.cap, memory_limit=memory_limit, **options,
+                    softcap=own.cap, **of_head, **options,
                 )  # fmt: skip
         if isinstance(result, Tensor):
             return [result]

@@ -14,12 +14,16 @@ from softmax_xent._cross_entropy.linear_functional import linear_cross_entropy
 from softmax_xent._cross_entropy.reference import log_softmax
 from softmax_xent._distillation.functional import linear_distillation_loss
 from softmax_xent._linear.checks import gemm_dtype
+from softmax_xent._linear.gemm_fp8 import warn_unserved
 from softmax_xent._log_probs.functional import linear_log_probs
 from softmax_xent._runtime import paths
 from softmax_xent._transformers.formula import Layer
 
 OPTIONAL_OUTPUTS = "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
 _PADDING = -1  # in TRL's lists of ids
+
+# The keywords of `trl.enable`.
+options: dict[str, Any] = {}
 
 
 class Unserved(Exception):
@@ -47,7 +51,7 @@ def log_probs(
         raise Unserved(f"it asks for {sorted(unknown)}")
     layer = hidden, weight, bias = _layer(hidden, weight, bias, vocab_size)
     # TRL has already dropped the rows that do not count.
-    options: dict[str, Any] = {
+    keywords: dict[str, Any] = options | {
         "linear_bias": bias, "logit_scale": logit_scale, "softcap": cap, "skip_ignored": False,
     }  # fmt: skip
     lists = [ids for ids in (support_ids, score_ids) if ids is not None]
@@ -55,7 +59,7 @@ def log_probs(
     wants_stats = not {"entropy", "log_sum_sq_probs", "is_top1"}.isdisjoint(outputs)
     result = linear_log_probs(
         hidden, weight, ids, temperature=temperature, ignore_index=_PADDING,
-        return_stats=wants_stats, **options,
+        return_stats=wants_stats, **keywords,
     )  # fmt: skip
     stats: Any
     chosen, stats = result if wants_stats else (result, None)
@@ -70,8 +74,8 @@ def log_probs(
         extras["is_top1"] = stats.argmax == targets
     with torch.no_grad():
         if "log_sum_sq_probs" in outputs:  # the squares are the terms at half the temperature
-            options |= {"temperature": temperature / 2, "return_stats": True}
-            squares = linear_log_probs(hidden, weight, targets, **options)[1]
+            keywords |= {"temperature": temperature / 2, "return_stats": True}
+            squares = linear_log_probs(hidden, weight, targets, **keywords)[1]
             extras["log_sum_sq_probs"] = squares.logsumexp - 2 * stats.logsumexp
         if "mean_logits" in outputs:
             extras["mean_logits"] = _mean_logits(layer, targets, logit_scale, cap) / temperature
@@ -148,6 +152,8 @@ def divergence(
     _check_numbers(**transforms)
     if not 0 <= beta <= 1:
         raise Unserved(f"beta is {beta}")
+    if options.get("fp8_backward"):
+        warn_unserved("a divergence's target is a distribution")
     of_student = _gathered(student_lm_head_weight), _gathered(student_lm_head_bias)
     of_teacher = _gathered(teacher_lm_head_weight), _gathered(teacher_lm_head_bias)
     hidden, weight, bias = _layer(student_hidden_states, *of_student, vocab_size)

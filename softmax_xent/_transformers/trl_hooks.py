@@ -66,9 +66,14 @@ class _Replacement:
         return [values.get(each.name, each.default) for each in positional]
 
 
-def install() -> None:
-    if replaced:
-        return
+def install(**options: Any) -> None:
+    if not replaced:
+        trl_functions.options.clear()  # the check runs without them
+        _replace()
+    trl_functions.options.update(options)
+
+
+def _replace() -> None:
     try:
         found = [_find(*place) for place in (_LOG_PROBS, _DIVERGENCE)]
         log_probs, divergence = (value for *_, value in found)
@@ -84,7 +89,7 @@ def install() -> None:
         warnings.warn(
             f"softmax_xent.trl.enable() changed nothing, since TRL {version} differs from the "
             f"releases that we know ({type(error).__name__.lstrip('_')}: {error})",
-            stacklevel=3,
+            stacklevel=4,
         )
         return
     for (module, name, _), value in zip(found, ours, strict=True):

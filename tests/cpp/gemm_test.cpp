@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/gemm/fragment.h"
+#include "core/gemm/tail_product.h"
 #include "core/slice.h"
 #include "cuda/gemm/plan.h"
 #include "cuda/gemm/scheduler.h"
@@ -48,6 +49,54 @@ void test_plan() {
   has_epilogue("stats gradient");
 }
 
+void test_product_plan() {
+  expect(cuda::make_product_plan(11022, 64, 2, 132).splits == 1, "many tiles are not split");
+  expect(cuda::make_product_plan(4, 1002, 3, 132).splits == 16, "a few tiles fill the GPU");
+  cuda::Overrides one_cluster;
+  one_cluster.max_clusters = 1;
+  for (const int steps : {3, 6, 393, 1002}) {
+    for (const int tiles : {1, 7, 66, 67, 700}) {
+      const auto plan = cuda::make_product_plan(tiles, steps, 3, 132);
+      const int all_but_one = (plan.splits - 1) * plan.steps_in_split;
+      expect(all_but_one < steps && steps <= all_but_one + plan.steps_in_split, "no empty split");
+      expect(plan.steps_in_split % 3 == 0, "a split has whole class tiles");
+      expect(cuda::make_product_plan(tiles, steps, 3, 132, one_cluster).splits == plan.splits,
+             "the order of the sums does not depend on the clusters");
+    }
+  }
+}
+
+template <class Format>
+void test_fp8_rounds_to_the_nearest(uint8_t largest) {
+  for (uint8_t code = 0; code < largest; ++code) {
+    const float low = Format::widen(code);
+    const float high = Format::widen(code + 1);
+    const float middle = (low + high) / 2;
+    expect(low < high && Format::round(-low) == (code | 0x80), "an FP8 value stays");
+    expect(Format::round(std::nextafter(middle, low)) == code, "FP8 rounds down");
+    expect(Format::round(std::nextafter(middle, high)) == code + 1, "FP8 rounds up");
+    expect(Format::round(middle) == code + code % 2, "FP8 rounds a tie to even");
+  }
+  expect(Format::round(INFINITY) == largest, "FP8 saturates");
+}
+
+void test_tail_bytes() {
+  for (uint32_t code = 0; code <= 0x78; ++code) {
+    const float value = E5M2::widen(code);
+    expect(widen_e5m2(code << 16, 2) == value, "an e5m2 is half a float16");
+    expect(e5m2_below(value) == code && e5m2_below(value * 1.1F) == code, "the e5m2 below");
+    for (const int binades : {0, 1, 7, 30, 200}) {
+      const uint32_t biases = gemm::bias_for(static_cast<float>(binades)) * 0x01010101U;
+      const float wanted = std::ldexp(value, -binades);
+      const float lowered = widen_e5m2(gemm::lower_bytes(code << 8 | 0x78, biases), 1);
+      expect(wanted >= 0x1p-14F ? lowered == wanted : lowered < 0x1p-14F, "a lowered byte");
+    }
+  }
+  for (int32_t index = 0; index < 400; ++index) {
+    expect(gemm::class_at(gemm::place_of_class(index)) == index, "a class's place");
+  }
+}
+
 void test_scheduler_takes_each_tile_once() {
   const std::vector<int32_t> listed = {31, 0, 7, 12, 3, 9, 30, 1, 2, 20};
   for (const int32_t* list : {listed.data(), static_cast<const int32_t*>(nullptr)}) {
@@ -57,7 +106,7 @@ void test_scheduler_takes_each_tile_once() {
         std::multiset<std::pair<int, int>> taken;
         std::multiset<std::pair<int, int>> wanted;
         for (int index = 0; index < scheduler.tiles(); ++index) {
-          taken.emplace(scheduler[index].first_row, scheduler[index].class_tile);
+          taken.emplace(scheduler[index].first_row, scheduler[index].column_tile);
         }
         for (int index = 0; index < 5 * row_tiles; ++index) {
           wanted.emplace(256 * (list != nullptr ? list[index / 5] : index / 5), index % 5);
@@ -137,6 +186,10 @@ void test_row(float lead) {
 int main() {
   using namespace xent;
   test::test_plan();
+  test::test_product_plan();
+  test::test_fp8_rounds_to_the_nearest<E4M3>(0x7e);
+  test::test_fp8_rounds_to_the_nearest<E5M2>(0x7b);
+  test::test_tail_bytes();
   test::test_scheduler_takes_each_tile_once();
   test::test_fragments_hold_each_class_once();
   for (const float lead : {0.0F, 20.0F, 100.0F, 10000.0F}) test::test_row(lead);

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from linear_oracle import error, noting_fp8
 from meter import Meter
 
 import softmax_xent
@@ -134,6 +135,20 @@ def test_a_trainer_logs_the_same_numbers_and_takes_the_same_steps(
     for log, expected in zip(logs, expected_logs, strict=True):
         assert log == pytest.approx(expected, rel=tolerance, abs=tolerance / 100)
     assert (change - expected_change).norm() < tolerance * expected_change.norm()
+
+
+@pytest.mark.filterwarnings("error:fp8_backward")
+@pytest.mark.parametrize("name", ["sft", "dpo", "grpo"])
+def test_fp8_backward_reaches_a_trainer_until_the_next_enable(own_gemm, name, tmp_path):
+    make(*MODELS["qwen"]).save_pretrained(tmp_path / "model")
+    changes = []
+    for fp8_backward in True, False:
+        with torch.device("cpu"), noting_fp8() as tails:
+            softmax_xent.trl.enable(fp8_backward=fp8_backward)
+            options = {"bf16": True, "max_steps": 1}
+            changes.append(train(name, tmp_path / "model", own_gemm, tmp_path, **options)[1])
+        assert tails.called == fp8_backward
+    assert error(*changes) < 0.05
 
 
 @pytest.mark.parametrize(

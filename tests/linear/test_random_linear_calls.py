@@ -4,6 +4,7 @@
 them all. A failure names its seed, which `check_seed` repeats.
 """
 
+import contextlib
 import itertools
 import time
 
@@ -12,7 +13,7 @@ import log_probs_oracle
 import oracle
 import pytest
 import torch
-from linear_oracle import assert_rows_match, noting_own_gemm
+from linear_oracle import assert_rows_match, noting_fp8, noting_own_gemm, tail_of
 from oracle import Exact, assert_matches, softmax_of
 from random_calls import Draw, draw_call
 
@@ -117,14 +118,16 @@ def run(draw, call):
     grads = {}
     if leaves:
         outputs, given = ([each[place] for place in used] for each in (results, upstreams))
-        found = torch.autograd.grad(outputs, [*leaves.values()], given, materialize_grads=True)
+        # With `fp8_backward` and an entropy's gradient, backward chooses a path again.
+        with call.context() if "fp8_backward" in call.options else contextlib.nullcontext():
+            found = torch.autograd.grad(outputs, [*leaves.values()], given, materialize_grads=True)
         grads = dict(zip(leaves, found, strict=True))
     assert all(grad.dtype == leaves[name].dtype for name, grad in grads.items())
     return [result.detach() for result in results], upstreams, grads, argmax
 
 
 def check_call(draw, call):
-    with noting_own_gemm() as was_own:
+    with noting_own_gemm() as was_own, noting_fp8() as splits_tail:
         results, upstreams, grads, argmax = run(draw, call)
     arguments, options = call.arguments, call.options
     if call.is_linear:
@@ -183,8 +186,11 @@ def check_call(draw, call):
         )
     if call.is_linear:
         cancelled = cancelled_on_own_gemm(logits, grad, upstreams, options) if any(was_own) else 0
+        takes_fp8 = splits_tail.called and not (upstreams[2:] and upstreams[2].any())
+        ids = arguments[-1].where(upstreams[0] != 0, -100) if has_ids else arguments[-1]
+        tail = tail_of(grad, ids, cap > 0) if takes_fp8 else None
         grad = widened(grad._replace(terms=grad.terms + saturated))
-        assert_rows_match(grads, grad, *arguments[:2], dtype, cancelled)
+        assert_rows_match(grads, grad, *arguments[:2], dtype, cancelled, tail)
     elif grads.get("input") is not None:
         assert_matches(grads["input"], widened(grad), dtype)
 

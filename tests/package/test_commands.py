@@ -53,6 +53,8 @@ def test_self_check_passes():
     assert "the linear form takes torch's GEMM" in result.stdout
     own = sum(map(_C.runs_gemm, range(torch.cuda.device_count())))
     assert result.stdout.count("takes our own GEMM in bfloat16: gemm tile=") == own
+    assert result.stdout.count("fp8_backward runs here") == own
+    assert "fp8_backward does not run here" in result.stdout
 
 
 @pytest.mark.usefixtures("wrong_gradient")

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 
 import pytest
 import torch
@@ -98,8 +99,14 @@ def test_modules(file):
 
 
 @each_file("schemas.txt")
-def test_no_operator_has_changed_its_schema(file):
-    gone = set(file.read_text().splitlines()) - set(schemas())
+def test_a_schema_only_gains_last_options_with_defaults(file):
+    def earlier_forms(schema):
+        yield schema
+        while (shorter := re.sub(r", \w+ \w+=[^,()]+\) ->", ") ->", schema)) != schema:
+            yield (schema := shorter)
+
+    known = {form for schema in schemas() for form in earlier_forms(schema)}
+    gone = set(file.read_text().splitlines()) - known
     # No release has written a program that names this one.
     assert {schema.partition("(")[0] for schema in gone} <= {"softmax_xent::loss"}
 

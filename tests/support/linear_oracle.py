@@ -10,15 +10,19 @@ import torch
 from meter import Meter
 from torch.nn import functional
 
-from softmax_xent import linear_cross_entropy
+from softmax_xent import _C, linear_cross_entropy
 from softmax_xent._cross_entropy import linear_small
-from softmax_xent._linear import gemm_hopper, plan
+from softmax_xent._linear import gemm_fp8, gemm_hopper, plan
 from softmax_xent._linear import sizes as sizes_module
 from softmax_xent._linear.gemm_hopper import HopperGemm
 from softmax_xent._linear.tiling import Tiling
 
 # The most rows and classes in a tile.
 CUTS = {"whole": (None, None), "rows": (5, None), "classes": (None, 7), "both": (5, 7)}
+
+# The root mean square error of a product of an e5m2 and an e4m3, and the share of its largest
+# neighbour below which an e5m2 may be lost.
+FP8_ROUNDING, FP8_RANGE = 0.06, 2.0**-28
 
 
 def on_the_engine():
@@ -58,6 +62,11 @@ def noting_own_gemm():
 
     with mock.patch.object(HopperGemm, "serves", note):
         yield answers
+
+
+def noting_fp8():
+    """Gives a mock that counts the tiles whose gradient has a tail in FP8."""
+    return mock.patch.object(_C, "tail_backward", wraps=_C.tail_backward)
 
 
 def least_limit(*arguments, function=linear_cross_entropy, **options):
@@ -186,12 +195,36 @@ def check_linear(
         assert error(our, exact) <= allowed, f"{place}: {error(our, exact)} > {allowed}"
 
 
-def assert_rows_match(grads, exact, input, weight, dtype, cancelled=0):
+def tail_of(exact, target, is_capped):
+    """Bounds the entries of the logits' gradient that `fp8_backward` may round to 8 bits. It keeps
+    the ids exact, and without a cap any other entry above 1/15 of the wrong classes' sum."""
+    ids = target.long().reshape(*exact.terms.shape[:-1], -1)
+    is_id = torch.zeros_like(exact.terms).scatter_add(-1, ids.clamp(min=0), (ids >= 0).double()) > 0
+    tail = exact.terms.where(~is_id, 0)
+    if ids.shape[-1] == 1 and not is_capped:
+        tail = tail.minimum(tail.sum(-1, keepdim=True) / 15)
+    return tail.copysign(exact.value)
+
+
+def _sizes_of_errors(name, left, left_sizes, right, input, weight):
+    """For each row of left·right, in units of the error of one rounded term."""
+    sizes = (left_sizes.square() @ right.square().sum(1)).sqrt()
+    sizes += sum((part @ right).norm(dim=1) for part in (left.clamp(min=0), left.clamp(max=0)))
+    if name == "input":  # how a term rounds depends on its logit, so errors align along x
+        along = (input @ weight.T).abs() / input.norm(dim=1, keepdim=True).clamp(min=1e-300)
+        return sizes.maximum((left.abs() * along).sum(1) / 2)
+    if name == "linear_weight":  # and there along the weight, which takes 1/√H of each x
+        return sizes.maximum(left_sizes @ input.norm(dim=1) / (2 * input.shape[1] ** 0.5))
+    return sizes.maximum((left_sizes - left.abs()).sum(1) / 2)  # what has cancelled may be alike
+
+
+def assert_rows_match(grads, exact, input, weight, dtype, cancelled=0, tail=None):
     """Judges the gradients in `grads` row by row, and norm-wise. `exact` is the logits' gradient.
 
     Each term of a sum is rounded to `dtype` a few times. Those errors add up as independent ones
     do, or at worst in step among the terms of one sign. The worst case of all would hide a lost
-    token. `cancelled` is what was rounded in an entry beyond its value.
+    token. `cancelled` is what was rounded in an entry beyond its value, and `tail` what was rounded
+    to FP8.
     """
     rounded = exact.value.abs() + cancelled
     grad, terms, rounded = (part.reshape(-1, len(weight)) for part in (*exact, rounded))
@@ -199,29 +232,22 @@ def assert_rows_match(grads, exact, input, weight, dtype, cancelled=0):
     accumulated = 1e-13 if dtype == torch.float64 else 1e-5
     # A term is lost if it lies too far below its row's sum for the tile's dtype.
     share, least = (2.0**-36, 2.0**-86) if dtype == torch.float16 else (1e-30, 1e-37)
-    least += share * terms.sum(1, keepdim=True)
+    least += (share if tail is None else FP8_RANGE) * terms.sum(1, keepdim=True)
     noise = accumulated * terms + least
-    products = {
-        "input": (grad, rounded, noise, weight),
-        "linear_weight": (grad.T, rounded.T, noise.T, input),
-        "linear_bias": (grad.T, rounded.T, noise.T, input.new_ones(len(input), 1)),
-    }
-    for name in products.keys() & grads.keys():
-        left, left_sizes, left_noise, right = products[name]
-        parts = left.clamp(min=0) @ right, left.clamp(max=0) @ right
-        sizes = (left_sizes.square() @ right.square().sum(1)).sqrt()
-        sizes += sum(part.norm(dim=1) for part in parts)
-        if name == "input":  # how a term rounds depends on its logit, so errors align along x
-            along = (input @ weight.T).abs() / input.norm(dim=1, keepdim=True).clamp(min=1e-300)
-            sizes = sizes.maximum((left.abs() * along).sum(1) / 2)
-        if name == "linear_weight":  # and there along the weight, which takes 1/√H of each x
-            sizes = sizes.maximum(left_sizes @ input.norm(dim=1) / (2 * input.shape[1] ** 0.5))
-        if name == "linear_bias":  # what has cancelled may be alike in every row
-            sizes = sizes.maximum((left_sizes - left.abs()).sum(1) / 2)
-        info = torch.finfo(grads[name].dtype)
+    rights = {"input": weight, "linear_weight": input, "linear_bias": input.new_ones(len(input), 1)}
+    for name in rights.keys() & grads.keys():
+        right, as_left = rights[name], (lambda part: part) if name == "input" else torch.t
+        info, operands = torch.finfo(grads[name].dtype), (right, input, weight)
+        sizes = _sizes_of_errors(name, as_left(grad), as_left(rounded), *operands)
         rounding = max(torch.finfo(dtype).eps, info.eps) / 2 * sizes
-        floor = left_noise @ right.norm(dim=1) + info.tiny * info.eps * right.shape[1] ** 0.5
-        errors = (grads[name].double().reshape(len(left), -1) - sum(parts)).norm(dim=1)
+        floor = as_left(noise) @ right.norm(dim=1) + info.tiny * info.eps * right.shape[1] ** 0.5
+        if tail is not None:
+            left = as_left(tail.reshape(grad.shape))
+            rounding += FP8_ROUNDING * _sizes_of_errors(name, left, left.abs(), *operands)
+        if tail is not None and name == "linear_weight":  # its tokens share one range
+            floor += FP8_RANGE * len(input) * (terms.amax(1) * input.norm(dim=1)).max()
+        wanted = as_left(grad) @ right
+        errors = (grads[name].double().reshape(wanted.shape) - wanted).norm(dim=1)
         shares = (errors / (2.5 * rounding + floor)).nan_to_num(torch.inf)
         assert shares.max() <= 1, f"row {shares.argmax()} of {name}: {shares.max():.3g} × allowed"
         share = errors.norm() / (1.25 * rounding + floor).norm().clamp(min=info.tiny)
@@ -237,7 +263,11 @@ def step(*arguments, **options):
 
 def gemms(input, weight, *arguments, run=step, **options):
     """In units of the GEMM that makes all the logits."""
-    with Meter() as meter, mock.patch.object(gemm_hopper, "count_flops") as of_own_gemm:
+    with (
+        Meter() as meter,
+        mock.patch.object(gemm_hopper, "count_flops") as of_own_gemm,
+        mock.patch.object(gemm_fp8, "count_flops", of_own_gemm),
+    ):
         run(input, weight, *arguments, **options)
     own = sum(math.prod(call.args) for call in of_own_gemm.call_args_list)
     return (meter.multiply_adds + own) / (len(input) * weight.numel())

@@ -47,7 +47,7 @@ class Call:
     def context(self):
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", "memory_limit is")
+            warnings.filterwarnings("ignore", "memory_limit is|fp8_backward is")
             stack.enter_context(torch.autocast(self.device, self.autocast, bool(self.autocast)))
             for path in self.paths.values():
                 stack.enter_context(path())
@@ -212,8 +212,11 @@ def _choose_path(draw, call, logits):
     call.options |= draw.some(skip_ignored=[False])
     if draw.chance(0.5):
         call.paths["skips at any size"] = lambda: mock.patch.object(sizes_module, "WORTH_A_WAIT", 0)
-    if draw.chance(0.6):
-        is_own = draw.chance(0.6) and (call.device == "cpu" or _C.runs_gemm(0))
+    if "distillation" not in call.name and draw.chance(0.4):
+        call.options["fp8_backward"] = True
+    if draw.chance(0.6) or "fp8_backward" in call.options:
+        is_own = draw.chance(0.6) or "fp8_backward" in call.options
+        is_own = is_own and (call.device == "cpu" or _C.runs_gemm(0))
         call.paths[f"own GEMM {is_own}"] = lambda: on_own_gemm(is_own)
     if draw.chance(0.3):
         rows = draw.choice([None, -(-tokens // draw.randint(2, 5))])

@@ -112,16 +112,17 @@ def run_slices(dtype, positions, soft, extras):
 
 
 def run_own_gemm(rows, hidden, classes, sides, options):
-    """Row 2 has a hopeless label, so the GEMM repeats some rows."""
+    """Row 2 has a hopeless label, so the GEMM repeats some rows. Most rows share their label."""
     _C.force_plan(max_clusters=2)
     *leaves, labels = layer((rows,), hidden, classes, torch.bfloat16)
     leaves[0].detach()[2] *= 100
-    labels[0] = classes - 1
+    labels[0], labels[rows // 4 :] = classes - 1, 5
     input, weight, bias = leaves = [on_gpu(leaf.detach()).requires_grad_() for leaf in leaves]
     options = options | {"linear_bias": bias, "skip_ignored": False}
     with cut_into(*sides):
         loss = linear_cross_entropy(input, weight, on_gpu(labels), **options)
-    loss = loss[0] + loss[1].entropy.sum() if options.get("return_stats") else loss
+    if options.get("return_stats"):
+        loss = loss[0] if options.get("fp8_backward") else loss[0] + loss[1].entropy.sum()
     for grad in torch.autograd.grad(loss, leaves):
         assert grad.cpu().isfinite().all()
 
@@ -225,10 +226,26 @@ def run_every_epilogue():
     run_own_gemm(19, 8, 401, (None, None), stats | {"softcap": 30.0})
 
 
+def run_fp8_backward():
+    """The last two split the sums over classes and over tokens."""
+    fp8 = {"fp8_backward": True}
+    smoothed = {"label_smoothing": 0.1, "weight": on_gpu(torch.rand(401))}
+    for options in {}, {"softcap": 30.0}, smoothed, {"return_stats": True}:
+        print("fp8", *options, flush=True)
+        run_own_gemm(261, 200, 401, (None, None), options | fp8)
+    run_own_gemm(19, 5, 401, (10, 200), fp8)
+    run_own_gemm(19, 8, 3001, (None, None), fp8)
+    run_own_gemm(2100, 8, 70, (2050, None), fp8)
+    input, weight = (on_gpu(t.detach()) for t in layer((19,), 16, 401, torch.bfloat16)[:2])
+    ids = on_gpu(ids_for(peaked((19, 401)), 5))
+    run_with_gradient(softmax_xent.linear_log_probs, input, weight, ids, **fp8)
+
+
 def main():
     torch.manual_seed(0)
     if _C.runs_gemm(torch.cuda.current_device()):
         run_every_epilogue()
+        run_fp8_backward()
     run_post_training()
     run_linear_on_torchs_gemm()
     # The lengths of the four have no common factor, so over all plans they meet in many ways.

@@ -86,12 +86,14 @@ class Fragment {
   }
 
   // Returns the fragment's sums, under a max that covers `largest_logit`. Calls `store(i, values)`
-  // with each batch of exponentials from position i on. Under a cap they include its slope.
-  template <class Store>
-  XENT_INLINE RowRecord exponentiate(float largest_logit, float shift, const Store& store) const {
+  // with each batch of exponentials from position i on. They count from the max, times
+  // `factor_for(max)`, and under a cap they include its slope.
+  template <class FactorFor, class Store>
+  XENT_INLINE RowRecord exponentiate(float largest_logit, const FactorFor& factor_for,
+                                     const Store& store) const {
     RowRecord record = RowRecord::empty();
     record.max = formula_.value_of(largest_logit);
-    const float to_shift = Math<float>::exp(record.max - shift, formula_.rate());
+    const float factor = factor_for(record.max);
     for_each_batch([&](int first, const Element<float>(&batch)[kBatchSize]) XENT_INLINE_LAMBDA {
       const auto class_of = [&](int i) XENT_INLINE_LAMBDA {
         return loss_.extras.first_class + classes_[first + i];
@@ -99,7 +101,7 @@ class Fragment {
       const auto store_terms = [&](const auto& terms, const auto& slopes) XENT_INLINE_LAMBDA {
         float values[kBatchSize];
         XENT_UNROLL
-        for (int i = 0; i < kBatchSize; ++i) values[i] = terms[i] * to_shift * slopes[i];
+        for (int i = 0; i < kBatchSize; ++i) values[i] = terms[i] * factor * slopes[i];
         store(first, values);
       };
       const auto hide_nothing = [](auto& /*terms*/) XENT_INLINE_LAMBDA {};

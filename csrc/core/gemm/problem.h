@@ -5,13 +5,18 @@
 // row's max. A backward pass finds one scale for each row, and fills in the label's entry, so that
 // the gradient of the logits is scale·(tile + offset). The caller then multiplies the tile with
 // cuBLAS. A row's offset is label smoothing's share, and else 0.
+//
+// For the FP8 backward pass it stores a `tail` in the place of the tile. The gradient is then
+// scale·(tail + exact entries + offset·class weights).
 #pragma once
 
 #include <cstdint>
 
 #include "core/dtype.h"
-#include "core/gemm/tile.h"
+#include "core/gemm/tail.h"
 #include "core/problem.h"
+#include "core/row_arrays.h"
+#include "core/sparse.h"
 
 namespace xent::gemm {
 
@@ -30,6 +35,9 @@ XENT_INLINE constexpr int partial_values(bool smoothed, bool counts_peaks, bool 
 // For log-probabilities, partial records are merged in groups of this many classes, and the groups
 // in order. So slices that start at multiples of it give the bits of a whole row.
 constexpr int kGroupClasses = 32 * kTileClasses;
+
+// The exact entries that a row of a tail may have: the label's, and the large probabilities.
+constexpr int kExactSlots = 32;
 
 XENT_INLINE float bias_of(const BFloat16* bias, int64_t index) {
   return bias != nullptr ? widen(bias[index]) : 0;
@@ -66,9 +74,14 @@ struct GemmProblem {
   float* scratch = nullptr;  // forward only
   int32_t* schedule = nullptr;
 
-  // Backward writes these beside the loss's `row_scales`, if they are given. That serves smoothing
-  // without class weights, whose share is the same for every class.
+  // Backward writes these beside the loss's `row_scales`, if they are given. They serve smoothing,
+  // but beside a `tile` only without class weights.
   float* row_offsets = nullptr;
+
+  Tail tail;  // it has no rows beside a `tile`, and needs no shifts
+  SparseRows entries;
+
+  XENT_INLINE bool has_tail() const { return tail.rows > 0; }
 
   XENT_INLINE int32_t rows() const { return static_cast<int32_t>(loss.rows); }
   XENT_INLINE int32_t class_tiles() const { return ceil_div(loss.classes, kTileClasses); }
@@ -104,6 +117,17 @@ struct GemmProblem {
   }
 
   XENT_INLINE float* label_logits() const { return partial_record(loss.rows, 0); }
+};
+
+// A row's gradient is scale·(its entries in the tile + offset).
+struct RowScale {
+  float scale = 0;
+  float offset = 0;
+
+  XENT_INLINE void write(const GemmProblem& problem, int64_t row) const {
+    write_row_scale(problem.loss.extras.rows, row, scale);
+    if (problem.row_offsets != nullptr) problem.row_offsets[row] = offset;
+  }
 };
 
 }  // namespace xent::gemm

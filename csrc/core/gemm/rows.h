@@ -92,17 +92,6 @@ XENT_INLINE bool merge_row(const GemmProblem& problem, int64_t row, const Group&
   return true;
 }
 
-// A row's gradient is scale·(its entries in the tile + offset).
-struct RowScale {
-  float scale = 0;
-  float offset = 0;
-
-  XENT_INLINE void write(const GemmProblem& problem, int64_t row) const {
-    write_row_scale(problem.loss.extras.rows, row, scale);
-    if (problem.row_offsets != nullptr) problem.row_offsets[row] = offset;
-  }
-};
-
 // A kept row in a backward pass.
 class RowGradient : public SummedRow {
  public:
@@ -111,9 +100,9 @@ class RowGradient : public SummedRow {
 
   // Writes the entries that the exponentials cannot give.
   XENT_INLINE RowScale finish() const {
-    const float of_label = label_gradient();
+    const float of_label = label_gradient(problem_.loss, row_);
     const float divisor = this->divisor();
-    const float offset = shared_gradient() / divisor;
+    const float offset = offset_gradient() / divisor;
     const BFloat16 label_entry = round_to_bfloat16(of_label / divisor - offset);
     BFloat16* entries = problem_.tile + row_ * problem_.pitch;
     if (problem_.has_entropy_upstream()) {
@@ -188,22 +177,9 @@ class RowGradient : public SummedRow {
     return {logit, 0, weight, -0.0F};
   }
 
-  // With several ids, the largest of their gradients stands in, and `write_id_entries` follows.
-  XENT_INLINE float label_gradient() const {
-    const float* of_ids = problem_.loss.extras.entries.largest;
-    if (of_ids != nullptr) return of_ids[row_];
-    return label_output();
-  }
-
-  // The part of the gradient that the offset holds: that of a class with no probability.
-  XENT_INLINE float shared_gradient() const {
-    if (problem_.row_offsets == nullptr) return 0;
-    return formula.output(summary, Element<float>::of(-INFINITY));
-  }
-
-  // What turns a term into its gradient, without smoothing or the entropy.
-  XENT_INLINE float term_factor() const {
-    return summary.mass * summary.scale_over_sum + summary.logsumexp_factor;
+  // The part of the gradient that the offset holds.
+  XENT_INLINE float offset_gradient() const {
+    return problem_.row_offsets != nullptr ? shared_gradient() : 0;
   }
 
   // Bounds the norm of the other classes' gradient. No term is above 1, and no cap's slope above ¼.
@@ -229,7 +205,8 @@ class RowGradient : public SummedRow {
       const int32_t mantissa = Math<float>::bits_of(size) & kMantissa;
       return Math<float>::with_bits(Math<float>::bits_of(1) | mantissa);
     }
-    const float largest = Math<float>::abs(label_gradient()) + Math<float>::abs(shared_gradient());
+    const float largest =
+        Math<float>::abs(label_gradient(problem_.loss, row_)) + Math<float>::abs(offset_gradient());
     const float least =
         largest * kLeastShareOfLabel * Math<float>::max(to_term(), 1 / kLargestExponential);
     const float floor = Math<float>::max(least, FLT_MIN);

@@ -108,6 +108,10 @@ struct Mbarrier {
                  : "memory");
   }
 
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
   // Arrives at the mbarrier that block `rank` has in this one's place.
   __device__ __forceinline__ void arrive_at(int rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(map_to_block(this, rank))
@@ -157,6 +161,7 @@ struct Mbarrier {
   }
 #else
   __device__ void init(int = 1) {}
+  __device__ void arrive() {}
   __device__ void arrive_at(int) {}
   __device__ void arrive_and_expect(int) {}
   __device__ void arrive_and_expect_at(int, int) {}

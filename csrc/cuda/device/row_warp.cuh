@@ -18,22 +18,26 @@ struct RowWarp : WarpGroup {
   static __device__ __forceinline__ int64_t row() {
     return int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.x / kWarpSize;
   }
-};
 
-__device__ __forceinline__ float dot_product(const BFloat16* left, const BFloat16* right,
-                                             int length) {
-  float sum = 0;
-#pragma unroll 4
-  for (int at = RowWarp::rank() * kBFloat16PackSize; at < length;
-       at += kWarpSize * kBFloat16PackSize) {
-    BFloat16Pack of_left, of_right;
-    of_left.load_aligned(left + at);
-    of_right.load_aligned(right + at);
-    XENT_UNROLL
-    for (int i = 0; i < kBFloat16PackSize; ++i) sum += of_left[i] * of_right[i];
+  static __device__ __forceinline__ uint32_t ballot(bool condition) {
+    return __ballot_sync(~0U, condition);
   }
-  RowWarp{}.sum(sum);
-  return sum;
-}
+  static __device__ __forceinline__ void sync() { __syncwarp(); }
+
+  static __device__ __forceinline__ float dot(const BFloat16* left, const BFloat16* right,
+                                              int length) {
+    float sum = 0;
+#pragma unroll 4
+    for (int at = rank() * kBFloat16PackSize; at < length; at += kWarpSize * kBFloat16PackSize) {
+      BFloat16Pack of_left, of_right;
+      of_left.load_aligned(left + at);
+      of_right.load_aligned(right + at);
+      XENT_UNROLL
+      for (int i = 0; i < kBFloat16PackSize; ++i) sum += of_left[i] * of_right[i];
+    }
+    RowWarp{}.sum(sum);
+    return sum;
+  }
+};
 
 }  // namespace xent::cuda

@@ -1,5 +1,6 @@
-// The loss's epilogue. It turns a warp's accumulators into partial records and bfloat16 values, and
-// stores those through shared memory. Each warp works alone, so it needs no barrier.
+// The loss's epilogue. It turns a warp's accumulators into partial records, and into bfloat16
+// values that it stores through shared memory, or the tail's bytes that it stores from registers.
+// Each warp works alone, so it needs no barrier.
 #pragma once
 
 #include "core/gemm/rows.h"
@@ -10,7 +11,7 @@
 
 namespace xent::cuda {
 
-template <Profile kProfile, bool kStoresGradient>
+template <Profile kProfile, Stored kStored>
 class LossEpilogue : public LossEpilogueTypes {
  public:
   __device__ __forceinline__ LossEpilogue(const Arguments& arguments, Shared& shared, int warp)
@@ -21,7 +22,7 @@ class LossEpilogue : public LossEpilogueTypes {
     // `held` is the half of the accumulators that holds the logits by now.
     const auto take_half = [&](int half, int held) {
       const int warp_row = first_row + half * kWgmmaRows + warp_ * kStoreRows;
-      if (lane() == 0) wait_for_tma_reads();
+      if (!kStoresTail && lane() == 0) wait_for_tma_reads();
       XENT_UNROLL
       for (int i = 0; i < 2; ++i) {
         compute_row(
@@ -46,15 +47,19 @@ class LossEpilogue : public LossEpilogueTypes {
 
   // Shared memory must outlive the stores that read it.
   __device__ __forceinline__ void finish() const {
-    if (lane() == 0) wait_for_tma_stores();
+    if (!kStoresTail && lane() == 0) wait_for_tma_stores();
   }
 
  private:
   using Fragment = gemm::Fragment<kProfile>;
+  static constexpr bool kStoresGradient = kStored == Stored::kGradient;
+  static constexpr bool kStoresTail = kStored == Stored::kTail;
 
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
   __device__ __forceinline__ const gemm::GemmProblem& problem() const { return arguments_.problem; }
-  __device__ __forceinline__ bool stores() const { return problem().tile != nullptr; }
+  __device__ __forceinline__ bool stores() const {
+    return !kStoresTail && problem().tile != nullptr;
+  }
 
   // A row past the last takes part in the shuffles like an ignored one.
   template <class LogitAt, class Stage>
@@ -83,7 +88,13 @@ class LossEpilogue : public LossEpilogueTypes {
     } else {
       __syncwarp();
       const WarpGroup row_threads{gemm::kFragmentsPerRow - 1};
-      auto record = fragment.exponentiate(row_threads.max(fragment.largest_logit()), shift, round);
+      const float largest = row_threads.max(fragment.largest_logit());
+      const auto to_shift = [&](float max) {
+        return Math<float>::exp(max - shift, formula.rate());
+      };
+      auto record = kStoresTail
+                        ? store_tail(fragment, largest, formula.rate(), row, class_tile, kept)
+                        : fragment.exponentiate(largest, to_shift, round);
       record.add_sums_across(row_threads);
       if (!kept || problem().scratch == nullptr) return;
       if (fragment.holds_label()) problem().label_logits()[row] = fragment.label_logit();
@@ -91,6 +102,31 @@ class LossEpilogue : public LossEpilogueTypes {
         gemm::store_partial_record(problem(), row, class_tile, record);
       }
     }
+  }
+
+  // Returns the fragment's sums. Two batches are one store, and a row's four are neighbours.
+  __device__ __forceinline__ auto store_tail(const Fragment& fragment, float largest, float rate,
+                                             int row, int class_tile, bool kept) const {
+    const gemm::Tail& tail = problem().tail;
+    const int share = lane() % gemm::kFragmentsPerRow;
+    const auto to_byte = [&](float max) {
+      const gemm::TailExponent of_tile(row, max, rate);
+      if (share == 0) tail.exponents_of(class_tile)[row] = kept ? of_tile.exponent : -INFINITY;
+      return of_tile.to_byte;
+    };
+    uint8_t* bytes = tail.bytes_of(row) + class_tile * kGemmClasses + share * kPackBytes;
+    uint32_t words[4];
+    const auto store = [&](int first, const float (&values)[gemm::kBatchSize]) {
+      XENT_UNROLL
+      for (int i = 0; i < gemm::kBatchSize; i += 4) {
+        const uint32_t word = round_to_e5m2(values[i], values[i + 1], values[i + 2], values[i + 3]);
+        words[(first + i) % kPackBytes / 4] = kept ? word : 0;
+      }
+      if (first % kPackBytes == 0 || row >= tail.rows) return;
+      __stcs(reinterpret_cast<uint4*>(bytes + first / kPackBytes * gemm::kClassSpan),
+             bit_cast<uint4>(words));
+    };
+    return fragment.exponentiate(largest, to_byte, store);
   }
 
   // Writes the batch at position `first` of every fragment of 8 rows, in TMA's swizzled layout.

@@ -13,19 +13,13 @@
 #pragma once
 
 #include "cuda/gemm/main_loop.cuh"
+#include "cuda/gemm/roles.cuh"
 
 namespace xent::cuda {
 
 // Together these fill the register file: 128·40 + 256·232 = 384·168.
 constexpr int kProducerRegisters = 40;
 constexpr int kConsumerRegisters = 232;
-
-// Consumer i waits for its turn at this named barrier plus i. Barrier 0 is __syncthreads's.
-constexpr int kFirstTurnBarrier = 1;
-constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
-
-__device__ __forceinline__ int own_cluster() { return blockIdx.x / kGemmCluster; }
-__device__ __forceinline__ int own_rank() { return blockIdx.x % kGemmCluster; }
 
 // The producer of a cluster's first block. Its first tile is the cluster's own number.
 __device__ __forceinline__ void take_and_load(const GemmJob& job, GemmShared& shared,
@@ -61,16 +55,14 @@ __device__ __forceinline__ void consume(const GemmJob& job, GemmShared& shared,
     const GemmTile tile = shared.queue.wait(turn);
     if (TileQueue::is_end(tile)) {
       // The last tile has passed the turn on too, and no arrival may be left at a barrier.
-      if (tile.class_tile == 0) named_barrier_wait<kConsumerThreads>(kFirstTurnBarrier + consumer);
+      if (tile.column_tile == 0) wait_for_turn(consumer);
       break;
     }
     Accumulators sums;
-    sums.start(job, tile.class_tile);
-    if (turn > 0) named_barrier_wait<kConsumerThreads>(kFirstTurnBarrier + consumer);
-    multiply_tile(shared, {turn * steps}, steps, sums, [&] {
-      named_barrier_arrive<kConsumerThreads>(kFirstTurnBarrier + 1 - consumer);
-    });
-    epilogue.run(sums, tile.first_row + own_rank() * kGemmRows, tile.class_tile);
+    sums.start(job, tile.column_tile);
+    if (turn > 0) wait_for_turn(consumer);
+    multiply_tile(shared, {turn * steps}, steps, sums, [&] { pass_turn(consumer); });
+    epilogue.run(sums, tile.first_row + own_rank() * kGemmRows, tile.column_tile);
   }
   epilogue.finish();
 }
@@ -87,8 +79,7 @@ __global__ void __cluster_dims__(kGemmCluster, 1, 1) __launch_bounds__(kGemmThre
 
   if (threadIdx.x == 0) init_pipeline(shared.main_loop);
   cluster_sync();
-  // The shuffle tells the compiler that this is the same for all the threads of a warp.
-  const int warp = __shfl_sync(~0U, threadIdx.x / kWarpSize, 0) - kWarpgroupWarps;
+  const int warp = consumer_warp();
   if (warp < 0) {
     release_registers<kProducerRegisters>();
     if (threadIdx.x == 0 && own_rank() == 0) take_and_load(job, shared.main_loop, scheduler);

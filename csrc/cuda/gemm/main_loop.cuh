@@ -77,7 +77,7 @@ __device__ __forceinline__ void load_tile(const GemmJob& job, GemmShared& shared
     full.arrive_and_expect(sizeof stage);
     tma_load(stage.input, job.input, tile.first_row + rank * kGemmRows, depth, full);
     tma_multicast(stage.linear_weight[rank * kShare], job.linear_weight,
-                  tile.class_tile * kGemmClasses + rank * kShare, depth, full, kAllBlocks);
+                  tile.column_tile * kGemmClasses + rank * kShare, depth, full, kAllBlocks);
   }
 }
 

@@ -16,6 +16,12 @@ constexpr int64_t kLargestGroup = 8;
 // The scheduler counts tiles in 32 bits, and steps past the last.
 constexpr int64_t kMostTiles = int64_t{1} << 30;
 
+// Adding an FP8 product's tile to its sums takes about as long as this many steps.
+constexpr int kStoreSteps = 8;
+constexpr int kMostSplits = 16;
+
+constexpr const char* kStoredNames[] = {"", " gradient", " tail"};
+
 const char* name_of_epilogue(const GemmPlan& plan) {
   switch (plan.profile) {
     case Profile::kScaled: return "plain";
@@ -31,7 +37,8 @@ const char* name_of_epilogue(const GemmPlan& plan) {
 }  // namespace
 
 void GemmPlan::choose_epilogue(const gemm::GemmProblem& problem) {
-  stores_gradient = problem.source == gemm::Source::kExact;
+  stored = problem.source == gemm::Source::kExact ? Stored::kGradient : Stored::kExponentials;
+  if (problem.has_tail()) stored = Stored::kTail;
   profile = gemm::epilogue_profile(problem);
 }
 
@@ -56,7 +63,32 @@ std::string to_string(const GemmPlan& plan) {
   return "gemm tile=" + std::to_string(kGemmRows) + "x" + std::to_string(kGemmClasses) +
          " stages=" + std::to_string(kGemmStages) + " cluster=" + std::to_string(kGemmCluster) +
          " clusters=" + std::to_string(plan.clusters) + " group=" + std::to_string(plan.group) +
-         " epilogue=" + name_of_epilogue(plan) + (plan.stores_gradient ? " gradient" : "");
+         " epilogue=" + name_of_epilogue(plan) + kStoredNames[static_cast<int>(plan.stored)];
+}
+
+ProductPlan make_product_plan(int64_t tiles, int steps, int least_steps, int multiprocessors,
+                              const Overrides& overrides) {
+  if (tiles * kMostSplits > kMostTiles) {
+    throw std::invalid_argument("softmax_xent: a GEMM has too many tiles");
+  }
+  // The splits set the order of the sums, so no override may change them.
+  const int clusters = std::max(1, multiprocessors / kGemmCluster);
+  ProductPlan plan;
+  int64_t least_time = INT64_MAX;
+  for (int most = 1; most <= kMostSplits; ++most) {
+    const int steps_in_split = round_up(ceil_div(steps, most), least_steps);
+    const int splits = ceil_div(steps, steps_in_split);
+    const int64_t time =
+        ceil_div<int64_t>(tiles * splits, clusters) * (steps_in_split + kStoreSteps);
+    if (time >= least_time) continue;
+    least_time = time;
+    plan.splits = splits;
+    plan.steps_in_split = steps_in_split;
+  }
+  plan.clusters = static_cast<int>(std::min<int64_t>(
+      tiles * plan.splits, std::max(1, overrides.max_clusters.value_or(clusters))));
+  plan.group = kLargestGroup;
+  return plan;
 }
 
 }  // namespace xent::cuda

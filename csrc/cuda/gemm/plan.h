@@ -29,9 +29,15 @@ constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpSize;
 constexpr int kConsumers = 2;
 constexpr int kGemmThreads = (1 + kConsumers) * kWarpgroupThreads;
 
+// The FP8 products have tiles of the same shape, of which each consumer takes half.
+constexpr int kFp8Stages = 5;
+
+// What the epilogue stores, if anything.
+enum class Stored : uint8_t { kExponentials, kGradient, kTail };
+
 struct GemmPlan {
   Profile profile = Profile::kScaled;  // of the epilogue
-  bool stores_gradient = false;        // and not exponentials
+  Stored stored = Stored::kExponentials;
   int clusters = 0;
   int group = 0;  // the row tiles that go through the classes together
 
@@ -43,5 +49,17 @@ GemmPlan make_gemm_plan(const gemm::GemmProblem& problem, int multiprocessors,
                         const Overrides& overrides = {});
 
 std::string to_string(const GemmPlan& plan);
+
+// An FP8 product's summed axis is cut into `splits`, so that a few tiles can fill the GPU.
+struct ProductPlan {
+  int clusters = 0;
+  int group = 0;
+  int splits = 1;
+  int steps_in_split = 0;
+};
+
+// A split is a multiple of `least_steps`.
+ProductPlan make_product_plan(int64_t tiles, int steps, int least_steps, int multiprocessors,
+                              const Overrides& overrides = {});
 
 }  // namespace xent::cuda

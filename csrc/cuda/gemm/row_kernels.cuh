@@ -2,6 +2,7 @@
 // each row a warp, and move only the input or a few values for each row.
 #pragma once
 
+#include "core/gemm/exact_entries.h"
 #include "core/gemm/rows.h"
 #include "cuda/device/branchless_groups.cuh"
 #include "cuda/device/row_warp.cuh"
@@ -22,8 +23,8 @@ __global__ void __launch_bounds__(kRowKernelThreads)
   if (label.kept() && problem.loss.classes > 0) {
     const int64_t index = gemm::shifting_class(label);
     const float product =
-        dot_product(problem.input + row * problem.hidden,
-                    problem.linear_weight + index * problem.hidden, problem.hidden);
+        RowWarp::dot(problem.input + row * problem.hidden,
+                     problem.linear_weight + index * problem.hidden, problem.hidden);
     shift = gemm::first_shift(problem, row, label, product);
   }
   if (RowWarp::rank() == 0) problem.shifts[row] = shift;
@@ -90,6 +91,12 @@ __global__ void __launch_bounds__(kRowKernelThreads)
   __syncwarp();  // an id's entry must land after the label's
   scale.scale = __shfl_sync(~0U, scale.scale, 0);
   if (label.kept()) gemm::write_id_entries(problem, row, scale.scale, RowWarp{});
+}
+
+// The same for the FP8 backward pass.
+__global__ void __launch_bounds__(kRowKernelThreads)
+    split_rows(const __grid_constant__ gemm::GemmProblem problem) {
+  if (RowWarp::row() < problem.loss.rows) gemm::split_row(problem, RowWarp::row(), RowWarp{});
 }
 
 }  // namespace xent::cuda

@@ -3,27 +3,11 @@
 
 #include "cuda/gemm/loss_kernels.cuh"
 #include "cuda/gemm/row_kernels.cuh"
-#include "cuda/host/driver.cuh"
+#include "cuda/gemm/tensor_map.cuh"
 #include "cuda/host/runtime.cuh"
 
 namespace xent::cuda {
 namespace {
-
-// Describes a contiguous bfloat16 matrix to TMA, which moves it in boxes of `box_rows` × 128 bytes.
-CUtensorMap tensor_map(const BFloat16* data, uint64_t rows, uint64_t columns, uint32_t box_rows) {
-  static_assert(kGemmDepth == kStoreClasses && kGemmDepth * sizeof(BFloat16) == 128);
-  const cuuint64_t sizes[] = {columns, rows};
-  const cuuint64_t row_bytes[] = {columns * sizeof(BFloat16)};
-  const cuuint32_t box[] = {kGemmDepth, box_rows};
-  const cuuint32_t steps[] = {1, 1};
-  CUtensorMap map;
-  check(XENT_DRIVER(cuTensorMapEncodeTiled)(
-            &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<BFloat16*>(data), sizes,
-            row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describe a matrix to TMA");
-  return map;
-}
 
 class GemmLauncher {
  public:
@@ -44,6 +28,7 @@ class GemmLauncher {
     const bool multiplies = problem_.source != gemm::Source::kKept;
     if (multiplies || problem_.checks_logs()) clear_schedule();
     if (multiplies) multiply(false);
+    if (problem_.has_tail()) return on_rows(split_rows, kRowsPerBlock);
     if (problem_.checks_logs()) {
       on_rows(rewrite_rows<true>, 1);
       problem_ = problem_.with_exact_source();
@@ -68,6 +53,7 @@ class GemmLauncher {
 
   void multiply(bool repeats) {
     constexpr int kSharedBytes = sizeof(KernelShared<LossEpilogueTypes>);
+    static_assert(kGemmDepth == kStoreClasses && kGemmDepth * sizeof(BFloat16) == kBoxBytes);
     const int32_t rows = problem_.rows(), classes = problem_.loss.classes, hidden = problem_.hidden;
     if (classes == 0) return;
     const Schedule schedule(problem_);

@@ -1,6 +1,8 @@
 // Passes each tile that a cluster takes from one of its threads to all the others.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/device/ptx.cuh"
 #include "cuda/gemm/plan.h"
 #include "cuda/gemm/scheduler.h"
@@ -8,7 +10,7 @@
 namespace xent::cuda {
 
 // A block's tiles are numbered by their turn. After the last, each consumer gets an end mark, whose
-// `class_tile` counts the earlier marks.
+// `column_tile` counts the earlier marks.
 class TileQueue {
  public:
   static __device__ __forceinline__ GemmTile end_mark(int count) { return {-1, count}; }
@@ -36,7 +38,7 @@ class TileQueue {
   // No barrier frees a slot. The pushing thread also loads the stages, so it cannot lead the
   // consumers by more tiles than there are stages, and then pushes at most the two end marks.
   static constexpr unsigned kSlots = 8;
-  static_assert(kSlots > kGemmStages + kConsumers);
+  static_assert(kSlots > std::max(kGemmStages, kFp8Stages) + kConsumers);
 
   double tiles_[kSlots];  // the bits of each
   Mbarrier full_[kSlots];

@@ -37,7 +37,8 @@ __global__ void __launch_bounds__(kRowKernelThreads)
     const Id<float> id(problem, row, place);
     if (id.index() < 0) return;
     const BFloat16* weight = problem.linear_weight + int64_t{id.index()} * problem.hidden;
-    const float product = dot_product(problem.input + row * problem.hidden, weight, problem.hidden);
+    const float product =
+        RowWarp::dot(problem.input + row * problem.hidden, weight, problem.hidden);
     if (RowWarp::rank() == 0) id.set_logit(product + gemm::bias_of(problem.bias, id.index()));
   });
 }
