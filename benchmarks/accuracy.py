@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -12,10 +13,11 @@ from torch.nn import functional
 
 import softmax_xent
 from benchmarks import report
+from softmax_xent._linear import gemm_hopper
 from softmax_xent._self_check import hardware
 
 MODEL = "distilbert/distilgpt2"
-ROWS, CLASSES = 512, 16384  # the first classes are the most frequent tokens
+ROWS, CLASSES = 16384, 16384  # the first classes are the most frequent tokens
 
 
 def make_layer() -> list[Tensor]:
@@ -23,18 +25,22 @@ def make_layer() -> list[Tensor]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model: Any = AutoModelForCausalLM.from_pretrained(MODEL)
-    text = " ".join(topics["assignment"].split())
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(text, truncation=True).input_ids)
-    with torch.no_grad():
-        hidden = model.transformer(tokens[None, :-1]).last_hidden_state[0]
-    rows = (tokens[1:] < CLASSES).nonzero()[:ROWS, 0]
+    tokenizer, states, labels = AutoTokenizer.from_pretrained(MODEL), [], []
+    for topic in dict.fromkeys(topics.values()):
+        tokens = torch.tensor(tokenizer(" ".join(topic.split()), truncation=True).input_ids)
+        with torch.no_grad():
+            hidden = model.transformer(tokens[None, :-1]).last_hidden_state[0]
+        states.append(hidden[tokens[1:] < CLASSES])
+        labels.append(tokens[1:][tokens[1:] < CLASSES])
+        if sum(map(len, labels)) >= ROWS:
+            break
     head = model.lm_head.weight.detach()[:CLASSES]
-    return [hidden[rows].bfloat16(), head.bfloat16(), tokens[1:][rows]]
+    return [torch.cat(states)[:ROWS].bfloat16(), head.bfloat16(), torch.cat(labels)[:ROWS].clone()]
 
 
-def ours(input: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+def ours(input: Tensor, weight: Tensor, labels: Tensor, fp8_backward: bool = False) -> Tensor:
     return softmax_xent.linear_cross_entropy(
-        input, weight, labels, reduction="none", loss_dtype=torch.float32
+        input, weight, labels, reduction="none", loss_dtype=torch.float32, fp8_backward=fp8_backward
     )
 
 
@@ -50,6 +56,24 @@ def results(function: Callable[..., Tensor], *layer: Tensor) -> list[Tensor]:
     return [losses.detach(), *torch.autograd.grad(losses.mean(), leaves)]
 
 
+def errors_of(input: Tensor, weight: Tensor, labels: Tensor) -> list[list[str]]:
+    """Returns a table of each implementation's errors against float64."""
+    exact, *exact_grads = results(torchs, input.double(), weight.double(), labels)
+    functions: dict[str, Callable[..., Tensor]] = {"torch": torchs, "softmax_xent": ours}
+    if gemm_hopper.runs_on(input.device):
+        functions["with fp8_backward"] = partial(ours, fp8_backward=True)
+    of_losses = "worst loss, relative", "worst loss, absolute"
+    rows = [["", *of_losses, "input's gradient", "weight's", "its median row", "99th percentile"]]
+    for name, function in functions.items():
+        losses, *grads = results(function, input, weight, labels)
+        errors = [((losses - exact) / exact).abs().max(), (losses - exact).abs().max()]
+        errors += [(a - b).norm() / b.norm() for a, b in zip(grads, exact_grads, strict=True)]
+        by_row = (grads[1] - exact_grads[1]).norm(dim=1) / exact_grads[1].norm(dim=1)
+        errors += [by_row.quantile(share) for share in (0.5, 0.99)]
+        rows.append([name, *(f"{error:.1e}" for error in errors)])
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     purpose = "a file that keeps the layer, so that the model is needed only once"
@@ -60,16 +84,8 @@ def main() -> None:
         torch.save(make_layer(), path)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     input, weight, labels = torch.load(path, device)
-    exact, *exact_grads = results(torchs, input.double(), weight.double(), labels)
-
-    rows = [["", "worst loss, relative", "worst loss, absolute", "input's gradient", "weight's"]]
-    for name, function in ("softmax_xent", ours), ("torch", torchs):
-        losses, *grads = results(function, input, weight, labels)
-        errors = [((losses - exact) / exact).abs().max(), (losses - exact).abs().max()]
-        errors += [(a - b).norm() / b.norm() for a, b in zip(grads, exact_grads, strict=True)]
-        rows.append([name, *(f"{error:.1e}" for error in errors)])
     print(f"{len(input)} rows and {len(weight)} classes: {hardware(device)}\n")
-    print(report.markdown(rows))
+    print(report.markdown(errors_of(input, weight, labels)))
 
 
 if __name__ == "__main__":

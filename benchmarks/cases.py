@@ -80,6 +80,9 @@ class LinearCase:
     outliers: tuple[int, ...] = ()  # the rows of the input that are ten times as large
     held_sms: int = 0  # by another kernel throughout, in a suite whose clock is "shared"
     limits_mib: tuple[int, ...] = ()  # each is timed as a `memory_limit` too
+    fp8: bool = False  # ours is timed with `fp8_backward` too
+    peaked: bool = False  # the logits are 4 × normal, and the labels are drawn from them
+    one_label: bool = False  # every token has the same
 
     def make_inputs(self, device: str) -> tuple[Tensor, Tensor, Tensor]:
         """An input and a weight whose logits are about 3 × normal, and labels."""
@@ -87,8 +90,14 @@ class LinearCase:
         dtype = FP32 if self.autocast else self.dtype
         input = torch.randn(self.tokens, self.hidden, dtype=dtype, device=device)
         input[list(self.outliers)] *= 10
-        weight = input.new_empty(self.classes, self.hidden).normal_(std=3 / self.hidden**0.5)
+        spread = 4 if self.peaked else 3
+        weight = input.new_empty(self.classes, self.hidden).normal_(std=spread / self.hidden**0.5)
         labels = _labels(self.classes, [self.tokens], self.ignored, device)
+        if self.peaked:
+            shares = ((part @ weight.T).float().softmax(1) for part in input.split(1024))
+            labels = torch.cat([each.multinomial(1)[:, 0] for each in shares])
+        if self.one_label:
+            labels.zero_()
         return (
             input.requires_grad_(self.gradients > 0),
             weight.requires_grad_(self.gradients > 1),
@@ -158,6 +167,14 @@ def _log_probs(*like: Case) -> list[LogProbsCase]:
     ]
 
 
+def _flat_and_peaked(*like: LinearCase) -> list[LinearCase]:
+    return [
+        replace(case, name=case.name + "-peaked" * peaked, peaked=peaked, fp8=True, limits_mib=())
+        for case in like
+        for peaked in (False, True)
+    ]
+
+
 _BETAS = {"forward-kl": 0.0, "reverse-kl": 1.0, "jsd": 0.5}
 
 
@@ -183,6 +200,9 @@ _FROZEN = LinearCase("frozen-head", 16384, 1536, 151936, gradients=1)
 _POLICY = replace(_FROZEN, name="policy", gradients=2, objective="policy", limits_mib=(6144,))
 _DISTILL = LinearCase("", 8192, 1024, 151936, objective="distill", teacher_hidden=4096)
 _LIMITS = 6144, 256
+_QWEN = LinearCase("qwen-0.5b", 16384, 896, 151936)
+_GPT2 = LinearCase("gpt2", 16384, 768, 50257)
+_GEMMA3_270M = LinearCase("gemma3-270m", 16384, 640, 262144)
 _VOCABULARIES = [
     Case("llama2", (16384, 32000), BF16),
     Case("llama2-fp32", (8192, 32000), FP32),
@@ -243,8 +263,8 @@ SUITES = {
         replace(_LLAMA3_8B, limits_mib=_LIMITS),
         replace(_LLAMA3_8B, name="llama3-8b-half-ignored", ignored=0.5),
         replace(_GEMMA2_2B, limits_mib=_LIMITS),
-        LinearCase("qwen-0.5b", 16384, 896, 151936, limits_mib=_LIMITS),
-        LinearCase("gpt2", 16384, 768, 50257, limits_mib=_LIMITS),
+        replace(_QWEN, limits_mib=_LIMITS),
+        replace(_GPT2, limits_mib=_LIMITS),
         LinearCase("llama3-1b-long", 65536, 2048, 128256),
         LinearCase("qwen3-8b-short", 1024, 4096, 151936),
     ]),
@@ -256,9 +276,11 @@ SUITES = {
         LinearCase("recommender", 4096, 128, 1048576),
         replace(_LLAMA3_8B, name="llama3-8b-outliers", outliers=(3, 8000)),
     ]),
-    "shared-gpu": Suite("The linear form's forward pass beside another kernel", "cuda", "shared", [
+    "shared-gpu": Suite("The linear form beside another kernel", "cuda", "shared", [
         replace(_LLAMA3_8B, name="llama3-8b-alone", gradients=0),
         replace(_LLAMA3_8B, name="llama3-8b-16-sms-held", gradients=0, held_sms=16),
+        replace(_LLAMA3_8B, name="llama3-8b-step-alone", fp8=True),
+        replace(_LLAMA3_8B, name="llama3-8b-step-16-sms-held", fp8=True, held_sms=16),
     ]),
     "post-training": Suite("Linear layer and loss in post-training", "cuda", "events", [
         replace(_FROZEN, limits_mib=(256,)),
@@ -268,6 +290,11 @@ SUITES = {
         replace(_POLICY, name="policy-entropy", objective="policy+entropy"),
         replace(_POLICY, name="policy-64-ids", ids=64),
         replace(_FROZEN, name="policy-frozen-head-64-ids", objective="policy", ids=64),
+    ]),
+    "fp8": Suite("The linear form with fp8_backward", "cuda", "events", [
+        *_flat_and_peaked(_LLAMA3_8B, _GEMMA2_2B, _QWEN, _GPT2, _GEMMA3_270M, _POLICY, _FROZEN),
+        replace(_GPT2, name="gpt2-long", tokens=65536, fp8=True),
+        replace(_GPT2, name="gpt2-long-one-label", tokens=65536, fp8=True, one_label=True),
     ]),
     "log-probs": Suite("Log-probabilities", "cuda", "events", _log_probs(
         _LLAMA3, _VOCABULARIES[2]

@@ -24,6 +24,11 @@ QWEN_HALF_B: dict[str, Any] = {
     "num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": True,
     "use_cache": False,
 }  # fmt: skip
+GEMMA3_270M: dict[str, Any] = {
+    "vocab_size": 262144, "hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 18,
+    "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256, "sliding_window": 512,
+    "use_cache": False,
+}  # fmt: skip
 T5_BASE: dict[str, Any] = {
     "d_model": 768, "d_ff": 3072, "num_layers": 12, "num_decoder_layers": 12, "num_heads": 12,
     "decoder_start_token_id": 0, "use_cache": False,
@@ -54,15 +59,20 @@ def _tokens(model: Any, shape: Shape) -> Tensor:
     return torch.randint(2, model.config.vocab_size, shape, device=model.device)
 
 
-def _patched_and_not(model: Any, tokens: Tensor, labels: Tensor) -> dict[str, Way]:
+def _patched_and_not(model: Any, tokens: Tensor, labels: Tensor, **options: bool) -> dict[str, Way]:
+    """Each of the `options` of `hf.patch` adds a way."""
+
     def loss() -> Any:
         return model(input_ids=tokens, labels=labels).loss
 
-    return {
+    ways = {
         "unpatched": Way(partial(hf.unpatch, model), loss),
         "patched": Way(partial(hf.patch, model), loss),
-        "patched, skip_logits=False": Way(partial(hf.patch, model, skip_logits=False), loss),
     }
+    for name, value in options.items():
+        keywords: Any = {name: value}
+        ways[f"patched, {name}={value}"] = Way(partial(hf.patch, model, **keywords), loss)
+    return ways
 
 
 def _liger_loss(model: Any, tokens: Tensor, fused: bool) -> Any:
@@ -79,24 +89,31 @@ def _liger_loss(model: Any, tokens: Tensor, fused: bool) -> Any:
 def llama(shape: Shape, device: str, **changes: Any) -> Built:
     model = _model("LlamaForCausalLM", device, LLAMA_1B | changes)
     tokens = _tokens(model, shape)
-    ways = _patched_and_not(model, tokens, tokens)
+    ways = _patched_and_not(model, tokens, tokens, skip_logits=False)
     if device == "cuda" and find_spec("liger_kernel"):
         for name, fused in ("Liger, fused with the head", True), ("Liger, on the logits", False):
             ways[name] = Way(partial(hf.unpatch, model), partial(_liger_loss, model, tokens, fused))
     return model, ways
 
 
+def _with_fp8(name: str, settings: Any, shape: Shape, device: str, **changes: Any) -> Built:
+    model = _model(f"{name}ForCausalLM", device, settings | changes)
+    tokens = _tokens(model, shape)
+    return model, _patched_and_not(model, tokens, tokens, fp8_backward=True)
+
+
 def bert(shape: Shape, device: str, **changes: Any) -> Built:
     model = _model("BertForMaskedLM", device, changes)
     tokens = _tokens(model, shape)
     labels = tokens.where(torch.rand(shape, device=device) < MASKED_SHARE, -100)
-    return model, _patched_and_not(model, tokens, labels)
+    return model, _patched_and_not(model, tokens, labels, skip_logits=False)
 
 
 def t5(shape: Shape, device: str, **changes: Any) -> Built:
     """The source and the target have the same length."""
     model = _model("T5ForConditionalGeneration", device, T5_BASE | changes)
-    return model, _patched_and_not(model, _tokens(model, shape), _tokens(model, shape))
+    source, target = _tokens(model, shape), _tokens(model, shape)
+    return model, _patched_and_not(model, source, target, skip_logits=False)
 
 
 def _on_trl(name: str, shape: Shape, device: str, **changes: Any) -> Built:
@@ -147,6 +164,8 @@ def _preference(chosen: list[int], rejected: list[int]) -> dict[str, Any]:
 # Each case's builder, and its batch's shape.
 CASES: dict[str, tuple[Callable[..., Built], Shape]] = {
     "llama": (llama, (4, 2048)),
+    "gemma3": (partial(_with_fp8, "Gemma3", GEMMA3_270M), (4, 2048)),
+    "qwen": (partial(_with_fp8, "Qwen2", QWEN_HALF_B), (4, 2048)),
     "bert": (bert, (32, 512)),
     "t5": (t5, (32, 512)),
     "sft": (partial(_on_trl, "SFT"), (8, 2048)),

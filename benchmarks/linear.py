@@ -22,6 +22,7 @@ TURNS = 2
 HOST_TURNS = 7  # a host's speed drifts more
 # The check takes this many logits at a time, since all of them in float64 may not fit.
 CHECKED_LOGITS = 1 << 28
+FP8_ERROR = 6e-3
 
 
 def make_inputs(case: LinearCase, device: str) -> Inputs:
@@ -79,7 +80,8 @@ def _in_parts(case: LinearCase, inputs: Inputs, dtype: torch.dtype) -> list[Tens
 
 def verify(case: LinearCase, inputs: Inputs) -> None:
     """Norm-wise against float64, each gradient may be 1.1 times as far off as unfused torch's.
-    In bfloat16 it may also be off by the three roundings of our own GEMM, which are 3e-3."""
+    In bfloat16 it may also be off by the three roundings of our own GEMM, which are 3e-3.
+    With FP8 the bar is `FP8_ERROR`."""
     exact = _in_parts(case, inputs, torch.float64)
 
     def errors(results: list[Tensor]) -> list[float]:
@@ -90,11 +92,13 @@ def verify(case: LinearCase, inputs: Inputs) -> None:
     least = 3e-3 if case.dtype == torch.bfloat16 else 0
     allowed = [torch.finfo(case.dtype).eps, *(max(1.1 * error, least) for error in of_torch)]
     for name, make in (
-        {OURS: linear_contenders.ours} | linear_contenders.ours_with_limits(case)
+        {OURS: linear_contenders.ours} | linear_contenders.our_variants(case)
     ).items():
         ours = errors(_step(case, make(case), inputs))
-        if not all(error <= most + 1e-5 for error, most in zip(ours, allowed, strict=True)):
-            raise AssertionError(f"{name}: the errors {ours} exceed {allowed}, so it was not timed")
+        is_fp8 = name.startswith(linear_contenders.OURS_IN_FP8)
+        bars = [allowed[0], *[FP8_ERROR] * len(of_torch)] if is_fp8 else allowed
+        if not all(error <= most + 1e-5 for error, most in zip(ours, bars, strict=True)):
+            raise AssertionError(f"{name}: the errors {ours} exceed {bars}, so it was not timed")
 
 
 def _bare_gemms(case: LinearCase, inputs: Inputs) -> Callable[[], object]:
@@ -120,7 +124,7 @@ def measure(suite: Suite, case: LinearCase, names: list[str]) -> Result:
     result = Result(case.name, shape, 0.0, floor="GEMMs")
     steps = {result.floor: _bare_gemms(case, inputs)}
     wanted = {name: make for name, make in linear_contenders.installed().items() if name in names}
-    limited = linear_contenders.ours_with_limits(case)
+    limited = linear_contenders.our_variants(case)
     for name, make in ({OURS: wanted[OURS]} | limited | wanted).items():
         with result.trying(name):
             if name in linear_contenders.GPU_PEERS and suite.device != "cuda":

@@ -15,6 +15,7 @@ from benchmarks.contenders import OURS, Unsupported, compile_for_each_shape, pre
 from benchmarks.post_training import divergence_in_torch
 
 _SOFTCAP, _Z_LOSS, _SMOOTHING, _CLIP, _ENTROPY_BONUS = 30.0, 1e-4, 0.1, 0.2, 0.01
+OURS_IN_FP8 = f"{OURS}, FP8"
 _TRL_CHUNK = 32768  # as its trainers have it
 _LIGER_TILE_ROWS, _LIGER_TILE_CLASSES = 128, 256  # its Hopper kernel takes only whole tiles
 
@@ -66,14 +67,14 @@ def _of_ours(
     return loss
 
 
-def ours(case: LinearCase, memory_limit: int | None = None) -> Objective:
+def ours(case: LinearCase, **keywords: Any) -> Objective:
     functions = (
         softmax_xent.linear_cross_entropy,
         softmax_xent.linear_log_probs,
         softmax_xent.linear_distillation_loss,
     )
     return lambda inputs: _of_ours(
-        case, inputs, functions, *inputs[:2], linear_bias=inputs.bias, memory_limit=memory_limit
+        case, inputs, functions, *inputs[:2], linear_bias=inputs.bias, **keywords
     )
 
 
@@ -216,5 +217,13 @@ def installed() -> dict[str, Callable[[LinearCase], Objective]]:
     return contenders | {name: make for name, (of, make) in GPU_PEERS.items() if find_spec(of)}
 
 
-def ours_with_limits(case: LinearCase) -> dict[str, Callable[[LinearCase], Objective]]:
-    return {f"{OURS}, {mib} MiB": partial(ours, memory_limit=mib << 20) for mib in case.limits_mib}
+def our_variants(case: LinearCase) -> dict[str, Callable[[LinearCase], Objective]]:
+    variants: dict[str, Callable[[LinearCase], Objective]] = {
+        f"{OURS}, {mib} MiB": partial(ours, memory_limit=mib << 20) for mib in case.limits_mib
+    }
+    if case.fp8:
+        variants[OURS_IN_FP8] = partial(ours, fp8_backward=True)
+        variants[f"{OURS_IN_FP8}, one tile"] = partial(
+            ours, fp8_backward=True, memory_limit=1 << 36
+        )
+    return variants

@@ -1,5 +1,6 @@
 """Trains a small GPT three ways from one seed: with torch's loss, with ours, and with our linear
-form. Prints the loss curves, and each way's speed and peak memory."""
+form. An H100 or H200 adds a run with `fp8_backward`. Prints the loss curves, and each way's speed
+and peak memory."""
 
 import argparse
 import multiprocessing
@@ -10,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
@@ -39,6 +41,7 @@ WAYS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "torch": with_torch,
     "cross_entropy": with_our_loss,
     "linear_cross_entropy": softmax_xent.linear_cross_entropy,
+    "fp8_backward": partial(softmax_xent.linear_cross_entropy, fp8_backward=True),
 }
 
 
@@ -128,7 +131,7 @@ def in_new_process(function: Callable[..., Run], *arguments: object) -> Run:
 
 
 def show(title: str, cells: list[str]) -> None:
-    print(f"{title:<16}" + "".join(f"{cell:>26}" for cell in cells))
+    print(f"{title:<16}" + "".join(f"{cell:>22}" for cell in cells))
 
 
 def check_gap(curves: Tensor) -> None:
@@ -168,8 +171,14 @@ def parse_arguments(description: str | None) -> tuple[argparse.Namespace, list[i
 
 def main() -> None:
     settings, text = parse_arguments(__doc__)
+    has_fp8 = settings.device != "cpu" and torch.cuda.get_device_capability(settings.device) == (
+        9,
+        0,
+    )
     runs = {}
     for way in WAYS:
+        if way == "fp8_backward" and not has_fp8:
+            continue
         print(f"Training with {way} on {len(text)} tokens of text", file=sys.stderr)
         runs[way] = in_new_process(train, way, text, settings)
 

@@ -12,11 +12,12 @@ SMALL = {"vocab_size": 300, "hidden_size": 28, "intermediate_size": 32, "num_hid
 CHANGES = {
     "t5": {"vocab_size": 300, "d_model": 16, "d_ff": 16, "num_layers": 1, "num_decoder_layers": 1},
     "bert": SMALL | {"num_attention_heads": 2},
+    "gemma3": SMALL | {"head_dim": 8},
     "llama": SMALL | {"num_attention_heads": 2, "num_key_value_heads": 2},
 }
 
 
-@pytest.mark.filterwarnings("error:.*softmax_xent")
+@pytest.mark.filterwarnings("error:.*softmax_xent", "ignore:fp8_backward is passed by")
 @pytest.mark.parametrize("name", CASES)
 def test_every_way_gives_the_same_loss_and_gradient(name, monkeypatch):
     """In float32, since a random model's loss is within bfloat16's error of a constant."""
