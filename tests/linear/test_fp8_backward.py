@@ -486,3 +486,10 @@ def test_by_default_the_peak_is_no_higher_than_the_usual_paths(own_gemm, sizes, 
     call = input, weight, labels.clamp(min=0)
     usual = workspace(*call, reduction=reduction)
     assert workspace(*call, reduction=reduction, fp8_backward=True) <= usual
+
+
+def test_nearly_flat_rows():
+    """In some rows the entries lie around a rounding's step, so their errors follow the logits."""
+    input, weight, _, labels = layer((16384,), 2, 200, BF16)
+    weight.detach().div_(128)
+    check(input, weight, labels, reduction="none")

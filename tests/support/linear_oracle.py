@@ -206,13 +206,14 @@ def tail_of(exact, target, is_capped):
     return tail.copysign(exact.value)
 
 
-def _sizes_of_errors(name, left, left_sizes, right, input, weight):
-    """For each row of left·right, in units of the error of one rounded term."""
+def _sizes_of_errors(name, left, left_sizes, right, input, weight, worst=1):
+    """For each row of left·right, in units of the error of one rounded term. That error is at most
+    `worst` units, which a nearly flat row reaches if its entries lie around a rounding's step."""
     sizes = (left_sizes.square() @ right.square().sum(1)).sqrt()
     sizes += sum((part @ right).norm(dim=1) for part in (left.clamp(min=0), left.clamp(max=0)))
     if name == "input":  # how a term rounds depends on its logit, so errors align along x
         along = (input @ weight.T).abs() / input.norm(dim=1, keepdim=True).clamp(min=1e-300)
-        return sizes.maximum((left.abs() * along).sum(1) / 2)
+        return sizes.maximum((left.abs() * along).sum(1) * worst / 2)
     if name == "linear_weight":  # and there along the weight, which takes 1/√H of each x
         return sizes.maximum(left_sizes @ input.norm(dim=1) / (2 * input.shape[1] ** 0.5))
     return sizes.maximum((left_sizes - left.abs()).sum(1) / 2)  # what has cancelled may be alike
@@ -243,7 +244,7 @@ def assert_rows_match(grads, exact, input, weight, dtype, cancelled=0, tail=None
         floor = as_left(noise) @ right.norm(dim=1) + info.tiny * info.eps * right.shape[1] ** 0.5
         if tail is not None:
             left = as_left(tail.reshape(grad.shape))
-            rounding += FP8_ROUNDING * _sizes_of_errors(name, left, left.abs(), *operands)
+            rounding += FP8_ROUNDING * _sizes_of_errors(name, left, left.abs(), *operands, worst=2)
         if tail is not None and name == "linear_weight":  # its tokens share one range
             floor += FP8_RANGE * len(input) * (terms.amax(1) * input.norm(dim=1)).max()
         wanted = as_left(grad) @ right
