@@ -135,7 +135,7 @@ def chart(curves: Tensor, steps: int, title: str, path: Path) -> None:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fp8_training", description=__doc__)
     parser.add_argument("--text", type=Path, help="a UTF-8 file; by default torch's Python sources")
-    for name, default in {"seeds": 12, "steps": 1000, "width": 256, "layers": 2}.items():
+    for name, default in {"seeds": 8, "steps": 1000, "width": 256, "layers": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default {default}")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="a folder")
     settings = parser.parse_args()

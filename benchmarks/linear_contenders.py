@@ -167,6 +167,9 @@ def _cce(case: LinearCase) -> Objective:
 
 
 def _quack(case: LinearCase) -> Objective:
+    # On the recommender's chunk of 2³² logits it makes an illegal access, which ends the process.
+    if min(case.quack_chunk, case.tokens) * case.classes > 2**31:
+        raise Unsupported
     from quack.linear_cross_entropy import chunked_linear_cross_entropy
 
     return _plain(case, chunked_linear_cross_entropy, chunk_size=case.quack_chunk, tuned=False)
