@@ -11,6 +11,8 @@ from softmax_xent._transformers import patch
 from softmax_xent._transformers.head import add_hook, unhook_heads
 from softmax_xent._transformers.loss import _Loss
 
+_Loss.fp8_backward = False  # up to 0.4.0, the pickled object lacks it
+
 
 class _Head(nn.Linear):
     """Up to 0.4.0, the patch gave the head this class."""

@@ -45,6 +45,14 @@ def wrong_gradient(monkeypatch):
     monkeypatch.setattr(softmax_xent, "cross_entropy", wrong)
 
 
+def test_the_import_leaves_out_torchs_compiler():
+    """That would add seconds to the start of every program."""
+    code = "import sys, softmax_xent; sys.exit('torch._dynamo' in sys.modules)"
+    assert (
+        subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0
+    )
+
+
 def test_self_check_passes():
     result = run_module("softmax_xent")
     assert result.returncode == 0, result.stdout + result.stderr
