@@ -9,8 +9,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import contenders, family, linear, linear_contenders, post_training, report
-from benchmarks.cases import SUITES, DivergenceCase, FunctionCase, LinearCase, LogProbsCase
+from benchmarks import contenders, family, linear, linear_contenders, post_training, report, top_k
+from benchmarks.cases import (
+    SUITES,
+    DivergenceCase,
+    FunctionCase,
+    LinearCase,
+    LogProbsCase,
+    TopKCase,
+)
 from benchmarks.measure import measure
 from softmax_xent._self_check import hardware
 
@@ -50,6 +57,8 @@ def main() -> None:
                 names = [contenders.OURS, *arguments.peers]
                 if isinstance(case, LinearCase):
                     results.append(linear.measure(suite, case, names))
+                elif isinstance(case, TopKCase):
+                    results.append(top_k.measure(suite, case, names))
                 elif isinstance(case, FunctionCase):
                     results.append(family.measure(suite, case, names))
                 elif isinstance(case, (LogProbsCase, DivergenceCase)):

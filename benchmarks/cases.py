@@ -72,6 +72,7 @@ class LinearCase:
     gradients: int = 2  # 2 for the input's and the weight's, 1 for a frozen head, 0 for none
     objective: str = "mean"  # or "policy", "policy+entropy" or "distill"
     ids: int = 1  # in each row, for a policy
+    subset: str | None = None  # "rest" appends that; with "support", only the first id is a target
     teacher_hidden: int = 0  # these two are for "distill"
     beta: float = 0.0
     option: str | None = None  # "bias", "softcap", "z_loss", "smoothing" or "stats"
@@ -124,6 +125,7 @@ class LogProbsCase:
     gradient: bool = True
     entropy: bool = False  # which gets an upstream gradient too
     ids: int = 1
+    append_rest: bool = False
 
 
 @dataclass(frozen=True)
@@ -132,13 +134,26 @@ class DivergenceCase:
     shape: tuple[int, ...]
     dtype: torch.dtype
     beta: float
+    teacher_dtype: torch.dtype | None = None  # unless it is the student's
+    stats: bool = False  # which are only logged
+
+
+@dataclass(frozen=True)
+class TopKCase:
+    name: str
+    rows: int
+    classes: int
+    k: int
+    hidden: int = 0  # 0 for logits
+    dtype: torch.dtype = BF16
+    append_rest: bool = False
 
 
 class Suite(NamedTuple):
     title: str
     device: str
     clock: str  # a key of timing.CLOCKS, or "shared" for linear cases
-    cases: Sequence[Case | LinearCase | FunctionCase | LogProbsCase | DivergenceCase]
+    cases: Sequence[Case | LinearCase | FunctionCase | LogProbsCase | DivergenceCase | TopKCase]
 
 
 def _channels_last(logits: Tensor) -> Tensor:
@@ -290,16 +305,38 @@ SUITES = {
         replace(_POLICY, name="policy-entropy", objective="policy+entropy"),
         replace(_POLICY, name="policy-64-ids", ids=64),
         replace(_FROZEN, name="policy-frozen-head-64-ids", objective="policy", ids=64),
+        replace(_POLICY, name="policy-64-ids-rest", ids=64, subset="rest", limits_mib=()),
+        replace(
+            _FROZEN, name="policy-frozen-head-64-ids-rest", objective="policy", ids=64,
+            subset="rest",
+        ),
+        replace(_POLICY, name="policy-support-64", ids=64, subset="support", limits_mib=()),
+    ]),
+    "top-k": Suite("Top-k log-probabilities", "cuda", "events", [
+        TopKCase("llama3-top-64", 8192, 128256, 64),
+        TopKCase("llama3-top-64-rest", 8192, 128256, 64, append_rest=True),
+        TopKCase("gpt2-top-8", 16384, 50257, 8),
+        TopKCase("linear-top-8", 16384, 151936, 8, hidden=1536),
+        TopKCase("linear-top-64", 16384, 151936, 64, hidden=1536),
+        TopKCase("linear-top-64-fp16", 16384, 151936, 64, hidden=1536, dtype=FP16),
     ]),
     "fp8": Suite("The linear form with fp8_backward", "cuda", "events", [
         *_flat_and_peaked(_LLAMA3_8B, _GEMMA2_2B, _QWEN, _GPT2, _GEMMA3_270M, _POLICY, _FROZEN),
         replace(_GPT2, name="gpt2-long", tokens=65536, fp8=True),
         replace(_GPT2, name="gpt2-long-one-label", tokens=65536, fp8=True, one_label=True),
     ]),
-    "log-probs": Suite("Log-probabilities", "cuda", "events", _log_probs(
-        _LLAMA3, _VOCABULARIES[2]
-    )),
-    "distillation": Suite("Divergences", "cuda", "events", _divergences((4096, 151936), BF16)),
+    "log-probs": Suite("Log-probabilities", "cuda", "events", [
+        *_log_probs(_LLAMA3, _VOCABULARIES[2]),
+        LogProbsCase("llama3-64-ids-rest", _LLAMA3.shape, BF16, ids=64, append_rest=True),
+    ]),
+    "distillation": Suite("Divergences", "cuda", "events", [
+        replace(case, name=case.name + suffix, teacher_dtype=teacher_dtype, stats=stats)
+        for suffix, teacher_dtype, stats in [
+            ("", None, False), ("-stats", None, True), ("-fp16-teacher", FP16, False),
+            ("-fp32-teacher", FP32, False),
+        ]
+        for case in _divergences((4096, 151936), BF16)
+    ]),
     "linear-distillation": Suite("Divergences from hidden states", "cuda", "events", [
         replace(_DISTILL, name=f"linear-{name}", beta=beta) for name, beta in _BETAS.items()
     ]),
@@ -337,6 +374,10 @@ SUITES = {
     "cpu-log-probs": Suite("Log-probabilities, on the CPU", "cpu", "host", _log_probs(
         Case("llama2-fp32", (1024, 32000), FP32)
     )),
+    "cpu-top-k": Suite("Top-k log-probabilities, on the CPU", "cpu", "host", [
+        TopKCase("llama2-fp32-top-64", 1024, 32000, 64, dtype=FP32, append_rest=True),
+        TopKCase("imagenet-top-5", 4096, 1000, 5, dtype=FP32),
+    ]),
     "cpu-distillation": Suite("Divergences, on the CPU", "cpu", "host", _divergences(
         (1024, 32000), FP32
     )),

@@ -31,7 +31,9 @@ def make_inputs(case: LinearCase, device: str) -> Inputs:
     if case.ids > 1:
         labels = torch.randint(case.classes, (case.tokens, case.ids), device=device)
     with torch.no_grad():
-        log_probs = softmax_xent.linear_log_probs(input, weight, labels)
+        log_probs = softmax_xent.linear_log_probs(
+            input, weight, **linear_contenders.ids_of(case, labels)
+        )
     # A third of the ratios lie beyond the clip, and none so near it that a rounding decides.
     offsets = (torch.randint_like(log_probs, 3) - 1) * 0.5
     policy = log_probs + offsets, torch.randn_like(log_probs)

@@ -12,7 +12,7 @@ from torch.nn import functional
 import softmax_xent
 from benchmarks.cases import LinearCase
 from benchmarks.contenders import OURS, Unsupported, compile_for_each_shape, prepare_trl
-from benchmarks.post_training import divergence_in_torch
+from benchmarks.post_training import divergence_in_torch, gather_in_torch
 
 _SOFTCAP, _Z_LOSS, _SMOOTHING, _CLIP, _ENTROPY_BONUS = 30.0, 1e-4, 0.1, 0.2, 0.01
 OURS_IN_FP8 = f"{OURS}, FP8"
@@ -43,6 +43,13 @@ def _policy_loss(case: LinearCase, inputs: Inputs, log_probs: Tensor, entropy: A
     return -gains.mean()
 
 
+def ids_of(case: LinearCase, labels: Tensor) -> dict[str, Any]:
+    """Returns the keywords that give our log-probabilities their ids."""
+    if case.subset == "support":
+        return {"target": labels[:, 0], "support": labels}
+    return {"target": labels, "append_rest": case.subset == "rest"}
+
+
 def _of_ours(
     case: LinearCase, inputs: Inputs, functions: Any, *operands: Tensor, **more: Any
 ) -> Tensor:
@@ -60,7 +67,8 @@ def _of_ours(
         )  # fmt: skip
         loss = result[0] if case.option == "stats" else result
     elif case.objective == "policy":
-        loss = _policy_loss(case, inputs, log_probs(*operands, inputs.labels, **more), None)
+        chosen = log_probs(*operands, **ids_of(case, inputs.labels), **more)
+        loss = _policy_loss(case, inputs, chosen, None)
     else:
         chosen, stats = log_probs(*operands, inputs.labels, return_stats=True, **more)
         loss = _policy_loss(case, inputs, chosen, stats.entropy)
@@ -100,10 +108,14 @@ def in_torch(case: LinearCase) -> Objective:
             if case.option == "z_loss":
                 loss = loss + _Z_LOSS * logits.logsumexp(1).square().mean()
             return loss
+        ids = inputs.labels.view(len(logits), -1)
+        if case.subset == "support":
+            mask = torch.full_like(logits, -torch.inf).scatter(1, ids, 0)
+            logits, ids = logits + mask, ids[:, :1]
         every, entropy = logits.log_softmax(1), None
         if case.objective == "policy+entropy":
             entropy = -(every.exp() * every).sum(1)
-        chosen = every.gather(1, inputs.labels.view(len(every), -1)).view(inputs.labels.shape)
+        chosen = gather_in_torch(every, ids, case.subset == "rest").view(inputs.advantages.shape)
         return _policy_loss(case, inputs, chosen, entropy)
 
     return objective

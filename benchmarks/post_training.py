@@ -38,19 +38,29 @@ def divergence_in_torch(logits: Tensor, teacher: Tensor, beta: float) -> Tensor:
     return beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
 
 
+def gather_in_torch(log_probs: Tensor, ids: Tensor, append_rest: bool) -> Tensor:
+    chosen = log_probs.gather(1, ids)
+    if not append_rest:
+        return chosen
+    return torch.cat([chosen, log_probs.scatter(1, ids, -torch.inf).logsumexp(1, True)], 1)
+
+
 def _in_torch(case: Case, logits: Tensor, other: Tensor) -> Sequence[Tensor]:
     if isinstance(case, DivergenceCase):
         return [divergence_in_torch(logits, other, case.beta)]
     every = _log_softmax(logits)
-    chosen = every.gather(1, other)
+    chosen = gather_in_torch(every, other, case.append_rest)
     return [chosen, -(every.exp() * every).sum(1)] if case.entropy else [chosen]
 
 
 def _ours(case: Case, logits: Tensor, other: Tensor) -> Sequence[Tensor]:
     if isinstance(case, DivergenceCase):
-        return [softmax_xent.distillation_loss(logits, other, beta=case.beta)]
+        loss = softmax_xent.distillation_loss(
+            logits, other, beta=case.beta, return_stats=case.stats
+        )
+        return [loss[0] if case.stats else loss]
     if not case.entropy:
-        return [softmax_xent.log_probs(logits, other)]
+        return [softmax_xent.log_probs(logits, other, append_rest=case.append_rest)]
     chosen, stats = softmax_xent.log_probs(logits, other, return_stats=True)
     return [chosen, stats.entropy]
 
@@ -125,7 +135,7 @@ def make_inputs(case: Case, device: str) -> tuple[Tensor, Tensor, list[Tensor]]:
     torch.manual_seed(0)
     logits = torch.empty(case.shape, dtype=case.dtype, device=device).normal_(std=3)
     if isinstance(case, DivergenceCase):
-        teacher = torch.empty_like(logits).normal_(std=3)
+        teacher = torch.empty_like(logits, dtype=case.teacher_dtype).normal_(std=3)
         return logits.requires_grad_(), teacher, [torch.ones((), device=device)]
     ids = torch.randint(case.shape[1], (case.shape[0], case.ids), device=device)
     upstreams = [torch.randn(result.shape, device=device) for result in _ours(case, logits, ids)]
@@ -140,7 +150,9 @@ def measure(suite: Suite, case: Case, names: list[str]) -> Result:
         return [partial(_step, _function(name, case, logits.is_cuda), logits, other, upstreams)]
 
     if isinstance(case, DivergenceCase):
-        add = partial(torch.add, logits.detach(), other, out=torch.empty_like(other))
+        add = partial(
+            torch.add, logits.detach(), other.to(logits.dtype), out=torch.empty_like(logits)
+        )
         result = Result(case.name, describe(logits), timing.CLOCKS[suite.clock](add), floor="add")
         del add
     else:

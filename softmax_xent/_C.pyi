@@ -18,6 +18,8 @@ GEMM_GROUP_CLASSES: int
 TAIL_PITCH_MULTIPLE: int
 EXACT_SLOTS: int
 SPARSE_CHUNK: int
+SEGMENT_CLASSES: int
+LARGEST_K: int
 
 class Reduction:
     NONE: int
@@ -60,6 +62,11 @@ class IdStep:
     GATHER: int
     LOG_PROBS: int
     ENTRIES: int
+
+class IdSoftmaxStep:
+    LOG_PROBS: int
+    GRADIENT: int
+    REST_FOR_GRADIENT: int
 
 class UserKernels:
     def __init__(self, cubin: bytes, device: int) -> None: ...
@@ -123,6 +130,8 @@ class _LossOnLayer(_Loss, total=False):
     classes: Required[int]
     linear_weight: Required[Tensor]
     linear_bias: Tensor | None
+    left_out: Tensor | None
+    left_out_starts: Tensor | None
 
 class _Tail(TypedDict):
     classes: int
@@ -182,7 +191,33 @@ def ids(
     id_values: Tensor | None = ...,
     **rows: Unpack[_Loss],
 ) -> None: ...
-def id_products(*, ids: Tensor, id_logits: Tensor, **rows: Unpack[_LossOnLayer]) -> None: ...
+def id_softmax(
+    *,
+    step: int,
+    targets: int = ...,
+    ids: Tensor | None = ...,
+    order: Tensor | None = ...,
+    id_logits: Tensor | None = ...,
+    values: Tensor | None = ...,
+    output: Tensor | None = ...,
+    rest_upstream: Tensor | None = ...,
+    rest_entropy_upstream: Tensor | None = ...,
+    temperature_gradient: Tensor | None = ...,
+    records_for_gradient: Tensor | None = ...,
+    **rows: Unpack[_Loss],
+) -> None: ...
+def sum_segments(
+    *,
+    partials: Tensor,
+    has_partials: bool = ...,
+    left_out: Tensor | None = ...,
+    top_indices: Tensor | None = ...,
+    top_logits: Tensor | None = ...,
+    **rows: Unpack[_Loss],
+) -> None: ...
+def gemm_logits(
+    *, tile: Tensor, partials: Tensor, scratch: Tensor, **rows: Unpack[_LossOnLayer]
+) -> None: ...
 def gemm_forward(
     *, tile: Tensor | None, shifts: Tensor | None, scratch: Tensor, **rows: Unpack[_LossOnLayer]
 ) -> None: ...
@@ -216,8 +251,16 @@ def tail_times_input(
     *, input: Tensor, row_scales: Tensor, **product: Unpack[_TailProduct]
 ) -> None: ...
 def sum_tail(*, row_scales: Tensor, sums: Tensor, **tail: Unpack[_Tail]) -> None: ...
+def sparse_logits(
+    *,
+    indices: Tensor,
+    values: Tensor,
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+) -> None: ...
 def sparse_times_weight(
-    *, indices: Tensor, values: Tensor, linear_weight: Tensor, sums: Tensor
+    *, indices: Tensor, values: Tensor, linear_weight: Tensor, like: Tensor, sums: Tensor
 ) -> None: ...
 def sparse_times_input(
     *,
@@ -225,7 +268,7 @@ def sparse_times_input(
     order: Tensor,
     values: Tensor,
     input: Tensor,
-    row_scales: Tensor,
+    row_scales: Tensor | None,
     sums: Tensor,
     chunk_sums: Tensor,
 ) -> None: ...
@@ -251,6 +294,7 @@ def state_doubles(rows: int) -> int: ...
 def runs_gemm(device: int) -> bool: ...
 def gemm_scratch_floats(rows: int, classes: int, values: int) -> int: ...
 def gemm_partial_values(smoothed: bool, counts_peaks: bool, keeps_stats: bool) -> int: ...
+def segment_values(keeps_stats: bool) -> int: ...
 def tail_exponents(rows: int, classes: int) -> int: ...
 def converted_weight_bytes(classes: int, hidden: int) -> int: ...
 def input_product_bytes(rows: int, classes: int, hidden: int) -> int: ...

@@ -14,6 +14,7 @@ from softmax_xent._cross_entropy.module import CrossEntropyLoss
 from softmax_xent._distillation.functional import distillation_loss, linear_distillation_loss
 from softmax_xent._distillation.module import DistillationLoss
 from softmax_xent._log_probs.functional import linear_log_probs, log_probs
+from softmax_xent._log_probs.top_functional import linear_top_log_probs, top_log_probs
 from softmax_xent._migrations import attributes as _attributes  # noqa: F401
 from softmax_xent._migrations import modules as _modules  # noqa: F401
 from softmax_xent._migrations import operators as _operators  # noqa: F401
@@ -44,6 +45,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",
+    "linear_top_log_probs",
     "log_probs",
     "log_softmax",
     "logsumexp",
@@ -51,6 +53,7 @@ __all__ = [
     "pointwise_loss",
     "sigmoid_focal_loss",
     "softmax",
+    "top_log_probs",
 ]
 __version__ = "0.4.0"
 

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any, Literal, TypeVar, overload
 
-from torch import Tensor, nn
+from torch import Tensor, nn, return_types
 
 from softmax_xent._cross_entropy.checks import check_loss_constants as _check_loss_constants
 from softmax_xent._linear.checks import check_memory_options as _check_memory_options
@@ -23,7 +23,7 @@ from softmax_xent._transformers.loss import _Loss  # noqa: F401
 from softmax_xent._transformers.notices import _BackboneHook  # noqa: F401
 from softmax_xent._transformers.patch import _new_model  # noqa: F401
 
-__all__ = ["distillation_loss", "explain", "log_probs", "patch", "unpatch"]
+__all__ = ["distillation_loss", "explain", "log_probs", "patch", "top_log_probs", "unpatch"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -121,6 +121,8 @@ def log_probs(
     return_stats: bool = False,
     memory_limit: int | None = None,
     fp8_backward: bool = False,
+    append_rest: bool = False,
+    support: Tensor | None = None,
     **inputs: Any,
 ) -> Any:
     """Runs `model(**inputs)`, and returns each label's log-probability under the model's logits.
@@ -130,12 +132,15 @@ def log_probs(
 
     Args:
         model: A transformers language model, which may be wrapped as for `patch`.
-        labels: Token ids of shape (B, T), with −100 where none counts. By default they are
-            `input_ids`, less the padding that `attention_mask` marks.
+        labels: Token ids of shape (B, T) or (B, T, K), with −100 where none counts. By default
+            they are `input_ids`, less the padding that `attention_mask` marks.
         temperature: Divides the model's logits. A tensor must broadcast to the result.
         return_stats: Also returns the tempered softmax's logsumexp, entropy and argmax.
         memory_limit: The most bytes of workspace, as in `linear_cross_entropy`.
         fp8_backward: As in `linear_cross_entropy`, if the logits are skipped.
+        append_rest: Ends each position's results with that of all the other tokens.
+        support: Token ids of shape (B, T, K), padded with −100 and unshifted as the labels are.
+            Each position's softmax is then over these and its labels alone.
         **inputs: The model's own inputs.
 
     Returns:
@@ -147,14 +152,48 @@ def log_probs(
         ValueError: The labels are missing or do not fit the inputs.
         TypeError: The model would ignore one of `inputs`.
     """
-    task = _scoring.Task("model", model, labels, inputs)
+    task = _scoring.Task("model", model, labels, inputs, takes_ids=True)
     of_head = {
         "memory_limit": _check_limit(memory_limit, fp8_backward),
         "fp8_backward": fp8_backward,
     }
-    return _with_stats(
-        _scoring.model_log_probs(task, of_head, temperature=temperature, return_stats=return_stats)
-    )
+    options = {"temperature": temperature, "return_stats": return_stats, "append_rest": append_rest}
+    return _with_stats(_scoring.model_log_probs(task, of_head, support, **options))
+
+
+def top_log_probs(
+    model: nn.Module,
+    k: int,
+    *,
+    labels: Tensor | None = None,
+    temperature: float | Tensor = 1.0,
+    append_rest: bool = False,
+    memory_limit: int | None = None,
+    **inputs: Any,
+) -> return_types.topk:
+    """Runs `model(**inputs)` under `no_grad`, and returns the k likeliest tokens at each position.
+
+    Args:
+        model: A transformers language model, which may be wrapped as for `patch`.
+        k: How many tokens to return, from 1 to 1024.
+        labels: As in `log_probs`, of shape (B, T). Only whether a label is −100 matters.
+        temperature: Divides the model's logits.
+        append_rest: Ends `values` with the log-probability of all the other tokens.
+        memory_limit: The most bytes of workspace, as in `linear_cross_entropy`.
+        **inputs: The model's own inputs.
+
+    Returns:
+        The named pair `(values, indices)` of `softmax_xent.top_log_probs`, for the positions that
+        `log_probs` scores. Where a label is ignored, the values are 0 and the indices −100.
+
+    Raises:
+        ValueError: As in `log_probs`, or `k` is out of range.
+    """
+    task = _scoring.Task("model", model, labels, inputs)
+    of_head = {"memory_limit": _check_limit(memory_limit)}
+    options = {"temperature": temperature, "append_rest": append_rest}
+    values, indices = _scoring.model_top_log_probs(task, k, of_head, **options)
+    return return_types.topk((values, indices))
 
 
 def distillation_loss(

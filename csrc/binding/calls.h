@@ -117,6 +117,33 @@ struct IdsCall : LossCall {
   }
 };
 
+struct IdSoftmaxCall : LossCall {
+  int64_t step = 0, targets = 0;
+  MaybeTensor ids, order, id_logits, values, output;
+  MaybeTensor rest_upstream, rest_entropy_upstream, temperature_gradient, records_for_gradient;
+
+  template <class Call, class Visit>
+  static void for_each_keyword(const Visit& visit) {
+    LossCall::for_each_keyword<Call>(visit);
+    XENT_KEYWORD(step), XENT_KEYWORD(targets), XENT_KEYWORD(ids), XENT_KEYWORD(order);
+    XENT_KEYWORD(id_logits), XENT_KEYWORD(values), XENT_KEYWORD(output);
+    XENT_KEYWORD(rest_upstream), XENT_KEYWORD(rest_entropy_upstream);
+    XENT_KEYWORD(temperature_gradient), XENT_KEYWORD(records_for_gradient);
+  }
+};
+
+struct SegmentCall : LossCall {
+  int64_t has_partials = 0;
+  MaybeTensor partials, left_out, top_indices, top_logits;
+
+  template <class Call, class Visit>
+  static void for_each_keyword(const Visit& visit) {
+    LossCall::for_each_keyword<Call>(visit);
+    XENT_KEYWORD(has_partials), XENT_KEYWORD(partials), XENT_KEYWORD(left_out);
+    XENT_KEYWORD(top_indices), XENT_KEYWORD(top_logits);
+  }
+};
+
 // A loss on the logits of the first `classes` rows of a weight. `input` is the hidden states.
 struct LayerCall : LossCall {
   int64_t classes = 0;
@@ -129,23 +156,36 @@ struct LayerCall : LossCall {
   }
 };
 
-struct IdProductsCall : LayerCall {
-  MaybeTensor ids, id_logits;
+// With `left_out`, which is sorted ids, the record is that of the other classes.
+struct GemmCall : LayerCall {
+  MaybeTensor tile, scratch, left_out, left_out_starts;
 
   template <class Call, class Visit>
   static void for_each_keyword(const Visit& visit) {
     LayerCall::for_each_keyword<Call>(visit);
-    XENT_KEYWORD(ids), XENT_KEYWORD(id_logits);
+    XENT_KEYWORD(tile), XENT_KEYWORD(scratch), XENT_KEYWORD(left_out);
+    XENT_KEYWORD(left_out_starts);
   }
 };
 
-struct GemmForwardCall : LayerCall {
-  MaybeTensor tile, shifts, scratch;
+// Its `tile` is the float32 logits.
+struct GemmLogitsCall : GemmCall {
+  MaybeTensor partials;
 
   template <class Call, class Visit>
   static void for_each_keyword(const Visit& visit) {
-    LayerCall::for_each_keyword<Call>(visit);
-    XENT_KEYWORD(tile), XENT_KEYWORD(shifts), XENT_KEYWORD(scratch);
+    GemmCall::for_each_keyword<Call>(visit);
+    XENT_KEYWORD(partials);
+  }
+};
+
+struct GemmForwardCall : GemmCall {
+  MaybeTensor shifts;
+
+  template <class Call, class Visit>
+  static void for_each_keyword(const Visit& visit) {
+    GemmCall::for_each_keyword<Call>(visit);
+    XENT_KEYWORD(shifts);
   }
 };
 
@@ -161,13 +201,13 @@ struct GemmBackwardCall : GemmForwardCall {
 };
 
 // The same two for the FP8 backward pass. Their `tile` is the tail's bytes.
-struct TailForwardCall : LayerCall {
-  MaybeTensor tile, exponents, scratch;
+struct TailForwardCall : GemmCall {
+  MaybeTensor exponents;
 
   template <class Call, class Visit>
   static void for_each_keyword(const Visit& visit) {
-    LayerCall::for_each_keyword<Call>(visit);
-    XENT_KEYWORD(tile), XENT_KEYWORD(exponents), XENT_KEYWORD(scratch);
+    GemmCall::for_each_keyword<Call>(visit);
+    XENT_KEYWORD(exponents);
   }
 };
 
@@ -246,13 +286,25 @@ struct BiasProductCall : TailProductCall {
   }
 };
 
-// No id may be negative.
-struct SparseInputCall {
-  MaybeTensor indices, values, linear_weight, sums;
+// No index may be negative. The operands are rounded to the dtype of `input`.
+struct SparseLogitsCall {
+  MaybeTensor indices, values, input, linear_weight, linear_bias;
 
   template <class Call, class Visit>
   static void for_each_keyword(const Visit& visit) {
-    XENT_KEYWORD(indices), XENT_KEYWORD(values), XENT_KEYWORD(linear_weight), XENT_KEYWORD(sums);
+    XENT_KEYWORD(indices), XENT_KEYWORD(values), XENT_KEYWORD(input);
+    XENT_KEYWORD(linear_weight), XENT_KEYWORD(linear_bias);
+  }
+};
+
+// The weight is rounded to the dtype of `like`.
+struct SparseInputCall {
+  MaybeTensor indices, values, linear_weight, like, sums;
+
+  template <class Call, class Visit>
+  static void for_each_keyword(const Visit& visit) {
+    XENT_KEYWORD(indices), XENT_KEYWORD(values), XENT_KEYWORD(linear_weight), XENT_KEYWORD(like);
+    XENT_KEYWORD(sums);
   }
 };
 

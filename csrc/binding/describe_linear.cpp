@@ -1,4 +1,4 @@
-// The problems of the linear forms' own kernels, and of several ids in a row.
+// The problems of the linear forms' own kernels.
 #include <cstdint>
 
 #include "binding/describe.h"
@@ -7,10 +7,6 @@
 
 namespace xent::binding {
 namespace {
-
-void require_plain_labels(const LossCall& call, const Problem& loss) {
-  require(loss.target.dtype == DType::kInt64 && call.target->is_contiguous(), "target");
-}
 
 // Describes the loss on one tile, which has `classes` of its own and no array of logits.
 Problem describe_tile_loss(const LossCall& call, Pass pass, int64_t classes, Describer& describer) {
@@ -28,10 +24,8 @@ Problem describe_tile_loss(const LossCall& call, Pass pass, int64_t classes, Des
   return loss;
 }
 
-// Describes the loss and the linear layer of a GemmProblem or an IdsProblem.
-template <class LayerProblem>
-LayerProblem describe_layer(const LayerCall& call, Pass pass, Describer& describer) {
-  LayerProblem problem;
+gemm::GemmProblem describe_layer(const GemmCall& call, Pass pass, Describer& describer) {
+  gemm::GemmProblem problem;
   const Problem& loss = problem.loss = describe_tile_loss(call, pass, call.classes, describer);
   const int32_t hidden = problem.hidden = describer.classes();
   const Tensor& weight = given(call.linear_weight, "linear_weight");
@@ -40,6 +34,13 @@ LayerProblem describe_layer(const LayerCall& call, Pass pass, Describer& describ
   problem.linear_weight =
       aligned_matrix<const BFloat16>(describer, weight, "linear_weight", loss.classes, hidden);
   problem.bias = describer.typed<const BFloat16>(call.linear_bias, "linear_bias", loss.classes);
+  if (call.left_out) {
+    require(loss.extras.gives_log_probs, "left_out");
+    problem.left_out = describe_sorted_ids(*call.left_out, "left_out", loss.rows, describer);
+    problem.left_out_starts =
+        describer.typed<const int32_t>(given(call.left_out_starts, "left_out_starts"),
+                                       "left_out_starts", loss.rows * (problem.class_tiles() + 1));
+  }
   return problem;
 }
 
@@ -54,7 +55,7 @@ void describe_scratch(const MaybeTensor& tensor, const Describer& describer,
 }
 
 gemm::GemmProblem describe_gemm(const TailForwardCall& call, Pass pass, Describer& describer) {
-  auto problem = describe_layer<gemm::GemmProblem>(call, pass, describer);
+  auto problem = describe_layer(call, pass, describer);
   problem.tail = describe_tail(call.tile, call.exponents, call.classes, describer);
   require(problem.tail.rows == problem.loss.rows, "tile");
   describe_scratch(call.scratch, describer, problem);
@@ -62,7 +63,7 @@ gemm::GemmProblem describe_gemm(const TailForwardCall& call, Pass pass, Describe
 }
 
 gemm::GemmProblem describe_gemm(const GemmForwardCall& call, Pass pass, Describer& describer) {
-  auto problem = describe_layer<gemm::GemmProblem>(call, pass, describer);
+  auto problem = describe_layer(call, pass, describer);
   const Problem& loss = problem.loss;
   if (call.tile) {
     const int64_t pitch = call.tile->dim() == 2 ? call.tile->size(1) : -1;
@@ -74,17 +75,6 @@ gemm::GemmProblem describe_gemm(const GemmForwardCall& call, Pass pass, Describe
   problem.shifts = describer.typed<float>(call.shifts, "shifts", loss.rows);
   describe_scratch(call.scratch, describer, problem);
   return problem;
-}
-
-void describe_ids(const MaybeTensor& ids, const MaybeTensor& id_logits, const Describer& describer,
-                  IdsProblem& problem) {
-  require(ids && ids->dim() > 0 && (problem.step == IdStep::kChooseLabels || id_logits), "ids");
-  problem.count = ids->size(ids->dim() - 1);
-  const int64_t length = problem.loss.rows * problem.count;
-  const DType wide = accumulator_of(problem.loss.logits.dtype);
-  problem.ids = describer.typed<const int64_t>(ids, "ids", length);
-  problem.id_logits =
-      describer.data(id_logits, "id_logits", wide, length, problem.step != IdStep::kEntries);
 }
 
 bool is_16_bit(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
@@ -121,8 +111,8 @@ gemm::GemmProblem describe(const TailBackwardCall& call) {
   problem.source = checked_enum("source", call.source, gemm::Source::kRecomputed);
   problem.row_offsets = describer.typed<float>(call.row_offsets, "row_offsets", loss.rows);
   problem.tail.of_rows = describe_tail_rows(call.tail_rows, loss.rows, describer);
-  problem.entries =
-      describe_entries(call.exact_indices, call.exact_values, loss.classes, describer);
+  problem.entries = describe_entries(call.exact_indices, call.exact_values, loss.classes,
+                                     DType::kBFloat16, describer);
   require(problem.entries.rows == loss.rows &&
               problem.entries.slots == gemm::kExactSlots + loss.extras.entries.count,
           "exact_values");
@@ -131,30 +121,19 @@ gemm::GemmProblem describe(const TailBackwardCall& call) {
   return problem;
 }
 
-IdsProblem describe(const IdsCall& call) {
-  IdsProblem problem;
-  problem.step = checked_enum("step", call.step, IdStep::kEntries);
-  problem.ids_are_sorted = call.ids_are_sorted != 0;
-  const bool writes_entries = problem.step == IdStep::kEntries;
-  Problem& loss = problem.loss =
-      describe_options(call, writes_entries ? Pass::kGradient : Pass::kLoss);
-  Describer describer(given(call.input, "input"), call.settings->dim);
-  describe_logits(*call.input, describer, loss);
-  describe_arrays(call, describer, loss);
-  require_plain_labels(call, loss);
-  describe_ids(call.ids, call.id_logits, describer, problem);
-  require(problem.step < IdStep::kLogProbs || (call.slice_records && call.id_values), "id_values");
-  require(!writes_entries || loss.extras.entries.count == problem.count, "entry_classes");
-  problem.id_values = describer.data(call.id_values, "id_values", accumulator_of(loss.logits.dtype),
-                                     loss.rows * problem.count, !writes_entries);
-  return problem;
-}
-
-IdsProblem describe(const IdProductsCall& call) {
+gemm::GemmProblem describe(const GemmLogitsCall& call) {
   Describer describer(given(call.input, "input"), 1);
-  auto problem = describe_layer<IdsProblem>(call, Pass::kLoss, describer);
-  problem.step = IdStep::kGather;
-  describe_ids(call.ids, call.id_logits, describer, problem);
+  auto problem = describe_layer(call, Pass::kLoss, describer);
+  const Problem& loss = problem.loss;
+  require(!loss.extras.keeps_stats, "settings");
+  problem.pitch = round_up(loss.classes, gemm::kTileClasses);
+  require(given(call.tile, "tile").dim() == 2 && call.tile->size(1) == problem.pitch, "tile");
+  problem.logits = aligned_matrix<float>(describer, call.tile, "tile", loss.rows, problem.pitch);
+  problem.scratch =
+      describer.typed<float>(given(call.partials, "partials"), "partials",
+                             loss.rows * problem.class_tiles() * segment_values(false));
+  problem.schedule = reinterpret_cast<int32_t*>(describer.typed<float>(
+      given(call.scratch, "scratch"), "scratch", gemm::schedule_words(loss.rows)));
   return problem;
 }
 

@@ -77,6 +77,17 @@ void describe_state(const Tensor& tensor, const Describer& describer, Problem& p
   problem.state = state.as<State>();
 }
 
+void require_plain_labels(const LossCall& call, const Problem& loss) {
+  require(loss.target.dtype == DType::kInt64 && call.target->is_contiguous(), "target");
+}
+
+SortedIds describe_sorted_ids(const Tensor& ids, const char* name, int64_t rows,
+                              const Describer& describer) {
+  require(ids.dim() > 0 && ids.size(ids.dim() - 1) < kMaxClasses, name);
+  const int64_t count = ids.size(ids.dim() - 1);
+  return {static_cast<int32_t>(count), describer.typed<const int64_t>(ids, name, rows * count)};
+}
+
 Problem describe_options(const LossCall& call, Pass pass) {
   const Settings& settings = given(call.settings);
   Problem problem;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "binding/describer.h"
+#include "core/sorted_ids.h"
 
 namespace xent::binding {
 
@@ -14,5 +15,10 @@ Problem describe_options(const LossCall& call, Pass pass);
 
 // Describes what a cross-entropy or a divergence has beside its logits and its results.
 void describe_arrays(const LossCall& call, Describer& describer, Problem& problem);
+
+void require_plain_labels(const LossCall& call, const Problem& loss);
+
+SortedIds describe_sorted_ids(const Tensor& ids, const char* name, int64_t rows,
+                              const Describer& describer);
 
 }  // namespace xent::binding

@@ -1,4 +1,4 @@
-// The problems of the FP8 backward pass's products, and of its exact entries.
+// The problems of the FP8 backward pass's products.
 #include "binding/describe_tail.h"
 
 #include "binding/describe.h"
@@ -79,16 +79,6 @@ gemm::TailRow* describe_tail_rows(const MaybeTensor& tail_rows, int64_t rows,
   return reinterpret_cast<gemm::TailRow*>(values);
 }
 
-SparseRows describe_entries(const MaybeTensor& indices, const MaybeTensor& values, int64_t classes,
-                            const Describer& describer) {
-  SparseRows entries{side_of(values, "values", 0), side_of(values, "values", 1),
-                     static_cast<int32_t>(classes)};
-  require(entries.size() <= UINT32_MAX, "values");
-  entries.ids = describer.typed<int32_t>(given(indices, "indices"), "indices", entries.size());
-  entries.values = describer.typed<float>(values, "values", entries.size());
-  return entries;
-}
-
 gemm::WeightOperand describe(const WeightConversionCall& call) {
   const Describer describer(given(call.linear_weight, "linear_weight"), 1);
   gemm::WeightOperand weight;
@@ -126,32 +116,6 @@ gemm::BiasProduct describe(const BiasProductCall& call) {
   const int32_t columns = describer.classes();
   return {tail, describe_row_scales(call.row_scales, tail.rows, describer),
           describer.typed<float>(call.sums, "sums", int64_t{tail.classes} * columns), columns};
-}
-
-SparseInputGradient describe(const SparseInputCall& call) {
-  const Describer describer(given(call.sums, "sums"), 1);
-  const int32_t classes = side_of(call.linear_weight, "linear_weight", 0);
-  const int32_t hidden = describer.classes();
-  const SparseRows entries = describe_entries(call.indices, call.values, classes, describer);
-  return {entries, hidden,
-          aligned_matrix<const BFloat16>(describer, call.linear_weight, "linear_weight", classes,
-                                         hidden),
-          aligned_matrix<float>(describer, call.sums, "sums", entries.rows, hidden)};
-}
-
-SparseWeightGradient describe(const SparseWeightCall& call) {
-  const Describer describer(given(call.sums, "sums"), 1);
-  const int32_t classes = side_of(call.sums, "sums", 0);
-  const int32_t hidden = describer.classes();
-  const SparseRows entries = describe_entries(call.indices, call.values, classes, describer);
-  const int64_t chunks = entries.size() / kSparseChunk;
-  return {entries,
-          describer.typed<const int64_t>(given(call.order, "order"), "order", entries.size()),
-          hidden,
-          aligned_matrix<const BFloat16>(describer, call.input, "input", entries.rows, hidden),
-          describe_row_scales(call.row_scales, entries.rows, describer),
-          describe_sums(call.sums, classes, describer),
-          aligned_matrix<float>(describer, call.chunk_sums, "chunk_sums", chunks, hidden)};
 }
 
 }  // namespace xent::binding

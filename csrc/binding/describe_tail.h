@@ -24,7 +24,8 @@ gemm::Tail describe_tail(const MaybeTensor& tile, const MaybeTensor& exponents, 
 gemm::TailRow* describe_tail_rows(const MaybeTensor& tail_rows, int64_t rows,
                                   const Describer& describer);
 
+// The values must be of the accumulator type of `dtype`.
 SparseRows describe_entries(const MaybeTensor& indices, const MaybeTensor& values, int64_t classes,
-                            const Describer& describer);
+                            DType dtype, const Describer& describer);
 
 }  // namespace xent::binding

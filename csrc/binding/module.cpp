@@ -16,6 +16,7 @@
 #include "binding/run.h"
 #include "core/problem.h"
 #include "core/slice.h"
+#include "core/top_k.h"
 #include "cpu/run.h"
 #include "cuda/gemm/run.h"
 #include "cuda/host/run.h"
@@ -55,7 +56,9 @@ void export_kernels(py::module_& module) {
   add_vectorcall<run_from_python<SoftmaxCall>>(module, "softmax");
   add_vectorcall<run_from_python<PointwiseCall>>(module, "pointwise");
   add_vectorcall<run_from_python<IdsCall>>(module, "ids");
-  add_vectorcall<run_from_python<IdProductsCall>>(module, "id_products");
+  add_vectorcall<run_from_python<IdSoftmaxCall>>(module, "id_softmax");
+  add_vectorcall<run_from_python<SegmentCall>>(module, "sum_segments");
+  add_vectorcall<run_from_python<GemmLogitsCall>>(module, "gemm_logits");
   add_vectorcall<run_from_python<GemmForwardCall>>(module, "gemm_forward");
   add_vectorcall<run_from_python<GemmBackwardCall>>(module, "gemm_backward");
   add_vectorcall<run_from_python<TailForwardCall>>(module, "tail_forward");
@@ -64,6 +67,7 @@ void export_kernels(py::module_& module) {
   add_vectorcall<run_from_python<InputProductCall>>(module, "tail_times_weight");
   add_vectorcall<run_from_python<WeightProductCall>>(module, "tail_times_input");
   add_vectorcall<run_from_python<BiasProductCall>>(module, "sum_tail");
+  add_vectorcall<run_from_python<SparseLogitsCall>>(module, "sparse_logits");
   add_vectorcall<run_from_python<SparseInputCall>>(module, "sparse_times_weight");
   add_vectorcall<run_from_python<SparseWeightCall>>(module, "sparse_times_input");
   add_vectorcall<run_from_python<NarrowingCall>>(module, "narrow_gradient");
@@ -115,6 +119,10 @@ void export_enums(py::module_& module) {
                        {"GATHER", IdStep::kGather},
                        {"LOG_PROBS", IdStep::kLogProbs},
                        {"ENTRIES", IdStep::kEntries}});
+  export_enum<IdSoftmaxStep>(module, "IdSoftmaxStep",
+                             {{"LOG_PROBS", IdSoftmaxStep::kLogProbs},
+                              {"GRADIENT", IdSoftmaxStep::kGradient},
+                              {"REST_FOR_GRADIENT", IdSoftmaxStep::kRestForGradient}});
 }
 
 std::vector<std::string> instruction_sets() {
@@ -183,6 +191,8 @@ PYBIND11_MODULE(_C, module) {
   module.attr("TAIL_PITCH_MULTIPLE") = gemm::kTailPitchMultiple;
   module.attr("EXACT_SLOTS") = gemm::kExactSlots;
   module.attr("SPARSE_CHUNK") = kSparseChunk;
+  module.attr("SEGMENT_CLASSES") = kSegmentClasses;
+  module.attr("LARGEST_K") = kLargestK;
 
   export_enums(module);
 
@@ -209,6 +219,7 @@ PYBIND11_MODULE(_C, module) {
              py::arg("values"));
   module.def("gemm_partial_values", &gemm::partial_values, py::arg("smoothed"),
              py::arg("counts_peaks"), py::arg("keeps_stats"));
+  module.def("segment_values", &segment_values, py::arg("keeps_stats"));
   module.def("tail_exponents", &gemm::tail_exponents, py::arg("rows"), py::arg("classes"));
   module.def("converted_weight_bytes", &gemm::converted_weight_bytes, py::arg("classes"),
              py::arg("hidden"));

@@ -12,12 +12,14 @@
 #include "cpu/gemm.h"
 #include "cpu/ids.h"
 #include "cpu/run.h"
+#include "cpu/segments.h"
 #include "cpu/sparse.h"
 #include "cpu/tail_product.h"
 #include "cpu/tile_steps.h"
 #include "cuda/gemm/run.h"
 #include "cuda/host/run.h"
 #include "cuda/kernels/ids.h"
+#include "cuda/kernels/segments.h"
 #include "cuda/kernels/sparse.h"
 #include "cuda/kernels/tile_steps.h"
 
@@ -28,9 +30,13 @@ void parallel_for(int64_t count, void (*work)(int64_t, int64_t, void*), void* co
   TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, 1, work, context));
 }
 
+cpu::InstructionSet instruction_set() {
+  return forced_instruction_set.get().value_or(cpu::instruction_sets().back());
+}
+
 void run_on_cpu(const Problem& problem) {
-  const auto set = forced_instruction_set.get().value_or(cpu::instruction_sets().back());
-  if (const auto bad = cpu::run(problem, parallel_for, set)) throw bad_label_error(*bad);
+  if (const auto bad = cpu::run(problem, parallel_for, instruction_set()))
+    throw bad_label_error(*bad);
 }
 
 #ifdef XENT_WITH_CUDA
@@ -61,6 +67,14 @@ void run_on_gpu(const IdsProblem& problem, int32_t device) {
   cuda::run_ids(problem, current_stream(device));
 }
 
+void run_on_gpu(const IdSoftmaxProblem& problem, int32_t device) {
+  cuda::run_ids(problem, current_stream(device));
+}
+
+void run_on_gpu(const SegmentProblem& problem, int32_t device) {
+  cuda::run_segments(problem, current_stream(device));
+}
+
 void run_on_gpu(const NarrowingProblem& problem, int32_t device) {
   cuda::narrow_gradient(problem, current_stream(device));
 }
@@ -69,12 +83,16 @@ void run_on_gpu(const InputScaling& scaling, int32_t device) {
   cuda::scale_input(scaling, current_stream(device));
 }
 
+void run_on_gpu(const SparseLogits& problem, int32_t device) {
+  cuda::multiply_sparse(problem, current_stream(device));
+}
+
 void run_on_gpu(const SparseInputGradient& problem, int32_t device) {
-  cuda::add_sparse(problem, current_stream(device));
+  cuda::multiply_sparse(problem, current_stream(device));
 }
 
 void run_on_gpu(const SparseWeightGradient& problem, int32_t device) {
-  cuda::add_sparse(problem, current_stream(device));
+  cuda::multiply_sparse(problem, current_stream(device));
 }
 #endif
 
@@ -111,9 +129,16 @@ void run_on_cpu(const gemm::WeightOperand& weight) { cpu::convert_weight(weight)
 void run_on_cpu(const gemm::InputProduct& product) { cpu::multiply_tail(product); }
 void run_on_cpu(const gemm::WeightProduct& product) { cpu::multiply_tail(product); }
 void run_on_cpu(const gemm::BiasProduct& product) { cpu::multiply_tail(product); }
-void run_on_cpu(const SparseInputGradient& problem) { cpu::add_sparse(problem); }
-void run_on_cpu(const SparseWeightGradient& problem) { cpu::add_sparse(problem); }
+void run_on_cpu(const SparseLogits& problem) { cpu::multiply_sparse(problem, parallel_for); }
+void run_on_cpu(const SparseInputGradient& problem) { cpu::multiply_sparse(problem, parallel_for); }
+void run_on_cpu(const SparseWeightGradient& problem) {
+  cpu::multiply_sparse(problem, parallel_for);
+}
 void run_on_cpu(const IdsProblem& problem) { cpu::run_ids(problem, parallel_for); }
+void run_on_cpu(const IdSoftmaxProblem& problem) { cpu::run_ids(problem, parallel_for); }
+void run_on_cpu(const SegmentProblem& problem) {
+  cpu::run_segments(problem, parallel_for, instruction_set());
+}
 void run_on_cpu(const NarrowingProblem& problem) { cpu::narrow_gradient(problem, parallel_for); }
 void run_on_cpu(const InputScaling& scaling) { cpu::scale_input(scaling); }
 
@@ -136,16 +161,19 @@ void run(const LossOnLogitsCall& call) { run_on_device_of(call.input, call); }
 void run(const SoftmaxCall& call) { run_on_device_of(call.input, call); }
 void run(const GemmForwardCall& call) { run_on_device_of(call.input, call); }
 void run(const GemmBackwardCall& call) { run_on_device_of(call.input, call); }
+void run(const GemmLogitsCall& call) { run_on_device_of(call.input, call); }
 void run(const TailForwardCall& call) { run_on_device_of(call.input, call); }
 void run(const TailBackwardCall& call) { run_on_device_of(call.input, call); }
 void run(const WeightConversionCall& call) { run_on_device_of(call.linear_weight, call); }
 void run(const InputProductCall& call) { run_on_device_of(call.sums, call); }
 void run(const WeightProductCall& call) { run_on_device_of(call.sums, call); }
 void run(const BiasProductCall& call) { run_on_device_of(call.sums, call); }
+void run(const SparseLogitsCall& call) { run_on_device_of(call.input, call); }
 void run(const SparseInputCall& call) { run_on_device_of(call.sums, call); }
 void run(const SparseWeightCall& call) { run_on_device_of(call.sums, call); }
 void run(const IdsCall& call) { run_on_device_of(call.input, call); }
-void run(const IdProductsCall& call) { run_on_device_of(call.input, call); }
+void run(const IdSoftmaxCall& call) { run_on_device_of(call.input, call); }
+void run(const SegmentCall& call) { run_on_device_of(call.input, call); }
 void run(const NarrowingCall& call) { run_on_device_of(call.input, call); }
 void run(const InputScalingCall& call) { run_on_device_of(call.result, call); }
 void run(const RoundingCall& call) { run_on_gpu_of(given(call.sums, "sums"), describe(call)); }

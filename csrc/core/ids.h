@@ -19,7 +19,7 @@ enum class IdStep : uint8_t {
 };
 
 struct IdsProblem {
-  Problem loss;  // a slice with labels; it has no logits if there is a `linear_weight`
+  Problem loss;  // a slice with labels
   IdStep step = IdStep::kChooseLabels;
 
   // These three are contiguous, with `count` values for each row, in the order of the rows' losses.
@@ -29,12 +29,6 @@ struct IdsProblem {
   // The log-probabilities. For kEntries their upstream gradients, with 0 for an ignored id.
   void* id_values = nullptr;
   bool ids_are_sorted = false;  // within each row, which saves a search for repeats
-
-  // With these, kGather makes each logit by a dot product (see gemm/problem.h).
-  int32_t hidden = 0;
-  const BFloat16* input = nullptr;
-  const BFloat16* linear_weight = nullptr;
-  const BFloat16* bias = nullptr;
 };
 
 // The `Group` is the threads that share a row. It has `size()`, `rank()` and `max(v)`.
@@ -68,13 +62,9 @@ class Id {
         at_(first_ + place),
         id_(interpret_label<Acc>(loss_, problem.ids[at_]).within_slice(loss_)) {}
 
-  // The id's class, counted from the slice's first. It is −1 if the slice does not have it.
-  XENT_INLINE int32_t index() const { return id_.index; }
-  XENT_INLINE void set_logit(Acc logit) const { logits()[at_] = logit; }
-
   XENT_INLINE void run() const {
     if (problem_.step == IdStep::kEntries) return write_entry();
-    if (index() >= 0) set_logit(read_label_logit(loss_, row_, id_));
+    if (id_.index >= 0) logits()[at_] = read_label_logit(loss_, row_, id_);
     if (problem_.step == IdStep::kGather) return;
     const Label<Acc> label = read_label<Acc>(loss_, row_);
     values()[at_] = id_.loss_given(label.loss_given(id_.kept() && label.kept() ? log_prob() : 0));

@@ -26,8 +26,11 @@ class NarrowedRow {
         summed_(loss_, row, label_, true) {
     if (loss_.extras.rows.row_scales == nullptr) return;
     const float of_ids = read_row(loss_.extras.entries.largest, row, 0.0F);
-    const float bound = summed_.formula.bound_on_outputs(summed_.whole.record, summed_.summary,
-                                                         summed_.at_label, 0);
+    // The rest of a row has no label, whose loss could bound its gradient.
+    Element<float> at_label = summed_.at_label;
+    at_label.floor = Element<float>::floor_if(at_label.logit != -INFINITY);
+    const float bound =
+        summed_.formula.bound_on_outputs(summed_.whole.record, summed_.summary, at_label, 0);
     scale_ = summed_.summary.fit_to_float16(Math<float>::max(Math<float>::abs(of_ids), bound));
   }
 

@@ -36,7 +36,10 @@ struct SliceRecord {
   }
 
   XENT_INLINE void store(const Problem& problem, int64_t position) {
-    Acc* values = stored(problem, position);
+    store(stored(problem, position));
+  }
+
+  XENT_INLINE void store(Acc* values) {
     for_each_value([&](const V& value)
                        XENT_INLINE_LAMBDA { memcpy(values++, &value, sizeof(Acc)); });
   }

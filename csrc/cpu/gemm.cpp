@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/gemm/exact_entries.h"
+#include "core/gemm/logits.h"
 #include "core/gemm/rows.h"
 #include "cpu/one_thread.h"
 
@@ -39,6 +40,7 @@ void multiply_tile(const GemmProblem& problem, int64_t row, int32_t class_tile) 
   for (int index = 0; index < kFragmentsPerRow; ++index) {
     const FragmentClasses classes(class_tile, index);
     fragments.emplace_back(problem, formula, classes, label.index,
+                           positions_left_out<kProfile>(problem, row, class_tile, classes),
                            [&](int i) { return logit(problem, row, classes[i]); });
     largest = std::max(largest, fragments.back().largest_logit());
   }
@@ -91,7 +93,25 @@ void multiply(const GemmProblem& problem, int64_t row) {
   }
 }
 
+void store_logits(const GemmProblem& problem, int64_t row) {
+  float* logits = problem.logits + row * problem.pitch;
+  for (int32_t index = 0; index < problem.pitch; ++index)
+    logits[index] = logit(problem, row, index);
+  for (int32_t tile = 0; tile < problem.class_tiles(); ++tile) {
+    const int count = problem.loss.classes - tile * kTileClasses;
+    const auto logit_at = [&](int i) {
+      return i < count ? logits[tile * kTileClasses + i] : -INFINITY;
+    };
+    store_segment<Profile::kFull, kTileClasses>(problem, row, tile, logit_at, count, OneThread{},
+                                                true);
+  }
+}
+
 void forward(const GemmProblem& problem, int64_t row) {
+  if (problem.logits != nullptr) {
+    store_logits(problem, row);
+    return;
+  }
   if (problem.shifts != nullptr) {
     const Label<float> label = label_of_row(problem.loss, row);
     problem.shifts[row] = 0;

@@ -1,6 +1,5 @@
 #include "cpu/ids.h"
 
-#include "core/gemm/problem.h"
 #include "cpu/one_thread.h"
 
 namespace xent::cpu {
@@ -12,27 +11,33 @@ void run_row(const IdsProblem& problem, int64_t row) {
     choose_label(problem, row, OneThread{});
     return;
   }
-  for (int64_t place = 0; place < problem.count; ++place) {
-    const Id<Acc> id(problem, row, place);
-    if (problem.linear_weight == nullptr) {
-      id.run();
-    } else if (id.index() >= 0) {
-      const BFloat16* weight = problem.linear_weight + int64_t{id.index()} * problem.hidden;
-      id.set_logit(OneThread::dot(problem.input + row * problem.hidden, weight, problem.hidden) +
-                   gemm::bias_of(problem.bias, id.index()));
+  for (int64_t place = 0; place < problem.count; ++place) Id<Acc>(problem, row, place).run();
+}
+
+template <class Acc>
+void run_row(const IdSoftmaxProblem& problem, int64_t row) {
+  const OneThread group;
+  IdSoftmax<Acc, OneThread>(problem, row, group).run();
+}
+
+template <class AnyProblem>
+void run_rows(const AnyProblem& problem, ParallelFor parallel_for) {
+  const bool is_float64 = problem.loss.logits.dtype == DType::kFloat64;
+  in_parallel(problem.loss.rows, parallel_for, [&](int64_t first, int64_t end) {
+    for (int64_t row = first; row < end; ++row) {
+      is_float64 ? run_row<double>(problem, row) : run_row<float>(problem, row);
     }
-  }
+  });
 }
 
 }  // namespace
 
 void run_ids(const IdsProblem& problem, ParallelFor parallel_for) {
-  const auto work = [](int64_t first, int64_t end, void* context) {
-    const auto& own = *static_cast<const IdsProblem*>(context);
-    const auto run = own.loss.logits.dtype == DType::kFloat64 ? run_row<double> : run_row<float>;
-    for (int64_t row = first; row < end; ++row) run(own, row);
-  };
-  parallel_for(problem.loss.rows, work, const_cast<IdsProblem*>(&problem));
+  run_rows(problem, parallel_for);
+}
+
+void run_ids(const IdSoftmaxProblem& problem, ParallelFor parallel_for) {
+  run_rows(problem, parallel_for);
 }
 
 }  // namespace xent::cpu

@@ -20,7 +20,9 @@ struct OneThread {
   static void sum(Values&... /*values*/) {}
 
   static uint32_t ballot(bool condition) { return condition ? 1 : 0; }
+  static bool any(bool condition) { return condition; }
   static void sync() {}
+  static int32_t increment(int32_t& counter) { return counter++; }
 
   static float dot(const BFloat16* left, const BFloat16* right, int32_t length) {
     float sum = 0;

@@ -14,6 +14,15 @@ namespace xent::cpu {
 // when all are done. `work` never throws.
 using ParallelFor = void (*)(int64_t count, void (*work)(int64_t, int64_t, void*), void* context);
 
+// The same for a lambda, which takes `first` and `end`.
+template <class Work>
+void in_parallel(int64_t count, ParallelFor parallel_for, Work work) {
+  const auto call = [](int64_t first, int64_t end, void* context) {
+    (*static_cast<Work*>(context))(first, end);
+  };
+  parallel_for(count, call, &work);
+}
+
 enum class InstructionSet : uint8_t { kPortable, kAvx2, kAvx512 };
 
 // The instruction sets that this machine supports, with the fastest last.

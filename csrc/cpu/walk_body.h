@@ -11,6 +11,7 @@
 #include "cpu/along_classes.h"
 #include "cpu/along_pairs.h"
 #include "cpu/along_points.h"
+#include "cpu/along_segments.h"
 #include "cpu/register_softmax.h"
 
 namespace xent::cpu::XENT_ISA {
@@ -67,6 +68,12 @@ double walk_in(const Problem& problem, int64_t first, int64_t end) {
 double walk(const Problem& problem, int64_t first, int64_t end) {
   return problem.logits.dtype == DType::kFloat64 ? walk_in<double>(problem, first, end)
                                                  : walk_in<float>(problem, first, end);
+}
+
+// NOLINTNEXTLINE(misc-definitions-in-headers)
+void walk_segments(const SegmentProblem& problem, int64_t row, bool repeats) {
+  problem.loss.logits.dtype == DType::kFloat64 ? walk_segments_in<double>(problem, row, repeats)
+                                               : walk_segments_in<float>(problem, row, repeats);
 }
 
 }  // namespace xent::cpu::XENT_ISA

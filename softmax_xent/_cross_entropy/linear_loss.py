@@ -19,6 +19,7 @@ from softmax_xent._linear.cublas import multiply
 from softmax_xent._linear.engine import Saved
 from softmax_xent._linear.layer import Layer, Settings, logits_like
 from softmax_xent._linear.protocols import Demands, Tile
+from softmax_xent._linear.sparse import SparseRows
 from softmax_xent._linear.tiles import take_tokens
 from softmax_xent._linear.tiling import Tiling
 from softmax_xent._runtime.rows import NONE, accumulator
@@ -77,6 +78,7 @@ class CrossEntropy:
     _extras: Extras
     _upstream: Tensor | None  # of the loss: 0-d, or an array of rows. None stands for 1.
     _kept_labels: Any = None
+    _entries: Any = None  # the fields of `Extras` that only a gradient's kernels may get
     _grad_target: Tensor | None = None
     _grad_weight: Tensor | None = None
 
@@ -135,7 +137,7 @@ class CrossEntropy:
         if self._loss is None:  # a kernel that stores records takes two passes
             self.forward(tile)
             return self.gradient(tile, out)
-        logits, target, extras = self._on_logits(tile, with_scales=True)
+        logits, target, extras = self._on_logits(tile, for_gradient=True)
         scale = self._own.state[0] * self._upstream_of(tile)
         call = logits, target, self._weight, None, self._unreduced, extras, logits, scale
         self._loss[tile.rows] = kernels.forward(Pass.LOSS_AND_GRADIENT, *call)[0]
@@ -149,7 +151,7 @@ class CrossEntropy:
             "weight": None if weight is None else kernels.as_kernel_weight(weight, float32),
             "state": None if is_forward else self._own.state,
             "upstream": None if is_forward else self._upstream_of(tile),
-            **self._extras_of(tile)._asdict(),
+            **self._extras_of(tile, not is_forward)._asdict(),
         }
 
     def after_epilogue(self, tile: Tile) -> None:
@@ -202,8 +204,14 @@ class CrossEntropy:
             factor = factor.flatten()
         return factor if assumed is None else factor.to(assumed.device, assumed.dtype) / assumed
 
+    def entries_beside_sums(self) -> SparseRows | None:
+        if self._entries is None:
+            return None
+        entries = self._entries["entry_classes"], self._entries["entry_values"]
+        return SparseRows.within(0, self._tiling.sizes.classes, *entries)
+
     def gradient(self, tile: Tile, out: Tensor) -> Tensor | None:
-        logits, target, extras = self._on_logits(tile, with_scales=True)
+        logits, target, extras = self._on_logits(tile, for_gradient=True)
         upstream, sizes = self._upstream_of(tile), self._tiling.sizes
         call = Pass.GRADIENT, logits, target, self._weight, upstream, self._own.state, self._options
         unscaled = extras._replace(row_scales=None) if any(self._needs[3:5]) else extras
@@ -253,8 +261,10 @@ class CrossEntropy:
         logits = shard.stand_ins(logits, target, options.dim)[0] if shard else logits
         return kernels.count_labels(logits, target, self._weight, self._normalizer, options)
 
-    def _extras_of(self, tile: Tile) -> Extras:
+    def _extras_of(self, tile: Tile, for_gradient: bool) -> Extras:
         extras, records, sizes = self._extras, self._own.records, self._tiling.sizes
+        if for_gradient and self._entries is not None:
+            extras = extras._replace(**self._entries)
         if records is not None:
             shard = self.settings.shard
             extras = extras._replace(
@@ -265,14 +275,14 @@ class CrossEntropy:
             )
         return extras if self._tiling.rows >= self._tiling.kept else extras.of_rows(tile.rows)
 
-    def _on_logits(self, tile: Tile, with_scales: bool = False) -> tuple[Tensor, Tensor, Extras]:
+    def _on_logits(self, tile: Tile, for_gradient: bool = False) -> tuple[Tensor, Tensor, Extras]:
         """Returns a kernel's logits, target and extras."""
-        logits, extras = tile.matrix[:, : tile.width], self._extras_of(tile)
+        logits, extras = tile.matrix[:, : tile.width], self._extras_of(tile, for_gradient)
         if self._positions:
             logits = logits.unflatten(1, (tile.classes.stop - tile.classes.start, *self._positions))
         labels, rows = self._kept_labels, tile.rows
         target = self._probabilities(rows, tile.classes) if labels is None else labels[rows]
-        if with_scales and self.settings.dtype is float16:
+        if for_gradient and self.settings.dtype is float16:
             masses = None if self._signed_masses is None else self._signed_masses[rows]
             scales = logits.new_empty(logits.shape[0], *self._positions, dtype=float32)
             extras = extras._replace(row_scales=scales, signed_masses=masses)

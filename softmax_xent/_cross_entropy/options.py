@@ -29,10 +29,17 @@ class Options(NamedTuple):
     # The other families that run on these kernels set one of these, and have schemas of their own.
     gives_log_probs: bool = False  # the results and their upstream gradients change sign
     divergence: Divergence | None = None  # the target is a teacher's logits
+    # Beside a support, only this many of a row's first ids have a result.
+    targets: int | None = None
+    append_rest: bool = False
+
+    @property
+    def has_subset(self) -> bool:
+        return self.targets is not None or self.append_rest
 
 
 SCHEMA = (
     "SymInt dim, SymInt ignore_index, float smoothing, SymInt reduction, bool from_logits, "
     "ScalarType loss_dtype, float logit_scale, float softcap, float z_loss, bool return_stats"
 )
-UNRECORDED = "inplace_backward", "gives_log_probs", "divergence"
+UNRECORDED = "inplace_backward", "gives_log_probs", "divergence", "targets", "append_rest"

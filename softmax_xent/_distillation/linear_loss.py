@@ -30,7 +30,9 @@ def _demands(of_labels: Demands, teacher: Sizes) -> Demands:
         own = Tiling(teacher, tiling.kept, tiling.rows, tiling.classes)
         return of_labels.workspace(tiling) + Tiles.workspace(own) + 16 * teacher.tokens
 
-    return of_labels._replace(workspace=workspace, partial_values=0, has_second_tile=True)
+    return of_labels._replace(
+        workspace=workspace, partial_values=0, has_second_tile=True, needs_whole_rows=True
+    )
 
 
 class Divergence(CrossEntropy):
@@ -90,8 +92,8 @@ class Divergence(CrossEntropy):
             self._gemm.fill(own)
         self._held = tile.rows, own.matrix[:, : tile.width]
 
-    def _on_logits(self, tile: Tile, with_scales: bool = False) -> tuple[Tensor, Tensor, Extras]:
-        return tile.matrix[:, : tile.width], self._held[1], self._extras_of(tile)
+    def _on_logits(self, tile: Tile, for_gradient: bool = False) -> tuple[Tensor, Tensor, Extras]:
+        return tile.matrix[:, : tile.width], self._held[1], self._extras_of(tile, for_gradient)
 
     def _scaled_gradient(self, tile: Tile) -> Tensor:
         """The kernel cannot bound a row's gradient before it writes it, so a pass comes first."""

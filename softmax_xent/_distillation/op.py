@@ -27,6 +27,8 @@ UNRECORDED = (
     "from_logits",
     "z_loss",
     "gives_log_probs",
+    "targets",
+    "append_rest",
     "inplace_backward",
 )
 

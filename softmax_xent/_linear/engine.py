@@ -10,7 +10,7 @@ from torch import Tensor
 
 from softmax_xent._linear import plan, tokens
 from softmax_xent._linear.gemm_fp8 import Fp8Gemm, warn_unserved, why_unserved
-from softmax_xent._linear.gemm_hopper import HopperGemm
+from softmax_xent._linear.gemm_hopper import HopperGemm, HopperLogitsGemm
 from softmax_xent._linear.gemm_torch import TorchGemm
 from softmax_xent._linear.protocols import Gemm, Loss
 from softmax_xent._linear.sizes import Sizes
@@ -69,6 +69,7 @@ def backward(loss: Loss, saved: Saved, upstreams: Sequence[Tensor | None]) -> Gr
     sums, saved.sums = saved.sums if takes_sums else None, None
     loss.begin_backward(saved, upstreams)
     factor = None if sums is None else loss.factor_on_sums()
+    entries = None if sums is None else loss.entries_beside_sums()
     if sums is None and tiling.needs_gradient:
         sums, is_kept = Sums(tiling), saved.first_tile is not None
         tiles, saved.first_tile = Tiles(loss.layer, tiling, saved.tokens, saved.first_tile), None
@@ -81,12 +82,13 @@ def backward(loss: Loss, saved: Saved, upstreams: Sequence[Tensor | None]) -> Gr
     of_loss = loss.end_backward()
     if sums is None:
         return None, None, None, *of_loss
-    return *sums.finish(loss.layer, saved.tokens, factor, loss.settings.shard), *of_loss
+    return *sums.finish(loss.layer, saved.tokens, factor, entries, loss.settings.shard), *of_loss
 
 
 def sizes_of(loss: Loss, needs: Sequence[bool]) -> Sizes:
     wants_fp8 = loss.settings.fp8_backward and any(needs[:3])
     gemms: tuple[type[Gemm], ...] = (Fp8Gemm, *GEMMS) if wants_fp8 else GEMMS
+    gemms = (HopperLogitsGemm, TorchGemm) if loss.demands.reads_logits else gemms
     for gemm in gemms:
         if gemm.serves(loss.layer, loss.settings, loss.demands):
             break
@@ -142,7 +144,11 @@ class LinearOp(Op[Options]):
 
     def check_limit(self, options: Options, tensors: Tensors) -> None:
         """Raises what forward would raise for its `memory_limit`."""
-        needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors]
+        needs = self.needs_of(tensors)
         loss = self.loss(options, tensors, needs)
         if loss.settings.memory_limit is not None:
             plan.check_limit(sizes_of(loss, needs), loss.settings.memory_limit)
+
+    @staticmethod
+    def needs_of(tensors: Tensors) -> Sequence[bool]:
+        return [torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors]

@@ -75,7 +75,7 @@ class TailGradient(NamedTuple):
             right=derived.get("total"), **self.tail,
             scratch=out.new_empty(_C.input_product_bytes(rows, tile.width, hidden), dtype=uint8),
         )  # fmt: skip
-        self.exact.add_times_weight(out, weight)
+        self.exact.add_times_weight(out, weight, weight.dtype)
 
     def _add_to_weight(self, out: Tensor, tile: Tile, true_hidden: int) -> None:
         (rows, hidden), left, right = tile.input.shape, None, None

@@ -6,6 +6,7 @@ csrc/core/gemm/problem.h).
 
 import functools
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, float32
@@ -38,7 +39,8 @@ def runs_on(device: torch.device) -> bool:
 class HopperGemm:
     is_fused = True
     pitch_multiple = PITCH_MULTIPLE
-    tile_dtype = replaces = None
+    tile_dtype: Any = None
+    replaces = None
 
     def __init__(self, tiling: Tiling, like: Tensor) -> None:
         self._tiling = tiling
@@ -99,3 +101,25 @@ class HopperGemm:
     def forward_and_gradient(self, tile: Tile, loss: Loss) -> DenseGradient:
         self.forward(tile, loss, True)
         return self.gradient(tile, loss, True)
+
+
+class HopperLogitsGemm(HopperGemm):
+    """Its epilogue stores the float32 logits beside the loss's partial records."""
+
+    tile_dtype: Any = float32
+
+    @staticmethod
+    def workspace(tiling: Tiling) -> int:
+        pitch = tiling.classes + _C.SEGMENT_CLASSES
+        return 4 * (tiling.rows * pitch + _C.gemm_scratch_floats(tiling.rows, 0, 0))
+
+    def forward(self, tile: Tile, loss: Loss, is_kept: bool) -> None:
+        rows, new = tile.input.shape[0], self._shifts.new_empty
+        logits = new(rows, tile.width + -tile.width % _C.SEGMENT_CLASSES)
+        count_flops(rows, self._tiling.sizes.hidden, tile.width)
+        _C.gemm_logits(
+            input=tile.input, linear_weight=tile.weight, linear_bias=tile.bias, classes=tile.width,
+            tile=logits, scratch=new(_C.gemm_scratch_floats(rows, 0, 0)),
+            **loss.epilogue(tile, True),
+        )  # fmt: skip
+        loss.forward(tile._replace(matrix=logits))

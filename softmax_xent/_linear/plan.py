@@ -64,19 +64,26 @@ def workspace(tiling: Tiling) -> int:
         return total
     longest = max(tiling.padded_rows, tiling.most_width, sizes.padded_hidden)
     total += scratch_bytes(longest) * sizes.pads
-    # The allocator rounds each tensor up to 512 bytes, and may add up to 1 MiB to a larger one.
     rows = 2 * sizes.tokens + sizes.classes * sizes.positions
     gradients = rows * sizes.padded_hidden * max(sizes.dtype.itemsize, 4) * tiling.needs_gradient
+    return with_allocator_rounding(total, gradients)
+
+
+def with_allocator_rounding(total: int, gradients: int) -> int:
+    """A GPU rounds each tensor up to 512 bytes, and may add up to 1 MiB to a larger one."""
     return total + (32 << 10) + min((total + gradients) >> 20, 8) * (1 << 20)
 
 
 def check_limit(sizes: Sizes, limit: int) -> None:
     """Raises if no tile fits. It counts all tokens, so that the labels cannot change the result."""
     if limit < _least_limit(sizes):
-        raise ValueError(
-            f"memory_limit is {limit} bytes, which is too few for this call; give it at least "
-            f"{_worthwhile_limit(sizes, _least_limit(sizes))}"
-        )
+        refuse_limit(limit, _worthwhile_limit(sizes, _least_limit(sizes)))
+
+
+def refuse_limit(limit: int, enough: int) -> None:
+    raise ValueError(
+        f"memory_limit is {limit} bytes, which is too few for this call; give it at least {enough}"
+    )
 
 
 def warn_if_slow(sizes: Sizes, limit: int) -> None:
@@ -167,7 +174,7 @@ def _widest_within(limit: int, whole: Tiling, rows: int) -> list[Tiling]:
 
 
 def _class_multiples(sizes: Sizes) -> tuple[int, ...]:
-    if sizes.demands.has_second_tile:
+    if sizes.demands.needs_whole_rows:
         return (max(sizes.classes, 1),)
     is_in_groups = sizes.gemm.is_fused and sizes.demands.is_exact
     return (_C.GEMM_GROUP_CLASSES,) if is_in_groups else _CLASS_MULTIPLES

@@ -9,6 +9,7 @@ from softmax_xent._linear.layer import Layer, Settings
 
 if TYPE_CHECKING:
     from softmax_xent._linear.engine import Saved
+    from softmax_xent._linear.sparse import SparseRows
     from softmax_xent._linear.sums import Sums
     from softmax_xent._linear.tiling import Tiling
 
@@ -45,7 +46,9 @@ class Demands(NamedTuple):
     has_offsets: bool = False  # in its epilogue's gradient
     exact_entries: int = 0  # how many it gives its epilogue for each row, beyond the label
     is_exact: bool = False  # no logit may be rounded, and a fused GEMM must sum in a fixed order
-    has_second_tile: bool = False  # it holds a tile of its own, and needs whole rows of both
+    has_second_tile: bool = False  # it holds a tile of its own
+    needs_whole_rows: bool = False
+    reads_logits: bool = False  # even from a fused GEMM; such a loss has no gradient
 
 
 class Loss(Protocol):
@@ -71,6 +74,9 @@ class Loss(Protocol):
 
     def factor_on_sums(self) -> Tensor:
         """Returns what turns forward's gradients into backward's: 0-d, or one for each token."""
+
+    def entries_beside_sums(self) -> "SparseRows | None":
+        """Returns the entries of backward's gradient in whose places forward's had zeros."""
 
     def end_backward(self) -> list[Tensor | None]:
         """Returns the gradients of the tensors that follow the layer's."""

@@ -1,7 +1,8 @@
-"""A few entries in each row of a tile's gradient, and their products (see csrc/core/sparse.h)."""
+"""A few classes in each row: their logits, and their gradient's products (csrc/core/sparse.h)."""
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from softmax_xent import _C
@@ -16,18 +17,34 @@ class SparseRows(NamedTuple):
     indices: Tensor
     values: Tensor
 
+    @classmethod
+    def within(cls, first: int, count: int, classes: Tensor, values: Tensor) -> "SparseRows":
+        """Takes those of the `classes` that lie among the `count` from `first` on."""
+        shape = classes.shape[:-1].numel(), classes.shape[-1]
+        indices = classes.clamp(first - 1, first + count).int().sub_(first)
+        return cls(indices.masked_fill_(indices < 0, count).view(shape), values.view(shape))
+
     @staticmethod
-    def workspace(slots: int, hidden: int, sums_tokens: bool) -> int:
-        """`slots` counts those of all rows."""
-        of_sum = slots * _BYTES_PER_SORTED_SLOT + slots // _C.SPARSE_CHUNK * hidden * 4
+    def workspace(slots: int, hidden: int, sums_tokens: bool, itemsize: int = 4) -> int:
+        """`slots` counts those of all rows, and `itemsize` is that of a value."""
+        of_sum = slots * _BYTES_PER_SORTED_SLOT + slots // _C.SPARSE_CHUNK * hidden * itemsize
         return slots * _BYTES_PER_SLOT + of_sum * sums_tokens
 
-    def add_times_weight(self, out: Tensor, weight: Tensor) -> None:
-        _C.sparse_times_weight(
-            indices=self.indices, values=self.values, linear_weight=weight, sums=out
-        )
+    def take_logits(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        """Writes the values. The weight and the bias are rounded to the input's dtype."""
+        _C.sparse_logits(
+            indices=self.indices, values=self.values, input=input, linear_weight=weight,
+            linear_bias=None if bias is None else bias[:, None],
+        )  # fmt: skip
 
-    def add_times_input(self, out: Tensor, input: Tensor, scales: Tensor) -> None:
+    def add_times_weight(self, out: Tensor, weight: Tensor, dtype: torch.dtype) -> None:
+        """The weight is rounded to `dtype`."""
+        _C.sparse_times_weight(
+            indices=self.indices, values=self.values, linear_weight=weight, sums=out,
+            like=out.new_empty(0, dtype=dtype),
+        )  # fmt: skip
+
+    def add_times_input(self, out: Tensor, input: Tensor, scales: Tensor | None = None) -> None:
         """Adds the transpose's product with scales·input. A stable sort orders each sum."""
         indices, order = self.indices.view(-1).sort(stable=True)
         chunks = len(indices) // _C.SPARSE_CHUNK

@@ -10,6 +10,7 @@ from torch import Tensor, float32
 from softmax_xent import _C
 from softmax_xent._linear.layer import Layer
 from softmax_xent._linear.protocols import Tile
+from softmax_xent._linear.sparse import SparseRows
 from softmax_xent._linear.tiling import Tiling
 from softmax_xent._linear.tokens import Tokens
 from softmax_xent._runtime.shard import Shard
@@ -53,9 +54,14 @@ class Sums:
         return self._input[tile.rows]
 
     def finish(
-        self, layer: Layer, tokens: Tokens, factor: Tensor | None, shard: Shard | None
+        self,
+        layer: Layer,
+        tokens: Tokens,
+        factor: Tensor | None,
+        entries: SparseRows | None,
+        shard: Shard | None,
     ) -> list[Tensor | None]:
-        """Returns the layer's gradients, times `factor`."""
+        """Returns the layer's gradients, times `factor`. The input's also gets the `entries`."""
         grads: list[Tensor | None] = [None, None, None]
         if factor is not None:  # copied, since a kernel cannot read a negated view or a zero tensor
             factor = factor.to(layer.input.device, self.tiling.wide, copy=True)
@@ -64,7 +70,14 @@ class Sums:
         if self.bias is not None and layer.bias is not None:
             grads[2] = self.bias.finish(factor).sum(1).to(layer.bias.dtype)
         if self._input is not None:
-            grads[0] = self._input_gradient(self._input, tokens, factor, shard)
+            scale, parts = factor, [*self._scales.values()]
+            if parts:
+                of_rows = torch.cat(parts) if parts[1:] else parts[0]
+                scale = of_rows if factor is None else of_rows * factor
+            if entries is not None:
+                sums, scale = round_into(self._input, self._input, scale), None
+                entries.add_times_weight(sums, layer.weight, self.tiling.sizes.dtype)
+            grads[0] = self._input_gradient(self._input, tokens, scale, shard)
         for place, (grad, like) in enumerate(zip(grads, layer, strict=True)):
             if grad is not None and like is not None and grad.shape != like.shape:
                 grads[place] = grad.view(like.shape)
@@ -73,10 +86,7 @@ class Sums:
     def _input_gradient(
         self, sums: Tensor, tokens: Tokens, scale: Tensor | None, shard: Shard | None
     ) -> Tensor:
-        sizes, parts = self.tiling.sizes, [*self._scales.values()]
-        if parts:
-            of_rows = torch.cat(parts) if parts[1:] else parts[0]
-            scale = of_rows if scale is None else of_rows * scale
+        sizes = self.tiling.sizes
         if shard:  # scaled before the sum over ranks, since each rank has its own scales
             sums, scale = shard.all_reduce(round_into(sums, sums, scale)), None
         shape, dtype = (sizes.tokens, sizes.hidden), sizes.input_dtype

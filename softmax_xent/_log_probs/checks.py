@@ -1,8 +1,9 @@
-"""Checks the arguments of `log_probs` and `linear_log_probs`."""
+"""Checks the arguments of `log_probs`, `top_log_probs` and their linear forms."""
 
 import torch
 from torch import Tensor
 
+from softmax_xent import _C
 from softmax_xent._cross_entropy import checks as loss_checks
 from softmax_xent._cross_entropy.options import Options
 from softmax_xent._runtime import checks
@@ -22,13 +23,17 @@ def check_arguments(
     softcap: float | None,
     return_stats: bool,
     inplace_backward: bool = False,
+    append_rest: bool = False,
+    support: Tensor | None = None,
 ) -> tuple[Options, Tensor | None]:
     """Returns the options, and each row's temperature unless that is a number.
 
     `logits` describes the logits of all classes, and `input` only gives their device. A number is
     folded into the scale and the cap. A tensor's gradient needs the stats, so it turns them on.
     """
-    checks.check_flags(return_stats=return_stats, inplace_backward=inplace_backward)
+    checks.check_flags(
+        return_stats=return_stats, inplace_backward=inplace_backward, append_rest=append_rest
+    )
     is_tensor = isinstance(temperature, Tensor)
     options = _check_options(
         logits,
@@ -40,6 +45,8 @@ def check_arguments(
         None if softcap is None else checks.as_constant("softcap", softcap),
         return_stats or is_tensor,
         inplace_backward,
+        append_rest,
+        None if support is None else metadata("support", support),
     )
     if not isinstance(temperature, Tensor):
         return options, None
@@ -59,26 +66,92 @@ def _check_options(
     softcap: float | None,
     return_stats: bool,
     inplace_backward: bool,
+    append_rest: bool,
+    support: Metadata | None,
 ) -> Options:
     dim = loss_checks.check_logits(logits, dim)
     checks.check_placement("target", target, logits[2])
     checks.check_ignore_index(ignore_index)
     _check_target(target[0], target[1], logits[0], dim)
+    targets = None
+    if support is not None:
+        _check_support(support, logits, dim, append_rest)
+        targets = target[0][dim] if len(target[0]) == len(logits[0]) else 1
     wide = accumulator(logits[1])
     scale, cap = loss_checks.tempered_scale_and_cap(logit_scale, softcap, temperature, wide)
     return Options(
         dim, ignore_index, 0.0, NONE, True, wide, scale, cap, 0.0, return_stats, inplace_backward,
-        gives_log_probs=True,
+        gives_log_probs=True, targets=targets, append_rest=append_rest,
     )  # fmt: skip
 
 
 def _check_target(shape: torch.Size, dtype: torch.dtype, logits: torch.Size, dim: int) -> None:
     rows = row_shape(logits, dim)
     if not shapes_match(row_shape(shape, dim) if len(shape) == len(logits) else shape, rows):
-        with_ids = ", ".join([*map(str, rows[:dim]), "K", *map(str, rows[dim:])])
         raise ValueError(
             f"target has shape {list(shape)}, but logits of shape {list(logits)} with classes on "
-            f"axis {dim} need {list(rows)}, or [{with_ids}] for K ids in each row"
+            f"axis {dim} need {list(rows)}, or {_with_ids(rows, dim)} for K ids in each row"
         )
     if dtype not in checks.LABEL_DTYPES:
         raise TypeError(f"target holds class ids, so its dtype must be an integer, not {dtype}")
+
+
+def _check_support(support: Metadata, logits: Metadata, dim: int, append_rest: bool) -> None:
+    if append_rest:
+        raise ValueError("append_rest cannot be used with a support, which leaves no rest")
+    checks.check_placement("support", support, logits[2])
+    (shape, dtype, *_), rows = support, row_shape(logits[0], dim)
+    if len(shape) != len(logits[0]) or not shapes_match(row_shape(shape, dim), rows):
+        raise ValueError(
+            f"support has shape {list(shape)}, but logits of shape {list(logits[0])} with classes "
+            f"on axis {dim} need {_with_ids(rows, dim)}, for K ids in each row"
+        )
+    if dtype not in checks.LABEL_DTYPES:
+        raise TypeError(f"support holds class ids, so its dtype must be an integer, not {dtype}")
+
+
+def _with_ids(rows: tuple[int, ...], dim: int) -> str:
+    return f"[{', '.join([*map(str, rows[:dim]), 'K', *map(str, rows[dim:])])}]"
+
+
+def check_top_arguments(
+    input: Tensor,
+    logits: Metadata,
+    k: int,
+    dim: int,
+    temperature: float | Tensor,
+    logit_scale: float,
+    softcap: float | None,
+    num_classes: int | None,
+    append_rest: bool,
+) -> tuple[Options, Tensor | None, int | None]:
+    """Like `check_arguments`, and also returns `num_classes`."""
+    dim = loss_checks.check_logits(logits, checks.as_integer("dim", dim))
+    labels = torch.empty((), dtype=torch.int64, device=logits[2]).expand(row_shape(logits[0], dim))
+    options, temperatures = check_arguments(
+        input,
+        logits,
+        labels,
+        dim,
+        temperature,
+        -100,
+        logit_scale,
+        softcap,
+        False,
+        False,
+        append_rest,
+    )
+    k, classes = checks.as_integer("k", k), logits[0][dim]
+    if num_classes is not None:
+        num_classes = checks.as_integer("num_classes", num_classes)
+        if not 0 <= num_classes <= classes:
+            raise ValueError(
+                f"num_classes is {num_classes}, but there are {classes} logits in a row"
+            )
+        classes = num_classes
+    if not 1 <= k <= _C.LARGEST_K:
+        raise ValueError(f"k must be from 1 to {_C.LARGEST_K}, but got {k}")
+    if k > classes:
+        raise ValueError(f"k is {k}, but there are only {classes} classes")
+    temperatures = None if temperatures is None else temperatures.detach()
+    return options._replace(targets=k, return_stats=False), temperatures, num_classes

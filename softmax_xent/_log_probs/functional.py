@@ -3,13 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
+import torch
 from torch import Tensor
 
+from softmax_xent._cross_entropy.options import Options
 from softmax_xent._linear import checks as linear_checks
 from softmax_xent._linear import layer as linear
 from softmax_xent._log_probs.checks import check_arguments
-from softmax_xent._log_probs.linear_op import linear_log_probs_op
-from softmax_xent._log_probs.op import Settings, log_probs_op
+from softmax_xent._log_probs.linear_op import LinearLogProbs, linear_log_probs_op
+from softmax_xent._log_probs.linear_rest import linear_rest_op
+from softmax_xent._log_probs.linear_support import linear_support_op
+from softmax_xent._log_probs.op import LogProbs, Settings, log_probs_op
+from softmax_xent._log_probs.subset_op import subset_log_probs_op
 from softmax_xent._runtime.checks import metadata
 from softmax_xent._runtime.symbolic import is_known
 from softmax_xent._stats import RowStats, with_stats
@@ -23,6 +28,8 @@ class _SharedKeywords(TypedDict, total=False):
     ignore_index: int
     logit_scale: float
     softcap: float | None
+    append_rest: bool
+    support: Tensor | None
 
 
 class Keywords(_SharedKeywords, total=False):
@@ -65,6 +72,8 @@ def log_probs(
     softcap: float | None = None,
     inplace_backward: bool = False,
     return_stats: bool = False,
+    append_rest: bool = False,
+    support: Tensor | None = None,
 ) -> Any:
     """Computes log softmax(z / temperature) at `target`, for the scaled and capped logits z.
 
@@ -83,6 +92,10 @@ def log_probs(
         softcap: After the scale, replaces each logit z by softcap·tanh(z / softcap).
         inplace_backward: Lets backward overwrite `input` with its gradient, where that is safe.
         return_stats: Also returns the tempered softmax's logsumexp, entropy and argmax.
+        append_rest: Adds one more result after a row's K: the log-probability of all the classes
+            that its ids do not name. A lone id counts as K = 1.
+        support: K ids for each row, in the class axis's place, padded with `ignore_index`. The
+            softmax and the stats are then over those classes and the target's alone.
 
     Returns:
         The log-probabilities in the shape of `target`, as float32, or float64 for float64 logits.
@@ -96,12 +109,12 @@ def log_probs(
     """
     options, temperatures = check_arguments(
         input, metadata("input", input), target, dim, temperature, ignore_index, logit_scale,
-        softcap, return_stats, inplace_backward,
+        softcap, return_stats, inplace_backward, append_rest, support,
     )  # fmt: skip
-    input = with_adjacent_classes(input, options.dim)
+    input = input if support is not None else with_adjacent_classes(input, options.dim)
     results = with_ids_last(
-        lambda ids: log_probs_op(Settings(options), input, ids, temperatures),
-        target, input.dim(), options.dim,
+        lambda ids: op_for(options)(Settings(options), input, ids, temperatures),
+        target, support, input.dim(), options,
     )  # fmt: skip
     return with_stats(results) if return_stats else results[0]
 
@@ -135,6 +148,8 @@ def linear_log_probs(
     memory_limit: int | None = None,
     skip_ignored: bool = True,
     fp8_backward: bool = False,
+    append_rest: bool = False,
+    support: Tensor | None = None,
 ) -> Any:
     """Computes `log_probs` of a linear layer's output, without holding all its logits.
 
@@ -152,7 +167,8 @@ def linear_log_probs(
         fp8_backward: Multiplies the softmax's tail in FP8 for the gradients, on an H100 or H200.
             The results are as exact as without it. A call that it cannot serve warns.
 
-    The other arguments are those of `log_probs`.
+    The other arguments are those of `log_probs`. With a `support` it takes no GEMM, and reads only
+    those rows of the weight.
 
     Returns:
         The log-probabilities in the shape of `target`, as float32, or float64 for float64 operands.
@@ -164,15 +180,30 @@ def linear_log_probs(
     """
     logits = linear_checks.check_layer(input, linear_weight, linear_bias)
     options, temperatures = check_arguments(
-        input, logits, target, -1, temperature, ignore_index, logit_scale, softcap, return_stats
-    )
+        input, logits, target, -1, temperature, ignore_index, logit_scale, softcap, return_stats,
+        False, append_rest, support,
+    )  # fmt: skip
     memory = linear_checks.check_memory_options(memory_limit, skip_ignored, fp8_backward)
     settings = linear.Settings(logits[1], *memory, options, None, fp8_backward)
-    is_lone_id = target.dim() == input.dim() and is_known(target.shape[-1] == 1)
-    ids = target.squeeze(-1) if is_lone_id else target  # which saves the steps of several ids
-    results = [*linear_log_probs_op(settings, input, linear_weight, linear_bias, ids, temperatures)]
-    results[0] = results[0].unsqueeze(-1) if is_lone_id else results[0]
+    layer = input, linear_weight, linear_bias
+    if target.dim() < input.dim() and support is None and not append_rest:
+        results = linear_log_probs_op(settings, *layer, target, temperatures)
+    else:
+        results = with_ids_last(
+            lambda ids: linear_op_for(options)(settings, *layer, ids, temperatures),
+            target, support, input.dim(), options,
+        )  # fmt: skip
     return with_stats(results) if return_stats else results[0]
+
+
+def op_for(options: Options) -> LogProbs:
+    return subset_log_probs_op if options.has_subset else log_probs_op
+
+
+def linear_op_for(options: Options) -> LinearLogProbs:
+    if options.targets is not None:
+        return linear_support_op
+    return linear_rest_op if options.append_rest else linear_log_probs_op
 
 
 def with_adjacent_classes(input: Tensor, dim: int) -> Tensor:
@@ -182,10 +213,31 @@ def with_adjacent_classes(input: Tensor, dim: int) -> Tensor:
     return input.contiguous()
 
 
+def all_ids(target: Tensor, support: Tensor | None, rank: int, options: Options) -> Tensor:
+    """Returns the target of a subset's Op: its ids on the last axis, and then the support's."""
+    if not options.has_subset:
+        return target
+    ids = target.movedim(options.dim, -1) if target.dim() == rank else target.unsqueeze(-1)
+    if support is None:
+        return ids
+    counts = (ids.long() != options.ignore_index).any(-1, keepdim=True)  # else the row is not read
+    support = support.movedim(options.dim, -1).long().where(counts, options.ignore_index)
+    return torch.cat([ids.long(), support], -1)
+
+
 def with_ids_last(
-    run: Callable[[Tensor], Sequence[Tensor]], target: Tensor, rank: int, dim: int
+    run: Callable[[Tensor], Sequence[Tensor]],
+    target: Tensor,
+    support: Tensor | None,
+    rank: int,
+    options: Options,
 ) -> Sequence[Tensor]:
     """Runs an Op, which takes several ids on the last axis, and a lone id on none."""
+    dim = options.dim
+    if options.has_subset:
+        result, *stats = run(all_ids(target, support, rank, options))
+        has_axis = target.dim() == rank or options.append_rest
+        return result.movedim(-1, dim) if has_axis else result.squeeze(-1), *stats
     if target.dim() < rank:
         return run(target)
     if is_known(target.shape[dim] == 1):

@@ -16,6 +16,7 @@ from softmax_xent._linear.cublas import multiply
 from softmax_xent._linear.engine import Saved
 from softmax_xent._linear.layer import Settings
 from softmax_xent._linear.protocols import Demands, Tile
+from softmax_xent._linear.sparse import SparseRows
 from softmax_xent._linear.tiling import Tiling
 from softmax_xent._log_probs.ids import Ids, choose_labels
 from softmax_xent._log_probs.temperature import LOGITS_AT_A_TIME, Results, check_values
@@ -27,11 +28,9 @@ _BYTES_PER_VARIANCE_LOGIT = 48
 @functools.lru_cache(maxsize=256)
 def _demands(of_one_id: Demands, ids: int | None, itemsize: int) -> Demands:
     def workspace(tiling: Tiling) -> int:
-        return of_one_id.workspace(tiling) + tiling.sizes.tokens * itemsize * (6 + 12 * (ids or 0))
+        return of_one_id.workspace(tiling) + tiling.sizes.tokens * itemsize * (6 + 16 * (ids or 0))
 
-    return of_one_id._replace(
-        workspace=workspace, is_exact=True, may_sum_in_forward=ids is None, exact_entries=ids or 0
-    )
+    return of_one_id._replace(workspace=workspace, is_exact=True, exact_entries=ids or 0)
 
 
 class LogProbs(CrossEntropy):
@@ -49,8 +48,10 @@ class LogProbs(CrossEntropy):
         if self._count is not None:
             ids, all_classes = self.target.long().contiguous(), saved.tiling.sizes.all_classes
             self._labels = choose_labels(ids, all_classes, self._options)
-            ids = saved.tokens.of_kept(ids, self._count)
-            self._ids = Ids.of(ids, self._options.loss_dtype, self.settings.shard is not None)
+            self._ids = self._prepare_ids(saved.tokens.of_kept(ids, self._count), saved)
+            if saved.tiling.sums_in_forward:  # the ids' entries must wait for backward
+                ids, zeros = self._ids.ids, torch.zeros_like(self._ids.id_logits)
+                self._set_entries(ids.masked_fill(ids == self.ignore_index, -1).int(), zeros)
         if self._temperature is not None:
             check_values(self._temperature, self._labels, self.ignore_index)
         super().begin_forward(saved)
@@ -63,11 +64,11 @@ class LogProbs(CrossEntropy):
 
     def after_epilogue(self, tile: Tile) -> None:
         if self._ids is not None:  # no logit is stored, so a dot product gives each id's
-            _C.id_products(
-                input=tile.input, linear_weight=tile.weight, linear_bias=tile.bias,
-                classes=tile.width, **self._ids.of_rows(tile.rows)._asdict(),
-                **self.epilogue(tile, True),
-            )  # fmt: skip
+            first = tile.classes.start + (
+                self.settings.shard.first_class if self.settings.shard else 0
+            )
+            own = SparseRows.within(first, tile.width, *self._ids.of_rows(tile.rows))
+            own.take_logits(tile.input, tile.weight[: tile.width], tile.bias)
 
     def end_forward(self) -> list[Tensor]:
         results, ids, shard = super().end_forward(), self._ids, self.settings.shard
@@ -82,7 +83,7 @@ class LogProbs(CrossEntropy):
         return results
 
     def begin_backward(self, saved: Saved, upstreams: Sequence[Any]) -> None:
-        self._upstreams, (upstream, *of_stats) = upstreams, upstreams
+        self._upstreams, (upstream, *of_stats), self._entries = upstreams, upstreams, None
         labels, id_logits, self._results = saved.of_loss.more
         self._labels = self._labels if labels is None else labels
         super().begin_backward(saved, upstreams if self._count is None else (None, *of_stats))
@@ -91,17 +92,12 @@ class LogProbs(CrossEntropy):
         ids = Ids(saved.tokens.of_kept(self.target.long(), self._count), id_logits)
         upstream = saved.tokens.of_kept(upstream, self._count)
         self._upstream, entries = ids.for_backward(upstream, *self._on_whole_rows())
-        values, largest = entries.entry_values, None
-        if values is not None and values.numel() and self.settings.dtype.itemsize == 2:
-            largest = values.gather(1, values.abs().argmax(1, keepdim=True))
-        self._extras = self._extras._replace(
-            entry_classes=entries.entry_classes, entry_values=values, largest_entry=largest
-        )
+        self._set_entries(entries.entry_classes, entries.entry_values)
 
     def gradient(self, tile: Tile, out: Tensor) -> Tensor | None:
         if out.dtype is tile.matrix.dtype:
             return super().gradient(tile, out)
-        fields = self.epilogue(tile, False)
+        fields = super().epilogue(tile, False)
         if out.dtype is torch.float16:
             fields["row_scales"] = tile.matrix.new_empty(out.shape[0])
         _C.narrow_gradient(input=tile.matrix, output=out, classes=tile.width, **fields)
@@ -114,6 +110,14 @@ class LogProbs(CrossEntropy):
         call = self._temperature, self.target, self._upstreams, self.settings.options
         grad = self._results.gradient(*call, self._slices, self.settings.shard)
         return [None, grad.contiguous()]
+
+    def _prepare_ids(self, ids: Tensor, saved: Saved) -> Ids:
+        return Ids.of(ids, self._options.loss_dtype, self.settings.shard is not None)
+
+    def _set_entries(self, classes: Any, values: Any) -> None:
+        self._entries = {"entry_classes": classes, "entry_values": values}
+        if values.numel() and self.settings.dtype.itemsize == 2:
+            self._entries["largest_entry"] = values.gather(1, values.abs().argmax(1, keepdim=True))
 
     def _on_whole_rows(self) -> tuple[Any, Options, Extras]:
         records, classes = self._own.records, self._tiling.sizes.all_classes

@@ -30,8 +30,8 @@ class LinearLogProbs(engine.LinearOp[Settings]):
 
     @staticmethod
     def make_options(dtype: torch.dtype, memory_limit: int | None, *values: Any) -> Settings:
-        options = op.options_of_schema(*values[:6])
-        return Settings(dtype, memory_limit, False, options, None, *values[6:])
+        options = op.options_of_schema(*values[:6], *values[7:])
+        return Settings(dtype, memory_limit, False, options, None, *values[6:7])
 
     def fake(self, settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
         logits = logits_like(tensors[0], tensors[1], settings.dtype)
@@ -52,6 +52,19 @@ class LinearLogProbs(engine.LinearOp[Settings]):
     def check_labels(self, settings: Settings, tensors: Tensors) -> Tensors:
         target = checked_labels(tensors[3], tensors[1].shape[0], settings.options.ignore_index)
         return *tensors[:3], target, tensors[4]
+
+
+class LinearSubsetLogProbs(LinearLogProbs):
+    """The base of the linear Ops whose options are those of `SubsetLogProbs`."""
+
+    options_schema = (
+        f"ScalarType dtype, SymInt? memory_limit, {op.SCHEMA}, bool fp8_backward, "
+        f"{op.SUBSET_SCHEMA}"
+    )
+
+    def flatten_options(self, settings: Settings) -> Sequence[object]:
+        options = settings.options
+        return *super().flatten_options(settings), options.targets, options.append_rest
 
 
 linear_log_probs_op = LinearLogProbs()

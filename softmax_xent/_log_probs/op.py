@@ -1,6 +1,6 @@
 """`log_probs` as an `Op`. Forward stores each row's record, so backward sums nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,17 +24,26 @@ SCHEMA = (
     "SymInt dim, SymInt ignore_index, ScalarType result_dtype, float logit_scale, float softcap, "
     "bool return_stats"
 )
+SUBSET_SCHEMA = "SymInt? targets, bool append_rest"
 
 # Log-probabilities have one value of each of these.
 UNRECORDED = "smoothing", "reduction", "from_logits", "z_loss", *loss_options.UNRECORDED
 
 
 def options_of_schema(
-    dim: int, ignore_index: int, dtype: torch.dtype, scale: float, cap: float, stats: bool
+    dim: int,
+    ignore_index: int,
+    dtype: torch.dtype,
+    scale: float,
+    cap: float,
+    stats: bool,
+    targets: int | None = None,
+    append_rest: bool = False,
 ) -> Options:
     return Options(
-        dim, ignore_index, 0.0, NONE, True, dtype, scale, cap, 0.0, stats, gives_log_probs=True
-    )
+        dim, ignore_index, 0.0, NONE, True, dtype, scale, cap, 0.0, stats, gives_log_probs=True,
+        targets=targets, append_rest=append_rest,
+    )  # fmt: skip
 
 
 def values_of_schema(options: Options) -> Sequence[object]:
@@ -45,7 +54,10 @@ def values_of_schema(options: Options) -> Sequence[object]:
 def empty_results(options: Options, logits: Tensor, target: Tensor) -> Sequence[Tensor]:
     rows = row_shape(logits.shape, options.dim)
     stats = NO_EXTRAS.with_results(logits, rows, False, options.return_stats).stats
-    return logits.new_empty(target.shape, dtype=options.loss_dtype), *stats
+    shape = tuple(target.shape)
+    if options.has_subset:
+        shape = *rows, shape[-1] + 1 if options.targets is None else options.targets
+    return logits.new_empty(shape, dtype=options.loss_dtype), *stats
 
 
 class Settings(NamedTuple):
@@ -84,7 +96,7 @@ class LogProbs(Op[Settings]):
         rows, wide = row_shape(input.shape, options.dim), options.loss_dtype
         allocate = input.new_zeros if shard else input.new_empty
         records = allocate(*rows, _C.SLICE_RECORD_VALUES, dtype=wide)
-        own_slice = _slice_of(settings, input, records, temperature)
+        own_slice = slice_of(settings, input, records, temperature)
         labels, ids = target, None
         if target.dim() == input.dim():
             ids = Ids.of(target.long().contiguous(), wide, shard is not None)
@@ -124,15 +136,12 @@ class LogProbs(Op[Settings]):
     ) -> Gradients:
         (options, shard), (input, target, temperature) = settings, tensors
         saved = saved or self.forward(settings, tensors, needs, False)[2]
-        extras = _slice_of(settings, input, saved.records, temperature)
+        extras = slice_of(settings, input, saved.records, temperature)
         extras = extras.with_upstreams(upstreams[1:])
         grad_temperature = None
         if needs[2]:  # first, since the logits may be overwritten next
-            width = max(LOGITS_AT_A_TIME // max(temperature.numel(), 1), 1)
-            grad_temperature = saved.results.gradient(
-                temperature, target, upstreams, options,
-                lambda: input.movedim(options.dim, -1).split(width, -1), shard,
-            )  # fmt: skip
+            call = upstreams, options, slices_of(input, temperature, options), shard
+            grad_temperature = saved.results.gradient(temperature, target, *call)
         if not needs[0]:
             return None, None, grad_temperature
 
@@ -164,8 +173,8 @@ class LogProbs(Op[Settings]):
         return input, target, temperature
 
 
-def _slice_of(
-    settings: Settings, input: Tensor, records: Tensor, temperature: Tensor | None
+def slice_of(
+    settings: Settings, input: Tensor, records: Tensor | None, temperature: Tensor | None
 ) -> Extras:
     options, shard = settings
     return Extras(
@@ -174,6 +183,14 @@ def _slice_of(
         first_class=shard.first_class if shard else 0,
         all_classes=shard.all_classes if shard else input.shape[options.dim],
     )
+
+
+def slices_of(
+    input: Tensor, temperature: Tensor, options: Options
+) -> Callable[[], Sequence[Tensor]]:
+    """Returns the `slices` of a temperature's gradient."""
+    width = max(LOGITS_AT_A_TIME // max(temperature.numel(), 1), 1)
+    return lambda: input.movedim(options.dim, -1).split(width, -1)
 
 
 log_probs_op = LogProbs()

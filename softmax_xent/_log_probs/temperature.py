@@ -55,7 +55,7 @@ class Results(NamedTuple):
         shard: Shard | None,
     ) -> Tensor:
         """`slices()` yields this rank's logits in parts, with the classes on the last axis."""
-        of_log_probs, of_logsumexp, of_entropy = upstreams[:3]
+        of_log_probs, of_logsumexp = upstreams[:2]
         total = torch.zeros_like(temperature)
         if of_log_probs is not None:
             # A masked class has a log-probability of −inf at every temperature.
@@ -66,12 +66,25 @@ class Results(NamedTuple):
             total -= terms.sum(-1) if has_ids else terms
         if of_logsumexp is not None:
             total -= of_logsumexp * (self.logsumexp - self.entropy)
-        if of_entropy is not None:
-            variance = torch.zeros_like(temperature)
-            for logits in slices():
-                variance += self._squared_deviations(logits.to(total.dtype), temperature, options)
-            total += of_entropy * (shard.all_reduce(variance) if shard else variance)
-        return total.div_(temperature).masked_fill_(~self.is_kept, 0)
+        total.div_(temperature).masked_fill_(~self.is_kept, 0)
+        return total.add_(self.through_entropy(temperature, upstreams, options, slices, shard))
+
+    def through_entropy(
+        self,
+        temperature: Tensor,
+        upstreams: Sequence[Tensor | None],
+        options: Options,
+        slices: Callable[[], Iterable[Tensor]],
+        shard: Shard | None,
+    ) -> Tensor | float:
+        """Returns the part of `gradient` that comes from the entropy's."""
+        if (upstream := upstreams[2]) is None:
+            return 0.0
+        variance = torch.zeros_like(temperature)
+        for logits in slices():
+            variance += self._squared_deviations(logits.to(variance.dtype), temperature, options)
+        variance = shard.all_reduce(variance) if shard else variance
+        return (upstream * variance).div_(temperature).masked_fill_(~self.is_kept, 0)
 
     def _squared_deviations(self, logits: Tensor, temperature: Tensor, options: Options) -> Tensor:
         values, rate = reference.before_rate(logits, options.logit_scale, options.softcap)

@@ -47,6 +47,8 @@ _SHARED_OPTIONS = (
     "from_logits",
     "return_stats",
     "whether they want log-probabilities",
+    "append_rest",
+    "whether there is a support",
 )
 _SHARED_FLOATS = (
     "logit_scale, divided by any temperature",
@@ -57,7 +59,7 @@ _SHARED_FLOATS = (
     "teacher_logit_scale",
     "teacher_softcap",
 )
-_SHARED_TENSORS = "target", "weight", "sample_weight", "normalizer", "temperature"
+_SHARED_TENSORS = "target", "weight", "sample_weight", "normalizer", "temperature", "support"
 
 _PLAIN_BESIDE_DTENSOR = (
     "{name} must be the same on every rank, since it is a plain tensor beside a DTensor, but it "
@@ -81,6 +83,7 @@ class Call(NamedTuple):
     sample_weight: Tensor | None = None
     normalizer: Tensor | None = None
     fp8_backward: bool = False
+    support: Tensor | None = None
 
     def sizes(self) -> list[int]:
         """Returns this rank's first class and class count, and then the `_SHARED_SIZES`."""
@@ -106,7 +109,14 @@ class Call(NamedTuple):
     def tensors(self) -> list[Tensor | None]:
         """Returns the `_SHARED_TENSORS`. Probabilities are sliced, so they are left out."""
         labels = None if self.target.is_floating_point() else self.target
-        return [labels, self.weight, self.sample_weight, self.normalizer, self.temperature]
+        return [
+            labels,
+            self.weight,
+            self.sample_weight,
+            self.normalizer,
+            self.temperature,
+            self.support,
+        ]
 
 
 def check_on_all_ranks(
@@ -167,7 +177,8 @@ def _summary(
     first: list[int], options: Options, tensors: list[Tensor | None], device: torch.device
 ) -> Tensor:
     """Returns `first`, the `_SHARED_OPTIONS`, the bits of the `_SHARED_FLOATS`, and checksums."""
-    flags = options.from_logits, options.return_stats, options.gives_log_probs
+    flags = [options.from_logits, options.return_stats, options.gives_log_probs]
+    flags += [options.append_rest, options.targets is not None]
     floats = options.logit_scale, options.softcap, options.smoothing, options.z_loss
     packed = struct.pack("7d", *floats, *options.divergence or Divergence(0, 0, 0))
     numbers = *first, options.ignore_index, options.reduction, *flags, *struct.unpack("7q", packed)

@@ -1,5 +1,5 @@
-"""Log-probabilities and divergences of DTensors. A divergence needs whole rows, so its classes are
-gathered."""
+"""Log-probabilities and divergences of DTensors. A top-k and a divergence need whole rows, so their
+classes are gathered."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,13 +13,15 @@ from softmax_xent._cross_entropy.options import Options
 from softmax_xent._distillation import linear_op as linear_divergence
 from softmax_xent._distillation.op import distillation_op
 from softmax_xent._linear import layer as linear
+from softmax_xent._log_probs.functional import linear_op_for, op_for
 from softmax_xent._log_probs.linear_op import linear_log_probs_op
 from softmax_xent._log_probs.op import Settings, log_probs_op
+from softmax_xent._log_probs.top_op import linear_top_log_probs_op, top_log_probs_op
 from softmax_xent._parallel import op as sharded
 from softmax_xent._parallel.agreement import Call
 from softmax_xent._parallel.bad_labels import warning_of_bad_ids
 from softmax_xent._parallel.dtensor import Layout, layout_of_layer, mesh_of, split_axes, whole
-from softmax_xent._runtime.op import Tensors
+from softmax_xent._runtime.op import Op, Tensors
 from softmax_xent._runtime.rows import MEAN, NONE
 
 
@@ -39,7 +41,8 @@ def log_probs(settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
         logits.shape[options.dim],
         lambda shard: Call(shard, logits, described, None, options, temperature=temperature),
     )
-    op = log_probs_op if shard is None else sharded.sharded_log_probs_op
+    op: Op[Settings] = op_for(options)
+    op = op if shard is None else sharded.sharded_form_of(op)
 
     def run(ids: Tensor) -> Sequence[Tensor]:
         return op.run_eager(Settings(options, shard), (logits, ids, temperature))
@@ -59,7 +62,8 @@ def linear_log_probs(settings: linear.Settings, tensors: Tensors) -> Sequence[Te
         return call._replace(temperature=temperature)
 
     shard = layout.shard(len(layer[1]), describe)
-    op = linear_log_probs_op if shard is None else sharded.sharded_linear_log_probs_op
+    op: Op[linear.Settings] = linear_op_for(settings.options)
+    op = op if shard is None else sharded.sharded_form_of(op)
 
     def run(ids: Tensor) -> Sequence[Tensor]:
         return op.run_eager(settings._replace(shard=shard), (*layer, ids, temperature))
@@ -78,6 +82,23 @@ def _of_ids(
         return [layout.as_dtensor(result) for result in run(layout.local(ids, layout.row_axes))]
 
     return warning_of_bad_ids(on_own_rows, target, classes, options)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def top_log_probs(settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
+    (input, temperature), options, op = tensors, settings.options, top_log_probs_op
+    layout = _layout_of_rows(mesh_of(op, options, tensors), input, input, options)
+    parts = layout.local(input, range(input.dim())), layout.local(temperature, layout.row_axes)
+    return [layout.as_dtensor(result) for result in op.run_eager(settings, parts)]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def linear_top_log_probs(settings: linear.Settings, tensors: Tensors) -> Sequence[Tensor]:
+    (input, weight, *_), options, op = tensors, settings.options, linear_top_log_probs_op
+    logits = linear.logits_like(input, weight, settings.dtype)
+    layout = _layout_of_rows(mesh_of(op, options, tensors), input, logits, options)
+    parts = [*map(layout.local, tensors, [layout.row_axes, [], [], layout.row_axes])]
+    return [layout.as_dtensor(result) for result in op.run_eager(settings, parts)]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -19,6 +19,7 @@ from softmax_xent._parallel import agreement, op
 from softmax_xent._parallel.bad_labels import warning_of_bad_ids
 from softmax_xent._runtime import checks
 from softmax_xent._runtime.checks import Metadata
+from softmax_xent._runtime.op import Op
 from softmax_xent._runtime.shard import Shard
 from softmax_xent._stats import with_stats
 
@@ -34,6 +35,8 @@ def of_logits(
     group: Any,
     given: dict[str, Any],
 ) -> Any:
+    support = given.get("support")
+
     def check() -> tuple[tuple[Settings, Tensor | None], agreement.Call]:
         keywords = _with_defaults(_SIGNATURE, input, target, **given)
         checks.check_tensor("input", input, input)
@@ -42,15 +45,18 @@ def of_logits(
         whole = _with_all_classes(checks.metadata("input", input), dim, shard)
         options, temperature = check_arguments(input, whole, target, **keywords)
         _check_temperature(temperature, target, options)
-        op.check_plain(input, target, temperature)
-        call = agreement.Call(shard, input, target, None, options, temperature=temperature)
+        op.check_plain(input, target, temperature, support)
+        call = agreement.Call(
+            shard, input, target, None, options, temperature=temperature, support=support
+        )
         return (Settings(options, shard), temperature), call
 
     settings, temperature = agreement.check_on_all_ranks(check, group, input)
     logits = functional.with_adjacent_classes(input, settings.options.dim)
 
     def run(ids: Tensor) -> Sequence[Tensor]:
-        return op.sharded_log_probs_op.run_eager(settings, (logits, ids, temperature))
+        sharded: Op[Settings] = op.sharded_form_of(functional.op_for(settings.options))
+        return sharded.run_eager(settings, (logits, ids, temperature))
 
     return _results(run, input, target, classes, settings.options, given)
 
@@ -64,7 +70,7 @@ def of_layer(
     group: Any,
     given: dict[str, Any],
 ) -> Any:
-    bias = given.get("linear_bias")
+    bias, support = given.get("linear_bias"), given.get("support")
 
     def check() -> tuple[tuple[linear.Settings, Tensor | None], agreement.Call]:
         keywords = _with_defaults(_LINEAR_SIGNATURE, input, weight, target, **given)
@@ -75,18 +81,23 @@ def of_layer(
         whole = _with_all_classes(logits, input.dim() - 1, shard)
         options, temperature = check_arguments(input, whole, target, -1, **keywords)
         _check_temperature(temperature, target, options)
-        op.check_plain(input, weight, bias, target, temperature)
+        op.check_plain(input, weight, bias, target, temperature, support)
         limit, skips = linear_checks.check_memory_options(*memory, fp8_backward)
         settings = linear.Settings(logits[1], limit, skips, options, shard, fp8_backward)
-        operands = Operands(input, weight, bias, target, None, None, None)
-        call = op.describe_linear_call(operands, settings)._replace(temperature=temperature)
+        ids = functional.all_ids(target, support, input.dim(), options)
+        call = op.describe_linear_call(
+            Operands(input, weight, bias, ids, None, None, None), settings
+        )
+        call = call._replace(target=target, temperature=temperature, support=support)
         return (settings, temperature), call
 
     settings, temperature = agreement.check_on_all_ranks(check, group, input)
 
     def run(ids: Tensor) -> Sequence[Tensor]:
-        tensors = input, weight, bias, ids, temperature
-        return op.sharded_linear_log_probs_op.run_eager(settings, tensors)
+        sharded: Op[linear.Settings] = op.sharded_form_of(
+            functional.linear_op_for(settings.options)
+        )
+        return sharded.run_eager(settings, (input, weight, bias, ids, temperature))
 
     return _results(run, input, target, classes, settings.options, given)
 
@@ -121,8 +132,8 @@ def _results(
     options: Options,
     given: dict[str, Any],
 ) -> Any:
-    results = warning_of_bad_ids(
-        lambda ids: functional.with_ids_last(run, ids, input.dim(), options.dim),
-        target, classes, options,
+    results = functional.with_ids_last(
+        lambda ids: warning_of_bad_ids(run, ids, classes, options),
+        target, given.get("support"), input.dim(), options,
     )  # fmt: skip
     return with_stats(results) if given.get("return_stats") else results[0]

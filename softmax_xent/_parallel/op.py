@@ -1,5 +1,6 @@
 """The `Op`s of losses whose classes are sharded. Their collectives keep them to the eager path."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -12,8 +13,7 @@ from softmax_xent._cross_entropy.linear_op import LinearCrossEntropy
 from softmax_xent._cross_entropy.op import TENSORS, Saved, cross_entropy_op, forward_extras
 from softmax_xent._cross_entropy.options import Options
 from softmax_xent._linear.layer import Settings, logits_like
-from softmax_xent._log_probs.linear_op import LinearLogProbs
-from softmax_xent._log_probs.op import LogProbs
+from softmax_xent._log_probs.functional import linear_op_for
 from softmax_xent._parallel import agreement
 from softmax_xent._runtime import paths
 from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
@@ -79,19 +79,17 @@ class ShardedLinearCrossEntropy(_Sharded, LinearCrossEntropy):
     pass
 
 
-class ShardedLogProbs(_Sharded, LogProbs):
-    pass
-
-
-class ShardedLinearLogProbs(_Sharded, LinearLogProbs):
-    pass
+@functools.cache
+def sharded_form_of(op: Op[Any]) -> Any:
+    """For the Ops of log-probabilities."""
+    return type(f"Sharded{type(op).__name__}", (_Sharded, type(op)), {})()
 
 
 def describe_linear_call(operands: Operands, settings: Settings) -> agreement.Call:
     """Describes this rank's collectives, and raises what its forward would raise on it alone."""
     assert settings.shard is not None
     if settings.options.gives_log_probs:
-        sharded_linear_log_probs_op.check_limit(settings, (*operands[:4], None))
+        linear_op_for(settings.options).check_limit(settings, (*operands[:4], None))
     else:
         sharded_linear_op.check_limit(settings, operands)
     logits = logits_like(operands.input, operands.linear_weight, settings.dtype)
@@ -118,5 +116,3 @@ def _refuse_reference() -> NoReturn:
 
 sharded_cross_entropy_op = ShardedCrossEntropy()
 sharded_linear_op = ShardedLinearCrossEntropy()
-sharded_log_probs_op = ShardedLogProbs()
-sharded_linear_log_probs_op = ShardedLinearLogProbs()

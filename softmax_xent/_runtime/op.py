@@ -46,6 +46,7 @@ class Op(Generic[Options]):
     # The options that the schema lacks on purpose. A traced call loses their values.
     unrecorded_options: Sequence[str] = ()
     takes_labels = False  # if so, a call on a GPU first raises an earlier call's bad label
+    has_gradient = True  # if not, the caller must detach the tensors
     kernel_gradients: int | None = None  # `backward` serves only this many of the first tensors
     saved_names: Sequence[str] = ()  # for errors, if `tensors_to_save` is overridden
     gradient_format = torch.preserve_format  # of `backward`'s results, as `empty_like` takes it
@@ -269,6 +270,8 @@ class Op(Generic[Options]):
     def _forward_with_autograd(self, needs: list[bool], *arguments: Any) -> list[Tensor]:
         """Fills in `needs` where autograd records the call. A compiler's forward graph is traced
         below this, so it keeps them although it runs with no grad."""
+        if not self.has_gradient:  # a decomposed program has lost the caller's `detach`
+            arguments = tuple(a.detach() if isinstance(a, Tensor) else a for a in arguments)
         options, tensors = self._parse(arguments)
         if torch_private.is_transformed() or tensors[0].is_meta or not self.has_kernels(tensors[0]):
             return [*self._run_reference(options, tensors), self._unused_state(options, tensors)]

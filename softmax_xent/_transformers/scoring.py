@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from softmax_xent._distillation.functional import distillation_loss, linear_distillation_loss
 from softmax_xent._log_probs.functional import linear_log_probs, log_probs
+from softmax_xent._log_probs.top_functional import linear_top_log_probs, top_log_probs
 from softmax_xent._transformers import keywords, models
 from softmax_xent._transformers.deferred import formula_of, with_real_logits
 from softmax_xent._transformers.formula import Formula
@@ -21,21 +22,39 @@ _UNFUSED = "they could not be fused with the head"
 class Task:
     """A model, the inputs to run it on, and the label that each of its last positions predicts."""
 
-    def __init__(self, name: str, wrapper: nn.Module, labels: Any, inputs: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        name: str,
+        wrapper: nn.Module,
+        labels: Any,
+        inputs: dict[str, Any],
+        takes_ids: bool = False,
+    ) -> None:
+        """With `takes_ids`, a position may have several labels."""
         self.wrapper = wrapper
         self.model = models.language_model_in(wrapper, name)
         keywords.check(wrapper, self.model, inputs)
         labels = _default_labels(self.model, inputs) if labels is None else labels
-        _check_labels(self.model, labels, inputs)
+        _check_labels(self.model, labels, inputs, takes_ids)
         self.shift = int(models.is_causal(self.model))
-        batch = Arranged(inputs, labels.shape)
+        batch = Arranged(inputs, labels.shape[:2])
         if self.shift:
-            batch = arrange(wrapper, self.model, inputs, labels.shape)
+            batch = arrange(wrapper, self.model, inputs, labels.shape[:2])
         if batch.is_predicted is not None:
-            labels = labels.where(batch.is_predicted.to(labels.device), IGNORED)
+            counts = batch.is_predicted.to(labels.device)
+            labels = labels.where(counts if labels.dim() == 2 else counts[..., None], IGNORED)
         self.labels, self.inputs, self._batch = labels[:, self.shift :], batch.inputs, batch
-        if models.is_encoder_decoder(self.model):  # it makes its decoder's inputs from the labels
-            self.inputs = inputs | {"labels": labels}
+        if models.is_encoder_decoder(self.model) and labels.dim() == 2:
+            self.inputs = inputs | {"labels": labels}  # from which it makes its decoder's inputs
+
+    def shifted_support(self, support: object) -> Tensor:
+        shape = [len(self.labels), self.labels.shape[1] + self.shift]
+        if not isinstance(support, Tensor) or support.dim() != 3 or [*support.shape[:2]] != shape:
+            raise ValueError(
+                f"support must be a tensor of shape [{shape[0]}, {shape[1]}, K], unshifted as the "
+                f"labels are, not {_shape_or_type(support)}"
+            )
+        return support[:, self.shift :]
 
     def labelled(self, logits: Tensor, cause: str | None = None) -> Formula | Tensor:
         """Returns the logits that predict the labels, as a formula unless there is a `cause`."""
@@ -66,39 +85,73 @@ def _default_labels(model: Any, inputs: dict[str, Any]) -> Tensor:
     return tokens.masked_fill(mask == 0, IGNORED)
 
 
-def _check_labels(model: Any, labels: object, inputs: dict[str, Any]) -> None:
-    if not isinstance(labels, Tensor) or labels.dim() != 2:
-        given = list(labels.shape) if isinstance(labels, Tensor) else type(labels).__name__
-        raise ValueError(f"labels must be a tensor of shape (batch, length), not {given}")
+def _shape_or_type(value: object) -> object:
+    return list(value.shape) if isinstance(value, Tensor) else type(value).__name__
+
+
+def _check_labels(model: Any, labels: object, inputs: dict[str, Any], takes_ids: bool) -> None:
+    if not isinstance(labels, Tensor) or not 2 <= labels.dim() <= 2 + takes_ids:
+        shapes = "(batch, length) or (batch, length, K)" if takes_ids else "(batch, length)"
+        raise ValueError(f"labels must be a tensor of shape {shapes}, not {_shape_or_type(labels)}")
     prefix = "decoder_" if models.is_encoder_decoder(model) else ""
-    for name in f"{prefix}input_ids", f"{prefix}inputs_embeds":
-        if isinstance(tokens := inputs.get(name), Tensor) and tokens.shape[:2] != labels.shape:
+    names = f"{prefix}input_ids", f"{prefix}inputs_embeds"
+    if prefix and labels.dim() == 3 and all(inputs.get(name) is None for name in names):
+        raise ValueError(
+            "labels with K ids do not give the decoder's inputs; pass decoder_input_ids"
+        )
+    for name in names:
+        if isinstance(tokens := inputs.get(name), Tensor) and tokens.shape[:2] != labels.shape[:2]:
             raise ValueError(
                 f"labels have shape {list(labels.shape)}, but the logits follow {name}, which has "
                 f"{list(tokens.shape)}. Pass unshifted labels, with -100 where none counts"
             )
 
 
-def model_log_probs(task: Task, of_head: dict[str, Any], **options: Any) -> Sequence[Tensor]:
-    """Returns the log-probabilities, and then any stats. `of_head` are the linear form's own
-    keywords."""
+def _of_logits(
+    logits: Formula | Tensor, functions: Any, ids_or_k: Any, of_head: dict[str, Any], **options: Any
+) -> Any:
+    """`functions` are one on logits and its linear form, whose own keywords are `of_head`."""
+    if not isinstance(logits, Formula):
+        return functions[0](logits, ids_or_k, **options)
+    hidden, weight, bias = logits.layer()
+    with logits.autocast():
+        return functions[1](
+            hidden, weight, ids_or_k, linear_bias=bias, logit_scale=logits.scale,
+            softcap=logits.cap, **of_head, **options,
+        )  # fmt: skip
+
+
+def model_log_probs(
+    task: Task, of_head: dict[str, Any], support: Tensor | None, **options: Any
+) -> Sequence[Tensor]:
+    """Returns the log-probabilities, and then any stats."""
+    support = None if support is None else task.shifted_support(support)
 
     def read(logits: Tensor) -> Sequence[Tensor]:
-        own, labels = task.labelled(logits), task.labels.to(logits.device)
-        if not isinstance(own, Formula):
-            result = log_probs(own, labels, **options)
-        else:
-            hidden, weight, bias = own.layer()
-            with own.autocast():
-                result = linear_log_probs(
-                    hidden, weight, labels, linear_bias=bias, logit_scale=own.scale,
-                    softcap=own.cap, **of_head, **options,
-                )  # fmt: skip
+        result = _of_logits(
+            task.labelled(logits), (log_probs, linear_log_probs), task.labels.to(logits.device),
+            of_head, support=None if support is None else support.to(logits.device), **options,
+        )  # fmt: skip
         if isinstance(result, Tensor):
             return [result]
         return [result[0], result[1].logsumexp, result[1].entropy, result[1].argmax]
 
     return read_logits(task.wrapper, task.model, task.inputs, read, "hf.log_probs")
+
+
+def model_top_log_probs(
+    task: Task, k: int, of_head: dict[str, Any], **options: Any
+) -> Sequence[Tensor]:
+    """Returns the values and the indices, which are 0 and −100 where the label is ignored."""
+
+    def read(logits: Tensor) -> Sequence[Tensor]:
+        functions = top_log_probs, linear_top_log_probs
+        values, indices = _of_logits(task.labelled(logits), functions, k, of_head, **options)
+        counts = (task.labels != IGNORED).to(logits.device)[..., None]
+        return [values.where(counts, 0), indices.where(counts, IGNORED)]
+
+    with torch.no_grad():
+        return read_logits(task.wrapper, task.model, task.inputs, read, "hf.top_log_probs")
 
 
 def model_divergence(

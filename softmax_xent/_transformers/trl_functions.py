@@ -3,15 +3,15 @@
 Each takes the parameters of TRL's by their names, and has its conventions for the results.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from softmax_xent._cross_entropy.linear_functional import linear_cross_entropy
-from softmax_xent._cross_entropy.reference import log_softmax
 from softmax_xent._distillation.functional import linear_distillation_loss
 from softmax_xent._linear.checks import gemm_dtype
 from softmax_xent._linear.gemm_fp8 import warn_unserved
@@ -54,18 +54,22 @@ def log_probs(
     keywords: dict[str, Any] = options | {
         "linear_bias": bias, "logit_scale": logit_scale, "softcap": cap, "skip_ignored": False,
     }  # fmt: skip
-    lists = [ids for ids in (support_ids, score_ids) if ids is not None]
-    ids = torch.cat([targets.unsqueeze(1), *lists], 1) if lists else targets
-    wants_stats = not {"entropy", "log_sum_sq_probs", "is_top1"}.isdisjoint(outputs)
-    result = linear_log_probs(
-        hidden, weight, ids, temperature=temperature, ignore_index=_PADDING,
-        return_stats=wants_stats, **keywords,
-    )  # fmt: skip
-    stats: Any
-    chosen, stats = result if wants_stats else (result, None)
-    chosen, scores = (
-        _split_ids(chosen, targets, support_ids, score_ids) if lists else (chosen, None)
+    score = functools.partial(
+        linear_log_probs, hidden, weight, temperature=temperature, ignore_index=_PADDING, **keywords
     )
+    wants_stats = not {"entropy", "log_sum_sq_probs", "is_top1"}.isdisjoint(outputs)
+    stats: Any = None
+    if support_ids is None:
+        ids = targets if score_ids is None else torch.cat([targets.unsqueeze(1), score_ids], 1)
+        result = score(ids, return_stats=wants_stats)
+        chosen, stats = result if wants_stats else (result, None)
+        chosen, scores = (chosen, None) if score_ids is None else (chosen[:, 0], chosen[:, 1:])
+    else:
+        within = functools.partial(score, support=support_ids, fp8_backward=False)
+        chosen = within(targets)
+        scores = None if score_ids is None else _scores_within(within, score_ids, support_ids)
+        if wants_stats:  # TRL's are those of all classes
+            stats = score(targets, return_stats=True)[1]
 
     extras = dict.fromkeys(OPTIONAL_OUTPUTS)
     if "entropy" in outputs:
@@ -82,32 +86,13 @@ def log_probs(
     return chosen, *extras.values(), scores
 
 
-def _split_ids(
-    values: Tensor, targets: Tensor, support_ids: Tensor | None, score_ids: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    """`values` holds the log-probabilities of the target, the support and the scored ids. With a
-    support, the results are normalised over that set alone."""
-    width = 0 if support_ids is None else support_ids.shape[1]
-    chosen, support, scores = values[:, 0], values[:, 1 : 1 + width], values[:, 1 + width :]
-    if support_ids is not None:
-        ids, order = support_ids.sort()
-        support = support.gather(1, order)
-        is_member = (ids != _PADDING) & (ids != functional.pad(ids, (1, 0), value=_PADDING)[:, :-1])
-        # The target's term stays out of the sum, so that a confident row keeps its precision.
-        others = _masked(support, is_member & (ids != targets.unsqueeze(1))).logsumexp(1)
-        chosen = functional.logsigmoid(chosen - others)
-        if score_ids is not None:
-            # The others count from the top class, whose log-probability may be as tiny.
-            logs = log_softmax(_masked(support, is_member), 1.0, 0.0)[0]
-            top_log, top = logs.max(1, keepdim=True)
-            gaps = (scores - support.gather(1, top)).where(score_ids != ids.gather(1, top), 0)
-            scores = (top_log + gaps).where(score_ids != _PADDING, 0)
-    return chosen, None if score_ids is None else scores
-
-
-def _masked(values: Tensor, counts: Tensor) -> Tensor:
-    """With −inf for the terms that do not count, an empty row would have a NaN gradient."""
-    return values.where(counts, torch.finfo(values.dtype).min / 2)
+def _scores_within(within: Callable[[Tensor], Any], ids: Tensor, support: Tensor) -> Tensor:
+    """TRL divides by the support's sum alone, so an id outside it must not join that sum."""
+    ids = torch.cat([ids, support.amax(1, keepdim=True)], 1)  # the last lies inside
+    is_inside = (ids[:, :, None] == support[:, None]).any(2) | (ids == _PADDING)
+    inside, joined = within(ids.where(is_inside, _PADDING)), within(ids)
+    scores: Tensor = inside.where(is_inside, joined + (inside - joined)[:, -1:])
+    return scores[:, :-1]
 
 
 def _mean_logits(layer: Layer, targets: Tensor, scale: float, cap: float | None) -> Tensor:

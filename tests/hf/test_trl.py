@@ -197,7 +197,7 @@ def assert_same_results(ours, theirs, leaves, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("cap", [None, 4.0])
-@pytest.mark.parametrize("ids", ["none", "support", "scores", "both"])
+@pytest.mark.parametrize("ids", ["none", "support", "scores", "both", "scores_outside"])
 def test_every_output_and_gradient_of_the_log_probabilities(where, ids, cap):
     leaves, targets = layer(where), torch.randint(VOCABULARY, (9,), device=where)
     support = torch.randint(VOCABULARY, (9, 6), device=where)
@@ -207,6 +207,8 @@ def test_every_output_and_gradient_of_the_log_probabilities(where, ids, cap):
         support if ids in ("support", "both") else None,
         support[:, 1:] if ids in ("scores", "both") else None,
     )
+    if ids == "scores_outside":
+        lists = support[:, :3], support[:, 1:]
     arguments = *leaves, targets, 0.7, 16, cap, 1.3, EVERY_OUTPUT, *lists
     softmax_xent.trl.enable()
     ours = utils._ChunkedLogProbFunction.apply(*arguments)

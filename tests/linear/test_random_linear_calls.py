@@ -19,7 +19,7 @@ from random_calls import Draw, draw_call
 
 import softmax_xent
 
-STREAMS, CALLS_IN_EACH = 8, 40
+STREAMS, CALLS_IN_EACH = 8, {"whole": 40, "subset": 20, "top": 10}
 
 
 def logits_of(input, weight, bias, autocast, is_rounded=True):
@@ -161,7 +161,7 @@ def check_call(draw, call):
     flushed = 1e-31 * (1 + largest) * (87 if upstreams[2:] or "distillation" in call.name else 1)
     # A float16 tile is scaled to a bound that does not know where a cap's slope is tiny, or which
     # of several ids has the row's probability.
-    has_ids = "log_probs" in call.name and arguments[-1].dim() == logits.dim()
+    has_ids = "log_probs" in call.name and results[0].dim() == logits.dim()
     saturated = (
         largest * (dtype == torch.float16) * (1e-5 * ("softcap" in options) + 1e-6 * has_ids)
     )
@@ -178,7 +178,8 @@ def check_call(draw, call):
     for actual, expected in zip(results, map(widened, exact), strict=False):
         assert actual.dtype == wide
         assert_matches(actual, expected._replace(terms=expected.terms + twice), dtype)
-    assert argmax is None or torch.equal(argmax, logits.argmax(-1).where(kept, -1))
+    counted = log_probs_oracle.within_support(logits, arguments[-1], options.get("support"))
+    assert argmax is None or torch.equal(argmax, counted.argmax(-1).where(kept, -1))
     for name in others.keys() & grads.keys():
         expected = widened(others[name])
         assert_matches(
@@ -187,7 +188,8 @@ def check_call(draw, call):
     if call.is_linear:
         cancelled = cancelled_on_own_gemm(logits, grad, upstreams, options) if any(was_own) else 0
         takes_fp8 = splits_tail.called and not (upstreams[2:] and upstreams[2].any())
-        ids = arguments[-1].where(upstreams[0] != 0, -100) if has_ids else arguments[-1]
+        ids, has_rest = arguments[-1], "append_rest" in options
+        ids = ids.where(upstreams[0] != 0, -100) if has_ids and not has_rest else ids
         tail = tail_of(grad, ids, cap > 0) if takes_fp8 else None
         grad = widened(grad._replace(terms=grad.terms + saturated))
         assert_rows_match(grads, grad, *arguments[:2], dtype, cancelled, tail)
@@ -195,22 +197,38 @@ def check_call(draw, call):
         assert_matches(grads["input"], widened(grad), dtype)
 
 
-def check_seed(seed, device):
+def check_top(draw, call):
+    (*operands, k), options = call.arguments, call.options
+    with call.context():
+        values, indices = getattr(softmax_xent, call.name)(*call.arguments, **options)
+    logits, dtype = operands[0], operands[0].dtype
+    if call.is_linear:
+        logits, dtype = logits_of(*operands, options.get("linear_bias"), call.autocast, False)
+    exact, exact_indices = log_probs_oracle.exact_top(logits, k, **options)
+    assert torch.equal(indices, exact_indices)
+    assert values.dtype == torch.promote_types(dtype, torch.float32)
+    assert not values.requires_grad
+    gain = 1 + options.get("softcap", 0) / 8  # as in `check_call`
+    assert_matches(values, Exact(exact.value, gain * exact.terms + 1e-31), dtype)
+
+
+def check_seed(seed, device, kind):
     with torch.device(device):
         draw = Draw(seed, device)
-        call = draw_call(draw)
+        call = draw_call(draw, kind)
         try:
-            check_call(draw, call)
+            (check_top if kind == "top" else check_call)(draw, call)
         except Exception as error:
-            raise AssertionError(f"seed {seed} on {device}: {call}") from error
+            raise AssertionError(f"{kind} seed {seed} on {device}: {call}") from error
 
 
 @pytest.mark.parametrize("stream", range(STREAMS))
-def test_random_calls(planned_device, stream, pytestconfig, record_property):
+@pytest.mark.parametrize("kind", CALLS_IN_EACH)
+def test_random_calls(planned_device, kind, stream, pytestconfig, record_property):
     end = time.monotonic() + pytestconfig.getoption("--random-seconds")
     first = pytestconfig.getoption("--random-seed") + stream
     for count, seed in enumerate(itertools.count(first, STREAMS)):
-        if count >= CALLS_IN_EACH and time.monotonic() >= end:
+        if count >= CALLS_IN_EACH[kind] and time.monotonic() >= end:
             break
-        check_seed(seed, planned_device)
+        check_seed(seed, planned_device, kind)
     record_property("calls", count)

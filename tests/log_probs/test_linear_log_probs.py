@@ -231,6 +231,10 @@ def test_the_gemms_that_it_takes(planned_device):
     assert gemms(input, weight, labels, **options) == 3
     with cut_into(4, None):
         assert gemms(input, weight.detach(), labels, **options) == 2
+        ids = torch.stack([labels, labels.flip(0)], 1)
+        assert gemms(input, weight.detach(), ids, **options) == 2
+        assert gemms(input, weight.detach(), ids, append_rest=True, **options) == 2
+        assert gemms(input, weight, labels, support=ids, **options) == 0
         with torch.no_grad():
             assert gemms(input, weight, labels, **options) == 1
 

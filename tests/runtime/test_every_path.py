@@ -53,6 +53,24 @@ def linear_log_probs_with_every_option(hidden, head, ids, bias, temperature):
     return sx.linear_log_probs(hidden, head, ids, logit_scale=0.7, **options)
 
 
+def log_probs_with_the_rest(logits, ids, temperature):
+    options = {"temperature": temperature + 0.5, "softcap": 9.0, "return_stats": True}
+    return sx.log_probs(logits, ids, append_rest=True, **options)
+
+
+def log_probs_with_a_support(logits, labels, ids):
+    return sx.log_probs(logits, labels, support=ids, softcap=9.0, return_stats=True)
+
+
+def linear_log_probs_with_a_support(hidden, head, labels, ids, bias):
+    return sx.linear_log_probs(hidden, head, labels, support=ids, linear_bias=bias)
+
+
+def linear_top_with_every_option(hidden, head, bias, temperature):
+    options = {"temperature": temperature + 0.5, "num_classes": 4, "append_rest": True}
+    return sx.linear_top_log_probs(hidden, head, 2, linear_bias=bias, softcap=9.0, **options)
+
+
 def distillation_with_every_option(logits, teacher, mask):
     options = {"beta": 0.3, "temperature": 2.0, "return_stats": True}
     return sx.distillation_loss(logits, teacher, mask=mask, **options)
@@ -87,6 +105,12 @@ CALLS = {
     "log_probs/options": (log_probs_with_every_option, "logits ids rows"),
     "linear_log_probs": (sx.linear_log_probs, "hidden head labels"),
     "linear_log_probs/options": (linear_log_probs_with_every_option, "hidden head ids bias rows"),
+    "log_probs/rest": (log_probs_with_the_rest, "logits ids rows"),
+    "log_probs/support": (log_probs_with_a_support, "logits labels ids"),
+    "linear_log_probs/rest": (partial(sx.linear_log_probs, append_rest=True), "hidden head ids"),
+    "linear_log_probs/support": (linear_log_probs_with_a_support, "hidden head labels ids bias"),
+    "top_log_probs": (partial(sx.top_log_probs, k=3, dim=0), "logits"),
+    "linear_top_log_probs": (linear_top_with_every_option, "hidden head bias rows"),
     "distillation_loss": (sx.distillation_loss, "logits teacher"),
     "distillation_loss/options": (distillation_with_every_option, "logits teacher mask"),
     "linear_distillation_loss": (sx.linear_distillation_loss, "hidden head teacher teacher_head"),
@@ -111,7 +135,7 @@ CALLS = {
         "logits labels",
     ),
 }
-WITHOUT_AUTOGRAD = {"loss_and_grad"}
+WITHOUT_AUTOGRAD = {"loss_and_grad", "top_log_probs", "linear_top_log_probs"}
 # Its gradient is by design not that of its result.
 WITHOUT_A_TRUE_DERIVATIVE = {*WITHOUT_AUTOGRAD, "softmax_output"}
 
@@ -258,7 +282,7 @@ def test_jit_trace(call):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", torch.jit.TracerWarning)  # pytest resets our own filter
         traced = torch.jit.trace(call.function, call.inputs(4))
-    assert ("softmax_xent::" in str(traced.graph)) == (call.name in WITHOUT_AUTOGRAD)
+    assert ("softmax_xent::" in str(traced.graph)) == (call.name == "loss_and_grad")
     call.assert_same(traced, 4)
     call.assert_same(traced, 7)
 

@@ -73,9 +73,11 @@ def least_limit(*arguments, function=linear_cross_entropy, **options):
     """The least that the call takes, which is far below the one that its error offers."""
     with (
         mock.patch.object(plan, "check_limit", wraps=plan.check_limit) as spy,
-        pytest.raises(ValueError, match="memory_limit is 0 bytes"),
+        pytest.raises(ValueError, match="memory_limit is 0 bytes") as raised,
     ):
         function(*arguments, **options, memory_limit=0)
+    if not spy.called:  # a support has no tiles, so its error offers the least
+        return int(str(raised.value).split()[-1])
     return plan._least_limit(spy.call_args.args[0])
 
 

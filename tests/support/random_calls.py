@@ -25,6 +25,7 @@ FUNCTIONS = (
     "log_probs",
     "distillation_loss",
 )
+TOP_FUNCTIONS = "linear_top_log_probs", "linear_top_log_probs", "top_log_probs"
 # The most logits, and the most multiply-adds. The CPU runs our GEMM in plain loops.
 BUDGETS = {"cpu": (1 << 15, 1 << 19), "cuda": (1 << 24, 1 << 33)}
 
@@ -187,6 +188,22 @@ def _log_probs(draw, call, logits, wide):
     call.options |= draw.transform() | draw.some(temperature=[0.7, 2.0, per_row])
 
 
+def _subset(draw, call, logits, wide):
+    _log_probs(draw, call, logits, wide)
+    if draw.chance(0.6):
+        call.options["append_rest"] = True
+    else:
+        call.options["support"] = draw.ids(logits, draw.choice([1, 5, 40]))
+
+
+def _top(draw, call, logits, wide):
+    classes, per_row = logits.shape[-1], draw.leaf(torch.rand(logits.shape[:-1]) + 0.5, wide, 0.5)
+    del call.options["return_stats"]
+    call.options |= draw.transform() | draw.some(temperature=[0.7, per_row], append_rest=[True])
+    call.options |= draw.some(num_classes=[draw.randint(1, classes)])
+    call.arguments.append(draw.size(min(call.options.get("num_classes", classes), 1024)))
+
+
 def _divergence(draw, call, logits, wide):
     batch, classes = logits.shape[:-1], logits.shape[-1]
     dtype = call.arguments[0].dtype if draw.chance(0.7) else draw.choice(FLOATS)
@@ -209,10 +226,11 @@ def _divergence(draw, call, logits, wide):
 
 def _choose_path(draw, call, logits):
     tokens, classes = logits.shape[:-1].numel(), logits.shape[-1]
-    call.options |= draw.some(skip_ignored=[False])
+    is_top = call.name in TOP_FUNCTIONS
+    call.options |= {} if is_top else draw.some(skip_ignored=[False])
     if draw.chance(0.5):
         call.paths["skips at any size"] = lambda: mock.patch.object(sizes_module, "WORTH_A_WAIT", 0)
-    if "distillation" not in call.name and draw.chance(0.4):
+    if "distillation" not in call.name and not is_top and draw.chance(0.4):
         call.options["fp8_backward"] = True
     if draw.chance(0.6) or "fp8_backward" in call.options:
         is_own = draw.chance(0.6) or "fp8_backward" in call.options
@@ -221,7 +239,7 @@ def _choose_path(draw, call, logits):
     if draw.chance(0.3):
         rows = draw.choice([None, -(-tokens // draw.randint(2, 5))])
         width = draw.choice([None, -(-classes // draw.randint(2, 5))])
-        width = None if "distillation" in call.name else width
+        width = None if "distillation" in call.name or is_top else width
         call.paths[f"tiles of {rows} by {width}"] = lambda: cut_into(rows, width)
     elif draw.chance(0.4):
         function = getattr(softmax_xent, call.name)
@@ -231,8 +249,11 @@ def _choose_path(draw, call, logits):
         call.options["memory_limit"] = least + int(whole * 8 ** draw.uniform(-1, 0.5))
 
 
-def draw_call(draw):
-    call = Call(draw.choice(FUNCTIONS), draw.device)
+def draw_call(draw, kind="whole"):
+    """The other kinds are "subset", for a support or the rest, and "top"."""
+    names = {"whole": FUNCTIONS, "top": TOP_FUNCTIONS}
+    names["subset"] = [name for name in FUNCTIONS if "log_probs" in name]
+    call = Call(draw.choice(names[kind]), draw.device)
     dtype = draw.choice([*FLOATS, torch.float16, *[torch.bfloat16] * 4])
     input, weight, bias = draw.layer(*draw.sizes(), call.is_linear and dtype.itemsize == 2)
     logits = input @ weight.T + (0 if bias is None else bias)
@@ -247,7 +268,9 @@ def draw_call(draw):
         call.arguments.append(draw.leaf(logits, dtype, 0.9))
     call.options["return_stats"] = draw.chance(0.4)
     wide = torch.promote_types(dtype, torch.float32)
-    if "cross_entropy" in call.name:
+    if kind != "whole":
+        (_top if kind == "top" else _subset)(draw, call, logits, wide)
+    elif "cross_entropy" in call.name:
         _cross_entropy(draw, call, logits, wide)
     else:
         (_log_probs if "log_probs" in call.name else _divergence)(draw, call, logits, wide)

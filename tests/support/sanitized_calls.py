@@ -193,6 +193,31 @@ def run_post_training():
         run_with_gradient(softmax_xent.linear_log_probs, input, weight, target, softcap=softcap)
 
 
+def run_subsets_and_top_k():
+    """The last two shapes fill a block's candidates, and a chunk of the sorted entries."""
+    _C.force_plan()
+    shapes = [(3, 5, 2), (9, 401, 7), (2, 1000, 64), (2, 3001, 1024), (150, 193, 3)]
+    for number, (rows, classes, k) in enumerate(shapes * 2):
+        dtype, offset = FLOATS[number % 4], number % 3
+        options = {"softcap": 30.0} if number % 2 else {}
+        logits, ids = peaked((rows, classes), dtype), on_gpu(ids_for(peaked((rows, classes)), 5))
+        ids[:, 0] = 1
+        softmax_xent.top_log_probs(on_gpu(logits, offset), k, append_rest=True, **options)[0].cpu()
+        for subset in {"append_rest": True}, {"support": ids}:
+            run_with_gradient(
+                softmax_xent.log_probs, on_gpu(logits, offset), ids, **subset, **options
+            )
+
+        for own in dtype, torch.bfloat16:
+            leaves = layer((rows,), [264, 13][number // 5], classes, own)[:3]
+            input, weight, bias = (on_gpu(t.detach(), offset).requires_grad_() for t in leaves)
+            options["linear_bias"] = bias
+            softmax_xent.linear_top_log_probs(input, weight, k, **options)[0].cpu()
+            for subset in {"append_rest": True}, {"support": ids}:
+                result = softmax_xent.linear_log_probs(input, weight, ids, **subset, **options)
+                torch.autograd.grad(result.sum(), (input, weight, bias))[1].cpu()
+
+
 @contextlib.contextmanager
 def only_our_kernels():
     """Leaves out cuBLAS, whose Hopper kernels crash racecheck. It also clears each tile, since
@@ -247,6 +272,7 @@ def main():
         run_every_epilogue()
         run_fp8_backward()
     run_post_training()
+    run_subsets_and_top_k()
     run_linear_on_torchs_gemm()
     # The lengths of the four have no common factor, so over all plans they meet in many ways.
     choices = FLOATS, [*KINDS, "labels"], [0, 1, 3], EXTRAS

@@ -66,7 +66,7 @@ class ExactEntries : SummedRow {
         row_(row),
         label_(problem.loss.extras.entries.count > 0 ? -1 : label.index),
         ids_(problem.entries.ids + row * problem.entries.slots),
-        values_(problem.entries.values + row * problem.entries.slots),
+        values_(problem.entries.values.as<float>() + row * problem.entries.slots),
         of_max_(row, summary.max, formula.rate()),
         rest_(Math<float>::max(whole.record.rest + whole.record.peaks, kLeastRest)),
         shared_(problem.row_offsets != nullptr ? shared_gradient() : 0) {

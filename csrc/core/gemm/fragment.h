@@ -17,6 +17,9 @@ constexpr int kBatchSize = 8;
 // The gradient itself is stored only beside the stats, so for that it is kStats or kFull.
 XENT_INLINE Profile epilogue_profile(const GemmProblem& problem) {
   const Profile profile = profile_of(problem.loss);
+  if (problem.logits != nullptr) {
+    return problem.loss.extras.capped ? Profile::kFull : Profile::kLogProbs;
+  }
   if (problem.source == Source::kExact) {
     return problem.loss.extras.capped || problem.is_smoothed() ? Profile::kFull : Profile::kStats;
   }
@@ -47,6 +50,23 @@ XENT_INLINE void store_partial_record(const GemmProblem& problem, int64_t row, i
                          [&](float value) XENT_INLINE_LAMBDA { *values++ = value; });
 }
 
+// Returns a bit for each position of a fragment whose class is left out of the row.
+template <Profile kProfile>
+XENT_INLINE uint64_t positions_left_out(const GemmProblem& problem, int64_t row, int32_t class_tile,
+                                        FragmentClasses classes) {
+  constexpr bool kMayLeaveOut = is_for_log_probs(kProfile) || kProfile == Profile::kFull;
+  if (!kMayLeaveOut || !XENT_SELDOM(problem.left_out.count > 0)) return 0;
+  const int32_t* starts = problem.left_out_starts + row * (problem.class_tiles() + 1) + class_tile;
+  uint64_t positions = 0;
+  XENT_NO_UNROLL
+  for (int32_t place = starts[0]; place < starts[1]; ++place) {
+    const auto id = static_cast<int32_t>(problem.left_out.of_row(row)[place]);
+    const int position = classes.position_of(id - problem.loss.extras.first_class);
+    positions |= position >= 0 ? uint64_t{1} << position : 0;
+  }
+  return positions;
+}
+
 template <Profile kProfile>
 class Fragment {
  public:
@@ -57,16 +77,18 @@ class Fragment {
   // `logit_at(i)` returns the logit of `classes[i]`. `label` counts from the slice's first class.
   template <class LogitAt>
   XENT_INLINE Fragment(const GemmProblem& problem, const RowFormula& formula,
-                       FragmentClasses classes, int32_t label, const LogitAt& logit_at)
+                       FragmentClasses classes, int32_t label, uint64_t left_out,
+                       const LogitAt& logit_at)
       : loss_(problem.loss), formula_(formula), classes_(classes) {
     XENT_UNROLL
     for (int i = 0; i < kFragmentSize; ++i) logits_[i] = logit_at(i);
     const int count = classes.count_below(loss_.classes);
     const int label_position = classes.position_of(label);
     holds_label_ = label_position >= 0;
-    absent_ = (~uint64_t{0} << count) | (holds_label_ ? uint64_t{1} << label_position : 0);
+    absent_ =
+        (~uint64_t{0} << count) | (holds_label_ ? uint64_t{1} << label_position : 0) | left_out;
     // Few fragments hold a label or the last class, so the others pay for no comparisons.
-    if (XENT_SELDOM(holds_label_ || count < kFragmentSize)) {
+    if (XENT_SELDOM(holds_label_ || count < kFragmentSize || left_out != 0)) {
       XENT_UNROLL
       for (int i = 0; i < kFragmentSize; ++i) {
         label_logit_ = i == label_position ? logits_[i] : label_logit_;
@@ -145,7 +167,7 @@ class Fragment {
   const RowFormula& formula_;
   FragmentClasses classes_;
   float logits_[kFragmentSize];
-  uint64_t absent_;  // a bit for the label, and for each position past the last class
+  uint64_t absent_;  // a bit for the label, for classes left out, and past the last class
   bool holds_label_;
   float label_logit_ = 0;
 };

@@ -1,4 +1,4 @@
-// One tile of a linear layer and its loss, for the GEMM that never stores a logit.
+// One tile of a linear layer and its loss, for the GEMM that never rounds a logit.
 //
 // A forward pass multiplies `input` by `linear_weight`, and sums each row into its slice record. It
 // may also store E = exp(z − shift) in `tile`, with 0 in the label's place, for a shift near the
@@ -8,6 +8,8 @@
 //
 // For the FP8 backward pass it stores a `tail` in the place of the tile. The gradient is then
 // scale·(tail + exact entries + offset·class weights).
+//
+// For a top-k it stores the float32 `logits`, and the partial records of segments.h.
 #pragma once
 
 #include <cstdint>
@@ -16,6 +18,7 @@
 #include "core/gemm/tail.h"
 #include "core/problem.h"
 #include "core/row_arrays.h"
+#include "core/sorted_ids.h"
 #include "core/sparse.h"
 
 namespace xent::gemm {
@@ -80,6 +83,13 @@ struct GemmProblem {
 
   Tail tail;  // it has no rows beside a `tile`, and needs no shifts
   SparseRows entries;
+
+  // With these, the record and the tile are those of the row's rest (see id_softmax.h). Each row
+  // has a start for each class tile and one more: the place of its first id from there on.
+  SortedIds left_out;
+  const int32_t* left_out_starts = nullptr;
+
+  float* logits = nullptr;  // rows × pitch, in whole class tiles
 
   XENT_INLINE bool has_tail() const { return tail.rows > 0; }
 

@@ -69,7 +69,8 @@ XENT_INLINE FullRecord record_of_tile(const GemmProblem& problem, const FullForm
 template <class Group>
 XENT_INLINE bool merge_row(const GemmProblem& problem, int64_t row, const Group& group) {
   const FullFormula formula = formula_of_row<Profile::kFull>(problem.loss, row);
-  const Label<float> label = label_of_row(problem.loss, row);
+  Label<float> label = label_of_row(problem.loss, row);
+  if (problem.left_out.count > 0) label.index = -1;  // it is one of them
   const bool in_groups = problem.loss.extras.gives_log_probs;
   FullSliceRecord whole{FullRecord::empty(), -INFINITY};
   if (group.rank() == 0) whole.merge_others(problem.loss, row, formula.rate());

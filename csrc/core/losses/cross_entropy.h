@@ -66,6 +66,12 @@ class CrossEntropyFormula {
   XENT_INLINE V shared_slope() const { return transform_.shared_slope(); }
   XENT_INLINE V value_of(V logit) const { return transform_.value_of(logit); }
 
+  // Returns dz/dx.
+  XENT_INLINE V slope_of(V logit) const {
+    const V logits[] = {logit};
+    return transform_.of(logits).slopes[0] * shared_slope();
+  }
+
   XENT_INLINE void make_room_for(RowRecord& record, V logit) const {
     record.make_room_for(value_of(logit), rate());
   }
@@ -123,6 +129,16 @@ class CrossEntropyFormula {
     for (int i = 0; i < kCount; ++i) terms[i] = term_of(shifts.values[i]);
     record.template add_terms<false>(terms);
     if (keeps_stats()) record.add_moment(terms, shifts.values);
+  }
+
+  // A quicker `add` for elements that have no target mass, in a row without stats.
+  template <int kCount>
+  XENT_INLINE void add_without_stats(RowRecord& record, const Element<V> (&batch)[kCount]) const {
+    const auto shifts = shifted(batch, record.max);
+    V terms[kCount];
+    XENT_UNROLL
+    for (int i = 0; i < kCount; ++i) terms[i] = term_of(shifts.values[i]);
+    record.add_terms(terms);
   }
 
   template <int kCount, class HideLabel, class ClassOf>

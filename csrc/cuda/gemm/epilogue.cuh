@@ -70,8 +70,12 @@ class LossEpilogue : public LossEpilogueTypes {
     const Label<float> label = label_of_row(problem().loss, valid_row);
     const bool kept = label.kept() && row == valid_row;
     const auto formula = formula_of_row<kProfile>(problem().loss, valid_row);
-    const Fragment fragment(problem(), formula, Accumulators::classes_of(class_tile), label.index,
-                            logit_at);
+    const gemm::FragmentClasses classes = Accumulators::classes_of(class_tile);
+    // The ids' entries will replace whatever a stored gradient has in their places.
+    const uint64_t left_out = kStoresGradient ? 0
+                                              : gemm::positions_left_out<kProfile>(
+                                                    problem(), valid_row, class_tile, classes);
+    const Fragment fragment(problem(), formula, classes, label.index, left_out, logit_at);
     // An ignored row may hold NaN, which would reach the weight's gradient even at a scale of 0.
     const auto round = [&](int first, const float (&values)[gemm::kBatchSize]) {
       auto pack = Pack<BFloat16>::rounded(values);

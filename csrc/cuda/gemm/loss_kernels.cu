@@ -3,6 +3,7 @@
 namespace xent::cuda {
 
 const void* loss_kernel(const GemmPlan& plan) {
+  if (plan.stored == Stored::kLogits) return logits_kernel(plan.profile);
   if (plan.stored == Stored::kTail) return tail_kernel(plan.profile);
   if (plan.stored == Stored::kExponentials)
     return instance_for<Stored::kExponentials>(plan.profile);

@@ -25,5 +25,6 @@ struct LossEpilogueTypes {
 
 // Returns the kernel for a plan. It takes a GemmJob and the `Arguments`.
 const void* loss_kernel(const GemmPlan& plan);
+const void* logits_kernel(Profile profile);  // the one for Stored::kLogits
 
 }  // namespace xent::cuda

@@ -20,7 +20,7 @@ constexpr int64_t kMostTiles = int64_t{1} << 30;
 constexpr int kStoreSteps = 8;
 constexpr int kMostSplits = 16;
 
-constexpr const char* kStoredNames[] = {"", " gradient", " tail"};
+constexpr const char* kStoredNames[] = {"", " gradient", " tail", " logits"};
 
 const char* name_of_epilogue(const GemmPlan& plan) {
   switch (plan.profile) {
@@ -39,6 +39,7 @@ const char* name_of_epilogue(const GemmPlan& plan) {
 void GemmPlan::choose_epilogue(const gemm::GemmProblem& problem) {
   stored = problem.source == gemm::Source::kExact ? Stored::kGradient : Stored::kExponentials;
   if (problem.has_tail()) stored = Stored::kTail;
+  if (problem.logits != nullptr) stored = Stored::kLogits;
   profile = gemm::epilogue_profile(problem);
 }
 

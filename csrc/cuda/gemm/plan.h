@@ -33,7 +33,7 @@ constexpr int kGemmThreads = (1 + kConsumers) * kWarpgroupThreads;
 constexpr int kFp8Stages = 5;
 
 // What the epilogue stores, if anything.
-enum class Stored : uint8_t { kExponentials, kGradient, kTail };
+enum class Stored : uint8_t { kExponentials, kGradient, kTail, kLogits };
 
 struct GemmPlan {
   Profile profile = Profile::kScaled;  // of the epilogue

@@ -19,6 +19,7 @@ class GemmLauncher {
     clear_schedule();
     if (problem_.shifts != nullptr) on_rows(guess_shifts, kRowsPerBlock);
     multiply(false);
+    if (problem_.logits != nullptr) return;
     on_rows(merge_rows, kRowsPerBlock);
     // This nearly always finds no row to repeat, and returns at once.
     if (problem_.tile != nullptr) multiply(true);

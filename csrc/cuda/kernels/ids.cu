@@ -1,10 +1,9 @@
-// The kernels for several ids in each row. A warp chooses a row's label, or makes an id's logit
-// from a hidden state. In the other steps each id has a thread.
+// The kernels for several ids in each row. A warp chooses a row's label, or takes the softmax over
+// its ids. In the other steps each id has a thread.
 #include "cuda/kernels/ids.h"
 
 #include <algorithm>
 
-#include "core/gemm/problem.h"
 #include "cuda/device/row_warp.cuh"
 #include "cuda/host/runtime.cuh"
 
@@ -31,16 +30,11 @@ __global__ void __launch_bounds__(kRowKernelThreads)
                             [&](int64_t row, int64_t) { choose_label(problem, row, RowWarp{}); });
 }
 
+template <class Acc>
 __global__ void __launch_bounds__(kRowKernelThreads)
-    multiply_ids(const __grid_constant__ IdsProblem problem) {
-  for_each_place<kWarpSize>(problem, problem.count, [&](int64_t row, int64_t place) {
-    const Id<float> id(problem, row, place);
-    if (id.index() < 0) return;
-    const BFloat16* weight = problem.linear_weight + int64_t{id.index()} * problem.hidden;
-    const float product =
-        RowWarp::dot(problem.input + row * problem.hidden, weight, problem.hidden);
-    if (RowWarp::rank() == 0) id.set_logit(product + gemm::bias_of(problem.bias, id.index()));
-  });
+    softmax_over_ids(const __grid_constant__ IdSoftmaxProblem problem) {
+  const RowWarp warp{};
+  if (warp.row() < problem.loss.rows) IdSoftmax<Acc, RowWarp>(problem, warp.row(), warp).run();
 }
 
 template <class Acc>
@@ -60,9 +54,15 @@ void run_ids(const IdsProblem& problem, void* stream) {
                 kRowKernelThreads, stream);
   };
   if (problem.step == IdStep::kChooseLabels) return launch(choose_labels, kWarpSize);
-  if (problem.linear_weight != nullptr) return launch(multiply_ids, problem.count * kWarpSize);
   const bool is_float64 = problem.loss.logits.dtype == DType::kFloat64;
   launch(is_float64 ? each_id<double> : each_id<float>, problem.count);
+}
+
+void run_ids(const IdSoftmaxProblem& problem, void* stream) {
+  if (problem.loss.rows == 0) return;
+  const bool is_float64 = problem.loss.logits.dtype == DType::kFloat64;
+  launch_with(problem, is_float64 ? softmax_over_ids<double> : softmax_over_ids<float>,
+              ceil_div<int64_t>(problem.loss.rows, kRowsPerBlock), kRowKernelThreads, stream);
 }
 
 }  // namespace xent::cuda

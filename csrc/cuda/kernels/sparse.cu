@@ -1,93 +1,112 @@
-// A warp adds up some rows of a matrix, over 256 of their columns. Its lanes first read 32 entries
-// at once, and then share them out.
+// For a logit, a warp takes a dot product. For a gradient, it adds up some rows of a matrix over
+// 256 of their columns. Its lanes first read 32 entries at once, and then share them out.
 #include "cuda/kernels/sparse.h"
 
 #include <algorithm>
 
+#include "cuda/device/columns.cuh"
 #include "cuda/device/row_warp.cuh"
 #include "cuda/host/runtime.cuh"
 
 namespace xent::cuda {
 namespace {
 
-constexpr int kWarpColumns = kWarpSize * kBFloat16PackSize;
+constexpr int kWarpColumns = kWarpSize * kLaneColumns;
 // Most slots are empty, and sort last. So the warps of a small grid go on until they reach those.
 constexpr int kMostSortedBlocks = 2048;
 
 XENT_INLINE int parts_of(int hidden) { return ceil_div(hidden, kWarpColumns); }
 
+template <bool kPacked>
+constexpr int kLoadsInFlight = kPacked ? 4 : 2;
+
+// The order of its sum depends on the hidden size alone.
+template <class T, bool kPacked>
+__global__ void __launch_bounds__(kRowKernelThreads)
+    dot_products(const __grid_constant__ SparseLogits problem) {
+  const SparseRows& entries = problem.entries;
+  const int64_t slot = RowWarp::row();
+  const int id = slot < entries.size() ? entries.ids[slot] : entries.classes;
+  if (id >= entries.classes) return;
+  const int row = static_cast<uint32_t>(slot) / entries.slots;
+  Accumulator<T> sum = 0;
+#pragma unroll(kLoadsInFlight<kPacked>)
+  for (int at = RowWarp::rank() * kLaneColumns; at < problem.hidden; at += kWarpColumns) {
+    const Columns<T, kPacked> columns{at, problem.hidden};
+    const auto input = columns.load(problem.input, row);
+    const auto weight = columns.load(problem.linear_weight, id);
+    XENT_UNROLL
+    for (int i = 0; i < kLaneColumns; ++i) sum += input[i] * weight[i];
+  }
+  RowWarp{}.sum(sum);
+  if (RowWarp::rank() != 0) return;
+  if (problem.bias.data != nullptr) sum += read_rounded<T>(problem.bias, id, 0);
+  entries.values.as<Accumulator<T>>()[slot] = sum;
+}
+
 // A lane's columns of one sum.
+template <class T, bool kPacked>
 class RowSum {
  public:
+  using Acc = Accumulator<T>;
+
   __device__ __forceinline__ RowSum(int hidden, int part)
-      : hidden_(hidden), column_(part * kWarpColumns + RowWarp::rank() * kBFloat16PackSize) {}
+      : columns_{part * kWarpColumns + RowWarp::rank() * kLaneColumns, hidden} {}
 
   // Each of the `lanes` holds a row of the matrix, and its factor.
-  __device__ __forceinline__ void add_rows(const BFloat16* matrix, uint32_t lanes, int row,
-                                           float factor) {
-    constexpr int kLoadsInFlight = 4;
+  __device__ __forceinline__ void add_rows(const Matrix& matrix, uint32_t lanes, int row,
+                                           Acc factor) {
+    constexpr int kLoads = kLoadsInFlight<kPacked>;
     while (lanes != 0) {
-      BFloat16Pack packs[kLoadsInFlight] = {};
-      float factors[kLoadsInFlight] = {};
+      Pack<T, kLaneColumns> packs[kLoads] = {};
+      Acc factors[kLoads] = {};
       XENT_UNROLL
-      for (int load = 0; load < kLoadsInFlight; ++load, lanes &= lanes - 1) {
+      for (int load = 0; load < kLoads; ++load, lanes &= lanes - 1) {
         if (lanes == 0) break;
-        const int64_t own = __shfl_sync(~0U, row, __ffs(lanes) - 1);
+        const int own = __shfl_sync(~0U, row, __ffs(lanes) - 1);
         factors[load] = __shfl_sync(~0U, factor, __ffs(lanes) - 1);
-        if (is_inside()) packs[load].load_aligned(matrix + own * hidden_ + column_);
+        packs[load] = columns_.load(matrix, own);
       }
       XENT_UNROLL
-      for (int load = 0; load < kLoadsInFlight; ++load) {
+      for (int load = 0; load < kLoads; ++load) {
         XENT_UNROLL
-        for (int i = 0; i < kBFloat16PackSize; ++i) values_[i] += factors[load] * packs[load][i];
+        for (int i = 0; i < kLaneColumns; ++i) values_[i] += factors[load] * packs[load][i];
       }
     }
   }
 
-  template <class T>
-  __device__ __forceinline__ Pack<T, kBFloat16PackSize> read(const T* matrix, int64_t row) const {
-    Pack<T, kBFloat16PackSize> pack{};
-    if (is_inside()) pack.load_aligned(matrix + row * hidden_ + column_);
-    return pack;
+  __device__ __forceinline__ Pack<Acc, kLaneColumns> read(const Matrix& sums, int64_t row) const {
+    return columns_.load_sums(sums, row);
   }
 
-  template <class T>
-  __device__ __forceinline__ void add(const Pack<T, kBFloat16PackSize>& pack) {
+  __device__ __forceinline__ void add(const Pack<Acc, kLaneColumns>& pack) {
     XENT_UNROLL
-    for (int i = 0; i < kBFloat16PackSize; ++i) values_[i] += pack[i];
+    for (int i = 0; i < kLaneColumns; ++i) values_[i] += pack[i];
   }
 
-  template <class T>
-  __device__ __forceinline__ void store(T* matrix, int64_t row) const {
-    if (!is_inside()) return;
-    struct Vectors {
-      uint4 each[Pack<T, kBFloat16PackSize>::kVectors];
-    };
-    *reinterpret_cast<Vectors*>(matrix + row * hidden_ + column_) =
-        bit_cast<Vectors>(Pack<T, kBFloat16PackSize>::rounded(values_));
+  __device__ __forceinline__ void store(const Matrix& sums, int64_t row) const {
+    columns_.store(sums, row, values_);
   }
 
  private:
-  __device__ __forceinline__ bool is_inside() const { return column_ < hidden_; }
-
-  int hidden_;
-  int column_;
-  float values_[kBFloat16PackSize] = {};
+  Columns<T, kPacked> columns_;
+  Acc values_[kLaneColumns] = {};
 };
 
+template <class T, bool kPacked>
 __global__ void __launch_bounds__(kRowKernelThreads)
     add_to_input(const __grid_constant__ SparseInputGradient problem) {
   const SparseRows& entries = problem.entries;
   const int64_t row = RowWarp::row() / parts_of(problem.hidden);
   if (row >= entries.rows) return;
-  RowSum sum(problem.hidden, RowWarp::row() % parts_of(problem.hidden));
+  RowSum<T, kPacked> sum(problem.hidden, RowWarp::row() % parts_of(problem.hidden));
   const auto earlier = sum.read(problem.sums, row);
   for (int first = 0; first < entries.slots; first += kWarpSize) {
     const int64_t slot = row * entries.slots + first + RowWarp::rank();
     const int id = first + RowWarp::rank() < entries.slots ? entries.ids[slot] : entries.classes;
     const bool is_filled = id < entries.classes;
     sum.add_rows(problem.linear_weight, RowWarp::ballot(is_filled), id,
-                 is_filled ? entries.values[slot] : 0);
+                 is_filled ? entries.values.as<Accumulator<T>>()[slot] : 0);
   }
   sum.add(earlier);
   sum.store(problem.sums, row);
@@ -95,8 +114,9 @@ __global__ void __launch_bounds__(kRowKernelThreads)
 
 // Adds the entries of class `id` among the `count` sorted ones from `first` on, and returns how
 // many they are.
+template <class Sum>
 __device__ __forceinline__ int add_sorted(const SparseWeightGradient& problem, int id,
-                                          int64_t first, int count, RowSum& sum) {
+                                          int64_t first, int count, Sum& sum) {
   const int64_t at = first + RowWarp::rank();
   const bool is_inside = RowWarp::rank() < count && at < problem.entries.size();
   const int64_t slot = is_inside ? problem.order[at] : 0;
@@ -104,7 +124,7 @@ __device__ __forceinline__ int add_sorted(const SparseWeightGradient& problem, i
   const int row = static_cast<uint32_t>(slot) / problem.entries.slots;
   const uint32_t lanes = RowWarp::ballot(is_own);
   sum.add_rows(problem.input, lanes, row,
-               is_own ? problem.entries.values[slot] * problem.row_scales[row] : 0);
+               is_own ? problem.factor<typename Sum::Acc>(slot, row) : 0);
   return __popc(lanes);
 }
 
@@ -129,11 +149,12 @@ __device__ __forceinline__ void for_each_sorted(const SparseWeightGradient& prob
   }
 }
 
+template <class T, bool kPacked>
 __global__ void __launch_bounds__(kRowKernelThreads)
     sum_chunks(const __grid_constant__ SparseWeightGradient problem) {
   for_each_sorted(problem, kSparseChunk, [&](int64_t first, int id, int part) {
     if (!fills_chunk(problem.entries, id, first)) return;
-    RowSum sum(problem.hidden, part);
+    RowSum<T, kPacked> sum(problem.hidden, part);
     for (int done = 0; done < kSparseChunk; done += kWarpSize) {
       add_sorted(problem, id, first + done, kWarpSize, sum);
     }
@@ -142,13 +163,13 @@ __global__ void __launch_bounds__(kRowKernelThreads)
 }
 
 // The warp at a class's first entry adds them all.
-template <class T>
+template <class T, bool kPacked>
 __global__ void __launch_bounds__(kRowKernelThreads)
     add_to_weight(const __grid_constant__ SparseWeightGradient problem) {
   for_each_sorted(problem, 1, [&](int64_t at, int id, int part) {
     if (at > 0 && problem.entries.ids[at - 1] == id) return;
-    RowSum sum(problem.hidden, part);
-    const auto earlier = sum.read(problem.sums.as<T>(), id);
+    RowSum<T, kPacked> sum(problem.hidden, part);
+    const auto earlier = sum.read(problem.sums, id);
     for (bool goes_on = true; goes_on;) {
       for (; fills_chunk(problem.entries, id, at); at += kSparseChunk) {
         sum.add(sum.read(problem.chunk_sums, at / kSparseChunk));
@@ -158,29 +179,79 @@ __global__ void __launch_bounds__(kRowKernelThreads)
       at += count;
     }
     sum.add(earlier);
-    sum.store(problem.sums.as<T>(), id);
+    sum.store(problem.sums, id);
   });
 }
 
-}  // namespace
-
-void add_sparse(const SparseInputGradient& problem, void* stream) {
-  const int64_t warps = int64_t{problem.entries.rows} * parts_of(problem.hidden);
-  if (warps == 0) return;
-  launch_with(problem, add_to_input, ceil_div<int64_t>(warps, kRowsPerBlock), kRowKernelThreads,
-              stream);
+template <class T, bool kPacked>
+void launch(const SparseLogits& problem, void* stream) {
+  launch_with(problem, dot_products<T, kPacked>,
+              ceil_div<int64_t>(problem.entries.size(), kRowsPerBlock), kRowKernelThreads, stream);
 }
 
-void add_sparse(const SparseWeightGradient& problem, void* stream) {
-  const auto launch = [&](void (*kernel)(SparseWeightGradient), int64_t places) {
+template <class T, bool kPacked>
+void launch(const SparseInputGradient& problem, void* stream) {
+  const int64_t warps = int64_t{problem.entries.rows} * parts_of(problem.hidden);
+  if (warps == 0) return;
+  launch_with(problem, add_to_input<T, kPacked>, ceil_div<int64_t>(warps, kRowsPerBlock),
+              kRowKernelThreads, stream);
+}
+
+template <class T, bool kPacked>
+void launch(const SparseWeightGradient& problem, void* stream) {
+  const auto on_places = [&](void (*kernel)(SparseWeightGradient), int64_t places) {
     const int parts = parts_of(problem.hidden);
     const int64_t blocks = std::min<int64_t>(ceil_div<int64_t>(places * parts, kRowsPerBlock),
                                              std::max(kMostSortedBlocks, parts));
     if (blocks > 0) launch_with(problem, kernel, blocks, kRowKernelThreads, stream);
   };
-  launch(sum_chunks, problem.entries.size() / kSparseChunk);
-  launch(problem.sums.dtype == DType::kFloat32 ? add_to_weight<float> : add_to_weight<BFloat16>,
-         problem.entries.size());
+  on_places(sum_chunks<T, kPacked>, problem.entries.size() / kSparseChunk);
+  on_places(add_to_weight<T, kPacked>, problem.entries.size());
+}
+
+bool is_packed_operand(const Matrix& matrix, DType dtype) {
+  return matrix.is_packed && matrix.dtype == dtype;
+}
+
+bool are_packed_sums(const Matrix& sums, DType dtype) {
+  return is_packed_operand(sums, dtype) || is_packed_operand(sums, accumulator_of(dtype));
+}
+
+template <class T, class Product>
+void launch_in(const Product& problem, bool is_packed, void* stream) {
+  is_packed ? launch<T, true>(problem, stream) : launch<T, false>(problem, stream);
+}
+
+template <class Product>
+void dispatch(const Product& problem, bool is_packed, void* stream) {
+  if (problem.entries.size() == 0) return;
+  switch (problem.dtype) {
+    case DType::kFloat16: return launch_in<Half>(problem, is_packed, stream);
+    case DType::kBFloat16: return launch_in<BFloat16>(problem, is_packed, stream);
+    case DType::kFloat32: return launch_in<float>(problem, is_packed, stream);
+    default: return launch<double, false>(problem, stream);
+  }
+}
+
+}  // namespace
+
+void multiply_sparse(const SparseLogits& problem, void* stream) {
+  const bool is_packed = is_packed_operand(problem.input, problem.dtype) &&
+                         is_packed_operand(problem.linear_weight, problem.dtype);
+  dispatch(problem, is_packed, stream);
+}
+
+void multiply_sparse(const SparseInputGradient& problem, void* stream) {
+  const bool is_packed = is_packed_operand(problem.linear_weight, problem.dtype) &&
+                         are_packed_sums(problem.sums, problem.dtype);
+  dispatch(problem, is_packed, stream);
+}
+
+void multiply_sparse(const SparseWeightGradient& problem, void* stream) {
+  const bool is_packed = is_packed_operand(problem.input, problem.dtype) &&
+                         are_packed_sums(problem.sums, problem.dtype) &&
+                         are_packed_sums(problem.chunk_sums, problem.dtype);
+  dispatch(problem, is_packed, stream);
 }
 
 }  // namespace xent::cuda

@@ -1,11 +1,13 @@
-// The gradients of a few entries in each row. These queue their kernels on a cudaStream_t.
+// The products of core/sparse.h on the GPU. This needs no CUDA header.
 #pragma once
 
 #include "core/sparse.h"
 
 namespace xent::cuda {
 
-void add_sparse(const SparseInputGradient& problem, void* stream);
-void add_sparse(const SparseWeightGradient& problem, void* stream);
+// Each queues its kernels on `stream`, a cudaStream_t of the current device.
+void multiply_sparse(const SparseLogits& problem, void* stream);
+void multiply_sparse(const SparseInputGradient& problem, void* stream);
+void multiply_sparse(const SparseWeightGradient& problem, void* stream);
 
 }  // namespace xent::cuda

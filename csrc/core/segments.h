@@ -1,0 +1,123 @@
+// The record of a row without some of its classes: a list of ids, or the row's top k.
+//
+// A row is cut into segments, and each is summed into a partial record under its own max. So the
+// classes that remain keep their precision however far they lie below the others, and leaving a
+// class out changes only its own segment.
+//
+// A `Group` is as in gemm/rows.h, or the lanes of a SIMD vector.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#include "core/gemm/tile.h"
+#include "core/sorted_ids.h"
+#include "core/summed_row.h"
+
+namespace xent {
+
+// A segment is as wide as the GEMM's tile, so that its epilogue can write the partial records.
+constexpr int kSegmentClasses = gemm::kTileClasses;
+
+// The values of a partial record: the largest logit and two sums, then what the stats add.
+XENT_INLINE constexpr int segment_values(bool keeps_stats) { return keeps_stats ? 5 : 3; }
+
+struct SegmentProblem {
+  Problem loss;              // a slice with labels, whose classes are adjacent
+  void* partials = nullptr;  // rows × segments × values, of the accumulator type
+  bool has_partials = false;
+
+  // It leaves out either these, or the top k.
+  SortedIds left_out;
+  int32_t k = 0;
+  int64_t* top_indices = nullptr;  // these two are rows × k, with the largest first
+  void* top_logits = nullptr;
+
+  XENT_INLINE int32_t segments() const { return ceil_div(loss.classes, kSegmentClasses); }
+
+  template <class Acc>
+  XENT_INLINE Acc* partial(int64_t position, int32_t segment) const {
+    return static_cast<Acc*>(partials) +
+           (position * segments() + segment) * segment_values(loss.extras.keeps_stats);
+  }
+};
+
+// Calls `visit` with each value of a partial record, in the order in which they are stored.
+template <class RowRecord, class Visit>
+XENT_INLINE void for_each_segment_value(const Problem& loss, RowRecord& record,
+                                        const Visit& visit) {
+  const auto each = [&](auto&... values) XENT_INLINE_LAMBDA { (visit(values), ...); };
+  each(record.argmax.logit, record.rest, record.peaks);
+  if (loss.extras.keeps_stats) each(record.moment, record.argmax.precedence);
+}
+
+template <class RowFormula, class V>
+XENT_INLINE V max_under(const RowFormula& formula, V largest_logit) {
+  return Math<V>::max(formula.value_of(largest_logit), lowest<V>());
+}
+
+// Returns a segment's partial record. Each member of the group holds `kCount` of its elements, in
+// rising order of their classes. If `class_of` is nullptr, the record gets no stats.
+template <int kCount, class RowFormula, class ElementAt, class ClassOf, class Group>
+XENT_INLINE auto sum_segment(const RowFormula& formula, const ElementAt& element_at,
+                             [[maybe_unused]] const ClassOf& class_of, const Group& group) {
+  using V = decltype(formula.rate());
+  constexpr int kBatch = kCount % 8 == 0 ? 8 : 4;
+  V largest = splat<V>(-INFINITY);
+  XENT_UNROLL
+  for (int i = 0; i < kCount; ++i) largest = Math<V>::max(element_at(i).logit, largest);
+  largest = group.max(largest);
+
+  auto record = RowFormula::RowRecord::empty();
+  record.max = max_under(formula, largest);
+  XENT_UNROLL
+  for (int first = 0; first < kCount; first += kBatch) {
+    Element<V> batch[kBatch];
+    XENT_UNROLL
+    for (int i = 0; i < kBatch; ++i) batch[i] = element_at(first + i);
+    if constexpr (std::is_null_pointer_v<ClassOf>) {
+      formula.add_without_stats(record, batch);
+    } else {
+      formula.add(
+          record, batch, [](auto& /*terms*/) XENT_INLINE_LAMBDA {},
+          [&](int i) XENT_INLINE_LAMBDA { return class_of(first + i); });
+    }
+  }
+  record.add_sums_across(group);
+  record.argmax.logit = largest;
+  return record;
+}
+
+template <Profile kProfile, class V>
+XENT_INLINE CrossEntropyFormula<kProfile, V> tempered_formula(const Problem& loss,
+                                                              int64_t position) {
+  const CrossEntropyFormula<kProfile, V> formula(loss);
+  using Acc = typename Math<V>::Scalar;
+  const RowArrays& arrays = loss.extras.rows;
+  if (arrays.temperature == nullptr) return formula;
+  return formula.tempered(splat<V>(read_temperature<Acc>(arrays, position)));
+}
+
+// Merges a row's other slices and its partial records into its slice record.
+template <class Acc, class Group>
+XENT_INLINE void merge_segments(const SegmentProblem& problem, int64_t row, const Group& group) {
+  const Problem& loss = problem.loss;
+  const Offsets offsets = loss.layout.locate(row);
+  const auto formula = tempered_formula<Profile::kFull, Acc>(loss, offsets.position);
+  using RowRecord = typename decltype(formula)::RowRecord;
+  SliceRecord<RowRecord, Acc> whole{RowRecord::empty(), -INFINITY};
+  const int32_t segments = read_label<Acc>(loss, offsets).kept() ? problem.segments() : 0;
+  for (int32_t segment = group.rank(); segment < segments; segment += group.size()) {
+    RowRecord partial = RowRecord::empty();
+    const Acc* values = problem.partial<Acc>(offsets.position, segment);
+    for_each_segment_value(loss, partial,
+                           [&](Acc& value) XENT_INLINE_LAMBDA { value = *values++; });
+    partial.max = max_under(formula, partial.argmax.logit);
+    whole.record.merge(partial, formula.rate());
+  }
+  whole.record.merge_across(group, formula.rate());
+  if (group.rank() == 0) whole.join(loss, offsets.position, formula.rate());
+}
+
+}  // namespace xent

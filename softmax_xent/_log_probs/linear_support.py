@@ -1,0 +1,104 @@
+"""`linear_log_probs` over a support. It needs no GEMM: each id takes one row of the weight."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softmax_xent._cross_entropy import kernels
+from softmax_xent._cross_entropy.kernels import Extras
+from softmax_xent._linear.gemm_fp8 import warn_unserved
+from softmax_xent._linear.layer import Settings
+from softmax_xent._linear.plan import refuse_limit, with_allocator_rounding
+from softmax_xent._linear.sparse import SparseRows
+from softmax_xent._log_probs import sorted_ids
+from softmax_xent._log_probs.linear_op import LinearSubsetLogProbs
+from softmax_xent._log_probs.sorted_ids import SortedIds
+from softmax_xent._runtime.op import Forward, Gradients, Tensors
+
+# The most that is held at a time, in values of the results' dtype.
+_VALUES_PER_ID, _VALUES_PER_TOKEN = 14, 16
+
+
+class LinearSupportLogProbs(LinearSubsetLogProbs):
+    name = "linear_support_log_probs"
+
+    def forward(
+        self, settings: Settings, tensors: Tensors, needs: Sequence[bool], may_keep: bool
+    ) -> Forward:
+        (input, weight, bias, target, temperature), options = tensors, settings.options
+        self.check_limit(settings, tensors, needs)
+        if settings.fp8_backward and any(needs[:3]):
+            warn_unserved("a support takes no GEMM")
+        extras = _extras_of(settings, tensors)
+        labels = sorted_ids.checked_row_labels(target, temperature, extras.all_classes, options)
+        ids = SortedIds.of(target, labels, extras.all_classes, options)
+        own = SparseRows.within(extras.first_class, len(weight), ids.ids, ids.id_logits)
+        own.take_logits(_as_matrix(input, settings.dtype), weight, bias)
+        if settings.shard:
+            settings.shard.all_reduce(ids.id_logits)
+        extras = extras.with_results(ids.id_logits, labels.shape, False, options.return_stats)
+        return (ids.log_probs(options, extras), *extras.stats), None, ids
+
+    def backward(
+        self,
+        settings: Settings,
+        tensors: Tensors,
+        state: Any,
+        saved: Any,
+        needs: Sequence[bool],
+        upstreams: Tensors,
+    ) -> Gradients:
+        (input, weight, bias, *_), dtype, shard = tensors, settings.dtype, settings.shard
+        ids: SortedIds = saved or self.forward(settings, tensors, needs, False)[2]
+        extras: Any = _extras_of(settings, tensors)
+        _, extras, of_temperature = ids.gradient(upstreams, settings.options, extras, needs[4])
+        entries = SparseRows.within(
+            extras.first_class, len(weight), extras.entry_classes, extras.entry_values
+        )
+        grads: list[Any] = [None, None, None, None, of_temperature]
+        tokens = len(entries.indices)
+        if needs[0]:
+            sums = entries.values.new_zeros(input.shape)
+            entries.add_times_weight(sums.view(tokens, input.shape[-1]), weight, dtype)
+            grads[0] = (shard.all_reduce(sums) if shard else sums).to(input.dtype)
+        if needs[1]:
+            grads[1] = weight.new_zeros(weight.shape)
+            entries.add_times_input(grads[1], _as_matrix(input, dtype))
+        if needs[2]:
+            grads[2] = bias.new_zeros(bias.shape)
+            entries.add_times_input(grads[2][:, None], input.new_ones(tokens, 1, dtype=dtype))
+        return grads
+
+    def check_limit(
+        self, settings: Settings, tensors: Tensors, needs: Sequence[bool] | None = None
+    ) -> None:
+        if settings.memory_limit is None:
+            return
+        (input, weight, _, target, _), wide = tensors, settings.options.loss_dtype.itemsize
+        needs = needs or self.needs_of(tensors)
+        total = (
+            target.numel() * _VALUES_PER_ID + input.shape[:-1].numel() * _VALUES_PER_TOKEN
+        ) * wide
+        total += SparseRows.workspace(target.numel(), input.shape[-1], any(needs[1:3]), wide)
+        if input.dtype != settings.dtype or not input.is_contiguous():
+            total += input.numel() * (settings.dtype.itemsize + input.itemsize)
+        total += input.numel() * (wide - 4) * needs[0]  # `memory_limit` exempts float32 sums
+        if input.is_cuda:
+            total = with_allocator_rounding(total, 2 * input.nbytes + weight.nbytes)
+        if settings.memory_limit < total:
+            refuse_limit(settings.memory_limit, total)
+
+
+def _extras_of(settings: Settings, tensors: Tensors) -> Extras:
+    first_class, all_classes = settings.shard[:2] if settings.shard else (0, len(tensors[1]))
+    temperature = kernels.contiguous(tensors[4])
+    return Extras(temperature=temperature, first_class=first_class, all_classes=all_classes)
+
+
+def _as_matrix(input: Tensor, dtype: torch.dtype) -> Tensor:
+    return input.reshape(input.shape[:-1].numel(), input.shape[-1]).to(dtype)
+
+
+linear_support_op = LinearSupportLogProbs()
