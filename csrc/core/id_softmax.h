@@ -192,8 +192,8 @@ class IdSoftmax {
         own += upstream_at(at);
       }
       const Outcome id = of_id(place);
-      const Acc others = shift_at(place) == 0 ? (at_max - own) + (below_max + of_rest)
-                                              : (below_max - own) + (at_max + of_rest);
+      const bool is_alone_at_max = shift_at(place) == 0 && summary_.rest < 1;
+      const Acc others = below_max + of_rest + (is_alone_at_max ? 0 : at_max - own);
       write_entry(place, static_cast<int32_t>(class_at(place)),
                   gradient(id, own, others) * formula_.slope_of(logit_at(place)));
       if (id.log_prob == -INFINITY) continue;  // as it is at every temperature

@@ -20,8 +20,8 @@ namespace xent {
 // A segment is as wide as the GEMM's tile, so that its epilogue can write the partial records.
 constexpr int kSegmentClasses = gemm::kTileClasses;
 
-// The values of a partial record: the largest logit and two sums, then what the stats add.
-XENT_INLINE constexpr int segment_values(bool keeps_stats) { return keeps_stats ? 5 : 3; }
+// The values of a partial record: the largest logit, the max and two sums, then what the stats add.
+XENT_INLINE constexpr int segment_values(bool keeps_stats) { return keeps_stats ? 6 : 4; }
 
 struct SegmentProblem {
   Problem loss;              // a slice with labels, whose classes are adjacent
@@ -48,13 +48,8 @@ template <class RowRecord, class Visit>
 XENT_INLINE void for_each_segment_value(const Problem& loss, RowRecord& record,
                                         const Visit& visit) {
   const auto each = [&](auto&... values) XENT_INLINE_LAMBDA { (visit(values), ...); };
-  each(record.argmax.logit, record.rest, record.peaks);
+  each(record.argmax.logit, record.max, record.rest, record.peaks);
   if (loss.extras.keeps_stats) each(record.moment, record.argmax.precedence);
-}
-
-template <class RowFormula, class V>
-XENT_INLINE V max_under(const RowFormula& formula, V largest_logit) {
-  return Math<V>::max(formula.value_of(largest_logit), lowest<V>());
 }
 
 // Returns a segment's partial record. Each member of the group holds `kCount` of its elements, in
@@ -70,7 +65,7 @@ XENT_INLINE auto sum_segment(const RowFormula& formula, const ElementAt& element
   largest = group.max(largest);
 
   auto record = RowFormula::RowRecord::empty();
-  record.max = max_under(formula, largest);
+  record.max = Math<V>::max(formula.value_of(largest), lowest<V>());
   XENT_UNROLL
   for (int first = 0; first < kCount; first += kBatch) {
     Element<V> batch[kBatch];
@@ -113,7 +108,6 @@ XENT_INLINE void merge_segments(const SegmentProblem& problem, int64_t row, cons
     const Acc* values = problem.partial<Acc>(offsets.position, segment);
     for_each_segment_value(loss, partial,
                            [&](Acc& value) XENT_INLINE_LAMBDA { value = *values++; });
-    partial.max = max_under(formula, partial.argmax.logit);
     whole.record.merge(partial, formula.rate());
   }
   whole.record.merge_across(group, formula.rate());

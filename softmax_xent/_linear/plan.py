@@ -105,7 +105,13 @@ def _least_limit(sizes: Sizes) -> int:
     tokens, classes = max(sizes.tokens, 1), max(sizes.classes, 1)
     sizes = _with_copies(sizes)
     shapes = (1, min(_class_multiples(sizes)[-1], classes)), (1, classes), (tokens, classes)
-    return min(workspace(Tiling(sizes, tokens, *shape)) for shape in shapes)
+    least = min(workspace(Tiling(sizes, tokens, *shape)) for shape in shapes)
+    # Backward may have to take the backend that this one replaces.
+    return least if sizes.gemm.replaces is None else max(least, _least_limit(_on_replaced(sizes)))
+
+
+def _on_replaced(sizes: Sizes) -> Sizes:
+    return sizes._replace(gemm=sizes.gemm.replaces, tile_dtype=sizes.dtype)
 
 
 @functools.lru_cache(maxsize=256)
@@ -128,8 +134,7 @@ def choose(sizes: Sizes, kept: int, limit: int | None) -> Tiling:
         return min(_largest_within(limit, whole), key=estimated_time)
     usual, limit = _usual(whole), sizes.gpu_bytes // _PARTS_OF_A_GPU
     if sizes.gemm.replaces is not None:
-        other = sizes._replace(gemm=sizes.gemm.replaces, tile_dtype=sizes.dtype)
-        limit = max(workspace(choose(other, kept, None)), _SMALLEST_GPU_TILE_BYTES)
+        limit = max(workspace(choose(_on_replaced(sizes), kept, None)), _SMALLEST_GPU_TILE_BYTES)
     elif not limit or workspace(usual) <= limit:
         return usual
     fitting = min(_largest_within(limit, whole), key=estimated_time, default=usual)

@@ -477,6 +477,15 @@ def test_the_memory_limit_holds(own_gemm, reduction, frozen):
         assert workspace(*call, memory_limit=limit, **options) <= limit
 
 
+@pytest.mark.filterwarnings("ignore:memory_limit is|fp8_backward is")
+def test_a_limit_that_forward_takes_serves_the_entropys_backward_too(own_gemm):
+    input, weight, _, _ = layer((3000,), 2, 1, BF16)
+    call = input.detach(), weight, torch.zeros(3000, dtype=torch.int64)
+    options = {"function": linear_log_probs, "return_stats": True, "fp8_backward": True}
+    usual = least_limit(*call, **options | {"fp8_backward": False})
+    assert least_limit(*call, **options) >= usual
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("sizes", [(16384, 768, 50257), (8192, 2304, 128256)], ids=str)
 def test_by_default_the_peak_is_no_higher_than_the_usual_paths(own_gemm, sizes, reduction):

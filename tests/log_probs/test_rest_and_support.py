@@ -171,6 +171,12 @@ def test_a_confident_target_within_a_support(form):
     assert [result.item(), *grad[0].tolist()] == pytest.approx([-tiny, tiny, -tiny, 0], 1e-5, 0)
 
 
+def test_a_confident_id_that_repeats(planned_device, subset):
+    """Its upstream gradients cancel in its own entry, in whatever order a kernel adds them."""
+    logits = torch.tensor([[25.0, 0, 1]]).repeat(64, 1)
+    check(logits, torch.zeros(64, 40, dtype=torch.int64), **subset(logits))
+
+
 def test_what_lies_outside_a_support_is_not_read(planned_device):
     input, weight, bias, _ = layer((6,), 8, 20, BF16)
     target, support = torch.tensor([0, -100, 2, 3, 4, 5]), torch.randint(10, (6, 4))

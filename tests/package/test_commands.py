@@ -18,6 +18,7 @@ from benchmarks import (
     linear_contenders,
     measure,
     post_training,
+    top_k,
     report,
     sweep,
 )
@@ -136,6 +137,19 @@ def test_family_benchmark_times_only_a_right_result(monkeypatch, index):
     monkeypatch.setitem(family._OURS, case.function, with_wrong_gradient(right))
     with pytest.raises(AssertionError, match="not timed"):
         family.measure(suite, case, [])
+
+
+@pytest.mark.parametrize("case", cases.SUITES["top-k"].cases, ids=lambda case: case.name)
+def test_top_k_benchmark_times_only_a_right_result(monkeypatch, case):
+    suite, case = (
+        cases.SUITES["cpu-top-k"],
+        replace(case, rows=8, classes=300, hidden=case.hidden // 96),
+    )
+    name = "linear_top_log_probs" if case.hidden else "top_log_probs"
+    assert top_k.measure(suite, case, ["CCE"]).ms == {}
+    monkeypatch.setattr(softmax_xent, name, partial(getattr(softmax_xent, name), num_classes=150))
+    with pytest.raises(AssertionError, match="not timed"):
+        top_k.measure(suite, case, [])
 
 
 @pytest.mark.parametrize(

@@ -155,6 +155,16 @@ __global__ void __launch_bounds__(kRowKernelThreads)
   if (RowWarp::row() < problem.loss.rows) merge_segments<Acc>(problem, RowWarp::row(), RowWarp{});
 }
 
+// It has the gradient's profile, so that both round the tanh of the row's max alike.
+template <class T>
+auto summing_kernel(const Problem& loss) -> void (*)(SummingJob) {
+  if constexpr (sizeof(T) == 2) {
+    if (profile_of(loss) == Profile::kCappedLogProbs)
+      return sum_segments<T, Profile::kCappedLogProbs>;
+  }
+  return loss.extras.capped ? sum_segments<T, Profile::kFull> : sum_segments<T, Profile::kLogProbs>;
+}
+
 template <class T>
 void launch_all(const SegmentProblem& problem, void* stream) {
   const int64_t rows = problem.loss.rows;
@@ -162,9 +172,8 @@ void launch_all(const SegmentProblem& problem, void* stream) {
     const SummingJob job{problem, repeats};
     const int64_t threads = rows * job.per_row() * SegmentShare<T>::kThreads;
     if (threads == 0) return;
-    const auto kernel = problem.loss.extras.capped ? sum_segments<T, Profile::kFull>
-                                                   : sum_segments<T, Profile::kLogProbs>;
-    launch_with(job, kernel, std::min(ceil_div<int64_t>(threads, kRowKernelThreads), kMostBlocks),
+    launch_with(job, summing_kernel<T>(problem.loss),
+                std::min(ceil_div<int64_t>(threads, kRowKernelThreads), kMostBlocks),
                 kRowKernelThreads, stream);
   };
   if (!problem.has_partials) sum(false);
