@@ -16,7 +16,7 @@ struct Rates {
   // Returns how z of the student moves against z of the teacher if their v move by these amounts,
   // over the student's rate.
   XENT_INLINE V difference(V of_student, V of_teacher) const {
-    return of_student - (are_equal ? of_teacher : of_teacher * (teacher / student));
+    return of_student - of_teacher * (are_equal ? splat<V>(1) : teacher / student);
   }
 };
 

@@ -31,6 +31,14 @@ enum class Profile : uint8_t {
   kGeneral,           // kFull with any target type, any derivative, or probabilities as input
 };
 
+// What a divergence's kernel allows beside its one kind. kAnyDivergence allows all of it, and a
+// gradient through the stats.
+enum class DivergenceOptionSet : uint8_t {
+  kNone,
+  kStats,  // the stats, a scale for each model, and a teacher of another dtype
+  kCaps,   // the first two of those, and a cap on either model
+};
+
 // The largest cap for kCapped, whose tanh has no series and is off by up to 2^-24 near 0. Up to
 // this cap, that moves z by at most two float32 ulps of a z of 16.
 constexpr double kLargestQuickCap = 64;
@@ -77,6 +85,13 @@ XENT_INLINE Profile profile_of_divergence(const Problem& problem) {
   const bool has_options =
       student.capped || teacher.capped || student.rate != teacher.rate || student.keeps_stats;
   return has_options ? Profile::kAnyDivergence : kind_of_divergence(problem);
+}
+
+XENT_INLINE DivergenceOptionSet options_of_divergence(const Problem& problem) {
+  if (problem.extras.capped || problem.divergence.teacher.capped) return DivergenceOptionSet::kCaps;
+  const bool is_plain = profile_of_divergence(problem) != Profile::kAnyDivergence &&
+                        problem.target.dtype == problem.logits.dtype;
+  return is_plain ? DivergenceOptionSet::kNone : DivergenceOptionSet::kStats;
 }
 
 // A row's own temperature may raise the cap by any factor, so it rules out the quick one.

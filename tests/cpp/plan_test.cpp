@@ -173,6 +173,39 @@ void test_divergences() {
          "short rows share one kernel");
 }
 
+void test_divergences_with_options() {
+  const auto plan = [](DType student, DType teacher, auto change) {
+    Problem problem = shaped(4096, 151936, 1, student, Pass::kLossAndGuess);
+    problem.function = Function::kDivergence;
+    problem.target = problem.logits;
+    problem.target.dtype = teacher;
+    problem.layout.axes[0].strides.target = problem.classes;
+    change(problem.extras);
+    return cuda::make_plan(problem, kH100);
+  };
+  const auto is_tuned = [](const Plan& own) {
+    return own.kernel == Kernel::kStaged && own.profile == Profile::kForwardKl;
+  };
+  const auto with_stats = [](Extras& extras) { extras.keeps_stats = true; };
+  constexpr DType kBFloat16 = DType::kBFloat16;
+  for (const DType student : {DType::kFloat16, kBFloat16, DType::kFloat32}) {
+    for (const DType teacher : {DType::kFloat16, kBFloat16, DType::kFloat32}) {
+      expect(is_tuned(plan(student, teacher, with_stats)), "any pair of dtypes, with the stats");
+    }
+  }
+  expect(plan(kBFloat16, kBFloat16, with_stats).cluster == 8, "which need no larger cluster");
+  expect(is_tuned(plan(kBFloat16, kBFloat16, [](Extras& extras) { extras.set_transform(2, 30); })),
+         "a cap");
+  const auto with_gradient = [](Extras& extras) {
+    extras.keeps_stats = true;
+    extras.rows.entropy_upstream = &extras;
+  };
+  expect(plan(kBFloat16, kBFloat16, with_gradient).profile == Profile::kAnyDivergence,
+         "but not a gradient through the stats");
+  expect(plan(kBFloat16, DType::kFloat16, with_gradient).kernel == Kernel::kStrided,
+         "which has no contiguous kernel for an odd teacher");
+}
+
 void test_small_clusters() {
   expect(plan_for(kH100Slice, 8192, 262144).cluster == 4, "a slice of a GPU takes what it allows");
   expect(plan_for(kSmallBlackwell, 1, 151936).cluster == 4, "on few rows too");
@@ -289,6 +322,7 @@ int main() {
   test::test_softmax();
   test::test_log_probs();
   test::test_divergences();
+  test::test_divergences_with_options();
   test::test_points();
   test::test_small_clusters();
   test::test_prefetching();

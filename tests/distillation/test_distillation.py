@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from divergence_oracle import BETAS, check, exact
-from oracle import FLOATS, Subclass, X, assert_near, peaked, plain, waiting_guesses
+from oracle import FLOATS, Subclass, X, assert_matches, assert_near, peaked, plain, waiting_guesses
 
 from softmax_xent import DistillationLoss, distillation_loss
 
@@ -72,6 +72,25 @@ def test_the_stats_in_every_kernel(divergence_device):
 def test_a_teacher_of_another_dtype(planned_device, dtypes):
     for classes in 19, 4099:
         check(*pair((5, classes), *dtypes), beta=1.0)
+
+
+@pytest.mark.parametrize("dtypes", list(itertools.product(FLOATS[:3], repeat=2)), ids=str)
+def test_logged_stats_with_every_pair_of_dtypes(divergence_device, dtypes):
+    """The rows are whole packs, and then aligned differently. They end in their largest logits."""
+
+    def with_logged_stats(input, teacher, return_stats, **options):
+        loss, stats = distillation_loss(input, teacher, return_stats=True, **options)
+        _, logsumexp, entropy, _ = exact(input, teacher, [torch.ones(())], **options)
+        assert_matches(stats.logsumexp, logsumexp, input.dtype)
+        assert_matches(stats.entropy, entropy, input.dtype)
+        assert torch.equal(stats.argmax, input.argmax(1).where(options["mask"], -1))
+        return loss
+
+    whole, teacher = pair((4, 2064), *dtypes)
+    whole[0, -1] = whole[3, -7] = teacher[2, -2] = 20
+    for beta in BETAS[:3]:
+        for views in (whole, teacher), (whole[:, 1:-6], teacher[:, 2:-5]):
+            check(*views, function=with_logged_stats, beta=beta, mask=torch.arange(4) != 1)
 
 
 @pytest.mark.parametrize("dim", [0, 1, -1])

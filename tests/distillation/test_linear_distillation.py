@@ -65,6 +65,16 @@ def test_every_option(planned_device, beta, dtype):
     check(*operands, beta=beta, teacher_softcap=20.0, return_stats=True, through_stats=False)
 
 
+@pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
+def test_caps_and_unequal_scales_in_every_kernel(divergence_device, dtype):
+    operands, options = models((64,), 2064, dtype)
+    options |= {"return_stats": True, "through_stats": False}
+    for beta in BETAS[:3]:
+        check(*operands, beta=beta, teacher_logit_scale=1.5, **options)
+        check(*operands, beta=beta, softcap=9.0, **options)
+        check(*operands, beta=beta, softcap=30.0, teacher_softcap=9.0, **options)
+
+
 @pytest.mark.parametrize("beta", BETAS[:3])
 def test_a_float16_gradient_in_forward(beta):
     operands, options = models((90,), 16_384, torch.float16)

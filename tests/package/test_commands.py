@@ -18,9 +18,9 @@ from benchmarks import (
     linear_contenders,
     measure,
     post_training,
-    top_k,
     report,
     sweep,
+    top_k,
 )
 from softmax_xent import _C, _self_check
 from softmax_xent._runtime import kernels

@@ -182,6 +182,12 @@ def run_post_training():
         beta = [0.0, 1.0, 0.5][number // 3 % 3]
         run_divergence(plan, shape, FLOATS[number % 4], number % 2, beta, number % 5 == 0)
     run_divergence(DIVERGENCE_PLANS["staged_held_pack"], (3, 2056), torch.bfloat16, 0, 0.5, False)
+    for number, dtypes in enumerate(itertools.product(FLOATS[:3], repeat=2)):
+        pair = [on_gpu(peaked((3, 2056), dtype), number % 2) for dtype in dtypes]
+        options = {"beta": [0.0, 1.0, 0.5][number % 3], "return_stats": True}
+        run_with_gradient(
+            lambda *both, **own: softmax_xent.distillation_loss(*both, **own)[0], *pair, **options
+        )
     _C.force_plan()
     for dtype, ids, softcap in [
         (torch.bfloat16, 5, None),

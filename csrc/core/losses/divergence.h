@@ -26,7 +26,8 @@
 
 namespace xent {
 
-template <Profile kProfile, class V, bool kOn16Bit = false>
+template <Profile kProfile, class V, bool kOn16Bit = false,
+          DivergenceOptionSet kOptions = DivergenceOptionSet::kNone>
 class DivergenceFormula;
 
 // A sum over a row's classes, with the student's top class apart.
@@ -49,17 +50,19 @@ template <Form kForm>
 struct OfForm {};
 
 // The loss type of a divergence. An element's target is the teacher's logit.
-template <Profile kProfile, bool kOn16Bit = false>
+template <Profile kProfile, bool kOn16Bit = false,
+          DivergenceOptionSet kOptions = DivergenceOptionSet::kNone>
 struct Divergence : LossTraits {
   static_assert(is_divergence(kProfile));
   static constexpr bool kMayReadTargets = true;
   static constexpr bool kComparesRows = true;
   static constexpr bool kHasRunTimeOptions = kProfile == Profile::kAnyDivergence;
-  static constexpr bool kMayKeepStats = kHasRunTimeOptions;
-  static constexpr bool kMayCap = kHasRunTimeOptions;
+  static constexpr bool kMayKeepStats =
+      kHasRunTimeOptions || kOptions != DivergenceOptionSet::kNone;
+  static constexpr bool kMayCap = kHasRunTimeOptions || kOptions == DivergenceOptionSet::kCaps;
 
   template <class V>
-  using Formula = DivergenceFormula<kProfile, V, kOn16Bit>;
+  using Formula = DivergenceFormula<kProfile, V, kOn16Bit, kOptions>;
 };
 
 // A walk uses this formula in this order:
@@ -70,12 +73,13 @@ struct Divergence : LossTraits {
 //   4. If the row `cancels`, that gradient is not stored. `careful_outputs` gives it, from the sum
 //      of `careful_baseline_terms`.
 // Steps 2 and 3 take the argument that `with_form` gives, so that no loop has to branch on it.
-template <Profile kProfile, class V, bool kOn16Bit>
+template <Profile kProfile, class V, bool kOn16Bit, DivergenceOptionSet kOptions>
 class DivergenceFormula {
+  using Loss = Divergence<kProfile, kOn16Bit, kOptions>;
   static constexpr bool kIsAny = kProfile == Profile::kAnyDivergence;
   // The stats are those of a cross-entropy without a label.
-  using StatsFormula = CrossEntropyFormula<Profile::kFull, V>;
-  using StudentLoss = std::conditional_t<kIsAny, typename StatsFormula::Loss, Softmax>;
+  using StatsFormula = CrossEntropyFormula<kIsAny ? Profile::kFull : Profile::kStats, V>;
+  using StudentLoss = std::conditional_t<Loss::kMayKeepStats, typename StatsFormula::Loss, Softmax>;
   using Scalar = typename Math<V>::Scalar;
 
  public:
@@ -101,7 +105,7 @@ class DivergenceFormula {
         problem_(problem) {}
 
   XENT_INLINE Rates<V> rate() const {
-    if constexpr (!kIsAny) return {student_.rate(), student_.rate(), true};
+    if constexpr (!Loss::kMayKeepStats) return {student_.rate(), student_.rate(), true};
     return {student_.rate(), teacher_.rate(),
             problem_.extras.rate == problem_.divergence.teacher.rate};
   }
@@ -132,9 +136,9 @@ class DivergenceFormula {
     record.student.template add_terms<kMayPeak>(terms);
     record.teacher.template add_terms<kMayPeak>(teacher_terms);
     if (is(Profile::kReverseKl)) record.cross += sum_of_terms(terms, pairs.gaps);
-    if constexpr (kIsAny && kMayPeak) {
+    if constexpr (Loss::kMayKeepStats && kMayPeak) {
       if (keeps_stats()) record.student.add_stats(batch, terms, pairs.student, class_of);
-    } else if constexpr (kIsAny) {
+    } else if constexpr (Loss::kMayKeepStats) {
       if (keeps_stats()) record.student.add_moment(terms, pairs.student);
     }
   }
@@ -174,7 +178,7 @@ class DivergenceFormula {
     row.scale = upstream.loss * student_.shared_slope() + 0 * gap;
     if (is(Profile::kReverseKl)) row.scale *= rate().student;
     if (is(Profile::kMixture)) row.scale *= one_minus_beta_ * static_cast<Scalar>(kLn2);
-    if constexpr (kIsAny) {
+    if constexpr (Loss::kMayKeepStats) {
       const V absent = splat<V>(-INFINITY);
       row.stats = StatsFormula(problem_).summarise(record.student, {absent, V{}, V{}, absent},
                                                    {V{}, upstream.logsumexp, upstream.entropy});
@@ -523,7 +527,7 @@ class DivergenceFormula {
     }
   }
 
-  using ModelTransform = Transform<kIsAny ? Profile::kFull : Profile::kScaled, V>;
+  using ModelTransform = Transform<Loss::kMayCap ? Profile::kFull : Profile::kScaled, V>;
   ModelTransform student_;
   ModelTransform teacher_;
   V beta_;

@@ -10,12 +10,13 @@ template <class Walk>
 struct HeldPackWalk {
   using Acc = typename Walk::Acc;
   using Logit = typename Walk::Logit;
+  using TargetPack = Pack<typename Walk::Target, Walk::kSize>;
 
   const Walk& staged;
   int first_class;
   int index = -1;  // of the held pack's first element, or −1 if this thread has none
   Pack<Logit> logits[1]{};
-  Pack<Logit> targets[1]{};
+  TargetPack targets[1]{};
 
   // Cuts a walk over global memory down to its first `length` elements, and loads this thread's
   // pack of the others if the row is `kept`.
@@ -35,7 +36,7 @@ struct HeldPackWalk {
     const Element<Acc> others = staged.largest();
     if (index < 0) return others;
     return {Math<Acc>::max(Pack<Logit>::max(logits), others.logit),
-            Math<Acc>::max(Pack<Logit>::max(targets), others.target)};
+            Math<Acc>::max(TargetPack::max(targets), others.target)};
   }
 
   template <class Visit>

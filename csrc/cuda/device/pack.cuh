@@ -24,10 +24,12 @@ __device__ __forceinline__ int misalignment(const void* pointer, int alignment =
 template <class T, int kCount = kPackSize<T>>
 struct Pack {
   static constexpr int kVectors = kCount / kPackSize<T>;
-  static constexpr int kWords = kVectors * 4;
+  static constexpr int kWords = kCount * sizeof(T) / 4;
   uint32_t words[kWords];
 
   __device__ __forceinline__ void load_aligned(const T* from) {
+    // It is half a pack where 16-bit floats accompany a pack of float32.
+    if constexpr (kVectors == 0) *this = bit_cast<Pack>(*reinterpret_cast<const uint2*>(from));
     XENT_UNROLL
     for (int i = 0; i < kVectors; ++i) {
       const uint4 vector = reinterpret_cast<const uint4*>(from)[i];

@@ -25,6 +25,18 @@ bool every_array(const Problem& problem, const Test& test) {
          (problem.output.data == nullptr || test(problem.output.class_stride, strides.output));
 }
 
+// Whether a kernel is compiled for the divergence's own kind, on rows that take whole blocks.
+bool has_tuned_divergence(const Plan& plan, const Problem& problem) {
+  const DType student = problem.logits.dtype, teacher = problem.target.dtype;
+  const RowArrays& arrays = problem.extras.rows;
+  const DivergenceOptionSet options = options_of_divergence(problem);
+  if (student == DType::kFloat64 || teacher == DType::kFloat64) return false;
+  if (options == DivergenceOptionSet::kNone) return true;
+  return plan.kernel == Kernel::kStaged &&
+         (options == DivergenceOptionSet::kStats || student == teacher) &&
+         arrays.logsumexp_upstream == nullptr && arrays.entropy_upstream == nullptr;
+}
+
 // Returns the cheapest profile that covers the problem, among those that the plan's kernel is
 // compiled for.
 Profile compiled_profile(const Plan& plan, const Problem& problem) {
@@ -32,9 +44,8 @@ Profile compiled_profile(const Plan& plan, const Problem& problem) {
   const bool takes_blocks =
       (plan.kernel == Kernel::kStaged || plan.kernel == Kernel::kStreamed) && !plan.within_warp();
   if (is_divergence(least)) {
-    const DType dtype = problem.logits.dtype;
-    const bool is_tuned = takes_blocks && problem.target.dtype == dtype && dtype != DType::kFloat64;
-    return is_tuned ? least : Profile::kAnyDivergence;
+    const bool is_tuned = takes_blocks && has_tuned_divergence(plan, problem);
+    return is_tuned ? kind_of_divergence(problem) : Profile::kAnyDivergence;
   }
   if (least <= Profile::kLabel || least == Profile::kGeneral) return least;
   if (plan.kernel == Kernel::kStrided) return Profile::kGeneral;
@@ -68,8 +79,9 @@ bool has_instance(const Plan& plan, const Problem& problem) {
   const bool is_streamed = plan.kernel == Kernel::kStreamed;
   const bool is_staged = plan.kernel == Kernel::kStaged;
   if (problem.is_divergence()) {
-    return (is_streamed || is_staged) &&
-           (problem.target.dtype == dtype || problem.target.dtype == accumulator_of(dtype));
+    const DType teacher = problem.target.dtype;
+    return (is_streamed || is_staged) && (plan.profile != Profile::kAnyDivergence ||
+                                          teacher == dtype || teacher == accumulator_of(dtype));
   }
   if (!problem.is_slice()) return true;
   const bool may_stage =
@@ -125,12 +137,16 @@ TeamShape shape_of_team(const Plan& plan) {
 }
 
 template <class Acc>
-int64_t record_bytes(Profile profile) {
+int64_t record_bytes(Profile profile, const Problem& problem) {
   if (profile == Profile::kAnyDivergence) {
     return sizeof(typename DivergenceFormula<Profile::kAnyDivergence, Acc>::RowRecord);
   }
   if (is_divergence(profile)) {
-    return sizeof(typename DivergenceFormula<Profile::kReverseKl, Acc>::RowRecord);
+    using WithStats =
+        DivergenceFormula<Profile::kReverseKl, Acc, false, DivergenceOptionSet::kStats>;
+    return options_of_divergence(problem) == DivergenceOptionSet::kNone
+               ? sizeof(typename DivergenceFormula<Profile::kReverseKl, Acc>::RowRecord)
+               : sizeof(typename WithStats::RowRecord);
   }
   return may_keep_stats(profile) ? sizeof(Record<CrossEntropy<Profile::kGeneral>, Acc>)
                                  : sizeof(Record<CrossEntropy<Profile::kDense>, Acc>);
@@ -139,8 +155,8 @@ int64_t record_bytes(Profile profile) {
 int64_t exchange_bytes(const Plan& plan, const Problem& problem) {
   const int64_t records = int64_t{plan.team.warps} * plan.cluster;
   const int64_t record = problem.logits.dtype == DType::kFloat64
-                             ? record_bytes<double>(plan.profile)
-                             : record_bytes<float>(plan.profile);
+                             ? record_bytes<double>(plan.profile, problem)
+                             : record_bytes<float>(plan.profile, problem);
   const auto mbarrier = static_cast<int64_t>(sizeof(uint64_t));
   return records > 1 ? 2 * (mbarrier + records * plan.team.per_block * record) : 0;
 }

@@ -43,7 +43,7 @@ __device__ __forceinline__ void stage(Walk& walk, int length, const Job& job,
   const Problem& problem = job.problem;
   const Plan& plan = job.plan;
   // A divergence is bound by its instructions, and whole packs of both rows take few to copy.
-  if constexpr (V::Loss::kComparesRows && std::is_same_v<typename V::Logit, typename V::Target>) {
+  if constexpr (V::Loss::kComparesRows && sizeof(typename V::Logit) == sizeof(typename V::Target)) {
     if ((misalignment(walk.logits) | misalignment(walk.targets) | length % Walk::kSize) == 0) {
       auto* logits = place_of_slice(walk.logits, plan.logits, plan, team);
       auto* targets = place_of_slice(walk.targets, plan.target, plan, team);

@@ -120,6 +120,10 @@ template <class T>
 const void* divergence_kernel(const Problem& problem, const Plan& plan) {
   using Any = DivergenceVariant<T, Profile::kAnyDivergence>;
   if (plan.kernel == Kernel::kStrided) return reinterpret_cast<const void*>(strided_rows<Any>);
+  if (plan.profile != Profile::kAnyDivergence &&
+      options_of_divergence(problem) != DivergenceOptionSet::kNone) {
+    return divergence_kernel_with_options(problem, plan);
+  }
   if constexpr (sizeof(T) < 8) {
     switch (plan.profile) {
       case Profile::kForwardKl:

@@ -19,4 +19,7 @@ enum class Auxiliary : uint8_t {
 
 const void* auxiliary_kernel(Auxiliary which, const Problem& problem);
 
+// `walking_kernel` calls this, which is compiled apart to share the time.
+const void* divergence_kernel_with_options(const Problem& problem, const Plan& plan);
+
 }  // namespace xent::cuda
