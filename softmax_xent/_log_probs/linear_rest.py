@@ -93,7 +93,7 @@ class RestLogProbs(LogProbs):
             return [None, None]
         call = self._temperature, self._upstreams, self.settings.options, self._slices
         grad = self._tokens.of_all(self._of_temperature, 0, self._row_shape)
-        return [None, grad + self._results.through_entropy(*call, self.settings.shard)]
+        return [None, grad.add_(self._results.through_entropy(*call, self.settings.shard))]
 
     def _extras_of(self, tile: Tile, for_gradient: bool) -> Extras:
         extras = super()._extras_of(tile, for_gradient)

@@ -78,9 +78,8 @@ class LinearSupportLogProbs(LinearSubsetLogProbs):
             return
         (input, weight, _, target, _), wide = tensors, settings.options.loss_dtype.itemsize
         needs = needs or self.needs_of(tensors)
-        total = (
-            target.numel() * _VALUES_PER_ID + input.shape[:-1].numel() * _VALUES_PER_TOKEN
-        ) * wide
+        values = target.numel() * _VALUES_PER_ID + input.shape[:-1].numel() * _VALUES_PER_TOKEN
+        total = values * wide
         total += SparseRows.workspace(target.numel(), input.shape[-1], any(needs[1:3]), wide)
         if input.dtype != settings.dtype or not input.is_contiguous():
             total += input.numel() * (settings.dtype.itemsize + input.itemsize)

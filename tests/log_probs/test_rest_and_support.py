@@ -348,3 +348,19 @@ def test_bad_arguments(options, kind, message):
     for function in log_probs, through_a_layer:
         with pytest.raises(kind, match=message):
             function(torch.tensor(X), torch.tensor([0, 1]), **options)
+
+
+def test_inductor_gets_the_strides_that_it_was_promised(on, subset):
+    input, weight, _, target = (on(t.detach()) for t in problem((3, 4), 8, 20, torch.float32, 2))
+    options = {k: on(v) if k == "support" else v for k, v in subset(torch.randn(3, 4, 20)).items()}
+    leaves = [t.requires_grad_() for t in (input, weight, on(torch.rand(4, 3) + 0.5).T)]
+
+    def function(input, weight, temperature):
+        own = options | {"temperature": temperature, "return_stats": True}
+        logits = (weight @ input.mT).mT
+        pairs = linear_log_probs(input, weight, target, **own), log_probs(logits, target, **own)
+        top = softmax_xent.top_log_probs(logits, 2, dim=1).values
+        return sum(result.exp().sum() + stats.entropy.sum() for result, stats in pairs) + top.sum()
+
+    totals = [each(*leaves) for each in (torch.compile(function, fullgraph=True), function)]
+    torch.testing.assert_close(*([total, *torch.autograd.grad(total, leaves)] for total in totals))
