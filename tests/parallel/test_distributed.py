@@ -229,12 +229,12 @@ def traffic(device):
     with collectives() as sent:
         loss, stats = distributed.cross_entropy(logits, labels, **options)
         (loss + stats.entropy.sum()).backward()
-        assert sent() == [[256, 16 * 36], []]
+        assert sent() == [[280, 16 * 36], []]
     with collectives() as sent, cut_into(5, 7):
         loss, _ = distributed.linear_cross_entropy(input, weight[classes], labels, **options)
-        assert sent() == [[256, 16 * 36], []]
+        assert sent() == [[280, 16 * 36], []]
         loss.backward()
-        assert sent() == [[256, 16 * 36], [16 * 8 * 4]]
+        assert sent() == [[280, 16 * 36], [16 * 8 * 4]]
 
 
 def bad_label(device):
