@@ -64,7 +64,8 @@ class Row {
 template <class T>
 void multiply(const SparseLogits& problem, int64_t first, int64_t end) {
   const SparseRows& entries = problem.entries;
-  Row<T> input(problem.hidden), weight(problem.hidden);
+  Row<T> input(problem.hidden);
+  Row<T> weight(problem.hidden);
   for (int64_t row = first; row < end; ++row) {
     input.load(problem.input, row);
     for (int64_t slot = row * entries.slots; slot < (row + 1) * entries.slots; ++slot) {
@@ -80,7 +81,8 @@ void multiply(const SparseLogits& problem, int64_t first, int64_t end) {
 template <class T>
 void multiply(const SparseInputGradient& problem, int64_t first, int64_t end) {
   const SparseRows& entries = problem.entries;
-  Row<T> sum(problem.hidden), weight(problem.hidden);
+  Row<T> sum(problem.hidden);
+  Row<T> weight(problem.hidden);
   for (int64_t row = first; row < end; ++row) {
     for (int64_t slot = row * entries.slots; slot < (row + 1) * entries.slots; ++slot) {
       if (entries.ids[slot] >= entries.classes) continue;
@@ -95,7 +97,8 @@ void multiply(const SparseInputGradient& problem, int64_t first, int64_t end) {
 template <class T>
 void multiply(const SparseWeightGradient& problem, int64_t first, int64_t end) {
   const SparseRows& entries = problem.entries;
-  Row<T> sum(problem.hidden), input(problem.hidden);
+  Row<T> sum(problem.hidden);
+  Row<T> input(problem.hidden);
   for (; first < end && entries.ids[first] < entries.classes; ++first) {
     const int32_t id = entries.ids[first];
     if (first > 0 && entries.ids[first - 1] == id) continue;

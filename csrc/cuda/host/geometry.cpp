@@ -27,7 +27,8 @@ bool every_array(const Problem& problem, const Test& test) {
 
 // Whether a kernel is compiled for the divergence's own kind, on rows that take whole blocks.
 bool has_tuned_divergence(const Plan& plan, const Problem& problem) {
-  const DType student = problem.logits.dtype, teacher = problem.target.dtype;
+  const DType student = problem.logits.dtype;
+  const DType teacher = problem.target.dtype;
   const RowArrays& arrays = problem.extras.rows;
   const DivergenceOptionSet options = options_of_divergence(problem);
   if (student == DType::kFloat64 || teacher == DType::kFloat64) return false;
