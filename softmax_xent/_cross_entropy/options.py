@@ -33,8 +33,7 @@ class Options(NamedTuple):
     targets: int | None = None
     append_rest: bool = False
 
-    @property
-    def has_subset(self) -> bool:
+    def has_subset(self) -> bool:  # not a property, which torch 2.10 cannot compile
         return self.targets is not None or self.append_rest
 
 

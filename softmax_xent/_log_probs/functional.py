@@ -197,7 +197,7 @@ def linear_log_probs(
 
 
 def op_for(options: Options) -> LogProbs:
-    return subset_log_probs_op if options.has_subset else log_probs_op
+    return subset_log_probs_op if options.has_subset() else log_probs_op
 
 
 def linear_op_for(options: Options) -> LinearLogProbs:
@@ -215,7 +215,7 @@ def with_adjacent_classes(input: Tensor, dim: int) -> Tensor:
 
 def all_ids(target: Tensor, support: Tensor | None, rank: int, options: Options) -> Tensor:
     """Returns the target of a subset's Op: its ids on the last axis, and then the support's."""
-    if not options.has_subset:
+    if not options.has_subset():
         return target
     ids = target.movedim(options.dim, -1) if target.dim() == rank else target.unsqueeze(-1)
     if support is None:
@@ -234,7 +234,7 @@ def with_ids_last(
 ) -> Sequence[Tensor]:
     """Runs an Op, which takes several ids on the last axis, and a lone id on none."""
     dim = options.dim
-    if options.has_subset:
+    if options.has_subset():
         result, *stats = run(all_ids(target, support, rank, options))
         has_axis = target.dim() == rank or options.append_rest
         return result.movedim(-1, dim) if has_axis else result.squeeze(-1), *stats

@@ -55,7 +55,7 @@ def empty_results(options: Options, logits: Tensor, target: Tensor) -> Sequence[
     rows = row_shape(logits.shape, options.dim)
     stats = NO_EXTRAS.with_results(logits, rows, False, options.return_stats).stats
     shape = tuple(target.shape)
-    if options.has_subset:
+    if options.has_subset():
         shape = *rows, shape[-1] + 1 if options.targets is None else options.targets
     return logits.new_empty(shape, dtype=options.loss_dtype), *stats
 

@@ -26,7 +26,7 @@ def log_probs(
         temperature = temperature.where(kept, 1)
         temperature = temperature.where(is_usable(temperature), torch.nan).unsqueeze(-1)
     transformed, scale, cap = values, options.logit_scale, options.softcap
-    if options.has_subset:
+    if options.has_subset():
         counts = torch.zeros_like(values)
         is_named = (
             counts.scatter_add(-1, places, valid.to(counts.dtype)) if classes else counts
@@ -39,7 +39,7 @@ def log_probs(
     logs, logsumexp = reference.log_softmax(transformed, scale, cap, temperature)
     chosen = logs.gather(-1, places) if classes else logsumexp.unsqueeze(-1)
     blanks = torch.where(counted, torch.nan, 0).to(values.dtype)
-    if options.has_subset:
+    if options.has_subset():
         blanks = blanks.sum(-1, keepdim=True).where(~kept.unsqueeze(-1), 0)
     chosen = chosen.where(valid & kept.unsqueeze(-1), blanks)
     if options.targets is not None:

@@ -34,7 +34,7 @@ def warning_of_bad_labels(
             nans = torch.where(bad & (labels != options.ignore_index), torch.nan, 0).to(loss.dtype)
             if options.reduction != NONE:
                 return loss + torch.nan, *stats
-            if options.has_subset:  # whose results are not one for each id
+            if options.has_subset():  # whose results are not one for each id
                 nans = nans.sum(-1, keepdim=True)
             if type(loss) is not Tensor:  # a DTensor
                 nans = type(loss).from_local(nans, loss.device_mesh)  # type: ignore[attr-defined]
