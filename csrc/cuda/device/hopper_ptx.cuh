@@ -59,7 +59,7 @@ __device__ __forceinline__ void wait_for_tma_stores() {
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
-// Lets TMA see what this thread has written to shared memory.
+// Orders this thread's reads and writes of shared memory before TMA's.
 __device__ __forceinline__ void fence_for_tma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -60,13 +60,14 @@ struct Fp8Step {
 
   __device__ __forceinline__ void wait(Fp8Shared& shared) const { shared.full[stage].wait(phase); }
 
-  // Each warp tells both blocks of the cluster, since both write to this block's stage.
+  // Each thread has read the scales, which TMA will overwrite, so each arrives. Each warp also
+  // tells the cluster's other block, which writes half of this one's operand.
   __device__ __forceinline__ void release(Fp8Shared& shared) const {
     static_assert(kGemmCluster == 2);
-    __syncwarp();  // every lane has read its scales
-    if (threadIdx.x % kWarpSize != 0) return;
+    fence_for_tma();
     shared.empty[stage].arrive();
-    shared.empty[stage].arrive_at(1 - own_rank());
+    __syncwarp();
+    if (threadIdx.x % kWarpSize == 0) shared.empty[stage].arrive_at(1 - own_rank());
   }
 };
 
@@ -191,7 +192,7 @@ __global__ void __cluster_dims__(kGemmCluster, 1, 1) __launch_bounds__(kGemmThre
   Fp8Shared& shared = fp8_shared[0];
   if (threadIdx.x == 0) {
     for (Mbarrier& full : shared.full) full.init();
-    for (Mbarrier& empty : shared.empty) empty.init(kGemmCluster * kConsumerWarps);
+    for (Mbarrier& empty : shared.empty) empty.init((kWarpSize + 1) * kConsumerWarps);
     shared.queue.init();
   }
   cluster_sync();
