@@ -338,7 +338,8 @@ SUITES = {
         for case in _divergences((4096, 151936), BF16)
     ]),
     "linear-distillation": Suite("Divergences from hidden states", "cuda", "events", [
-        replace(_DISTILL, name=f"linear-{name}", beta=beta) for name, beta in _BETAS.items()
+        *(replace(_DISTILL, name=f"linear-{name}", beta=beta) for name, beta in _BETAS.items()),
+        replace(_DISTILL, name="linear-forward-kl-softcap", option="softcap"),
     ]),
     "linear-options": Suite("Options of the linear form", "cuda", "events", [
         replace(_GEMMA2_2B, name=f"gemma2-2b-{option or 'plain'}", option=option)

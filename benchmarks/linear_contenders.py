@@ -57,6 +57,8 @@ def _of_ours(
     cross_entropy, log_probs, divergence = functions
     loss: Tensor
     if case.objective == "distill":
+        if case.option == "softcap":
+            more |= {"softcap": _SOFTCAP, "teacher_softcap": _SOFTCAP}
         loss = divergence(*operands, *inputs.teacher, beta=case.beta, **more)
     elif case.objective == "mean":
         result = cross_entropy(
@@ -87,6 +89,9 @@ def ours(case: LinearCase, **keywords: Any) -> Objective:
 
 
 def _our_loss_on_logits(case: LinearCase) -> Objective:
+    if case.objective == "distill" and case.option:
+        raise Unsupported
+
     def divergence(logits: Tensor, hidden: Tensor, weight: Tensor, beta: float) -> Tensor:
         return softmax_xent.distillation_loss(logits, functional.linear(hidden, weight), beta=beta)
 
@@ -95,13 +100,15 @@ def _our_loss_on_logits(case: LinearCase) -> Objective:
 
 
 def in_torch(case: LinearCase) -> Objective:
-    def objective(inputs: Inputs) -> Tensor:
-        logits = functional.linear(*inputs[:3])
-        if case.objective == "distill":
-            return divergence_in_torch(logits, functional.linear(*inputs.teacher), case.beta)
+    def logits_of(*layer: Any) -> Tensor:
+        logits = functional.linear(*layer)
         logits = logits if logits.dtype == torch.float64 else logits.float()
-        if case.option == "softcap":
-            logits = _SOFTCAP * torch.tanh(logits / _SOFTCAP)
+        return _SOFTCAP * torch.tanh(logits / _SOFTCAP) if case.option == "softcap" else logits
+
+    def objective(inputs: Inputs) -> Tensor:
+        logits = logits_of(*inputs[:3])
+        if case.objective == "distill":
+            return divergence_in_torch(logits, logits_of(*inputs.teacher), case.beta)
         if case.objective == "mean":
             smoothing = _SMOOTHING if case.option == "smoothing" else 0.0
             loss = functional.cross_entropy(logits, inputs.labels, label_smoothing=smoothing)
@@ -143,7 +150,7 @@ def _liger(case: LinearCase) -> Objective:
         liger_fused_linear_jsd,
     )
 
-    if case.objective == "distill":
+    if case.objective == "distill" and not case.option:
         return lambda inputs: liger_fused_linear_jsd(*inputs[:2], *inputs.teacher, None, case.beta)
     return _plain(case, liger_fused_linear_cross_entropy)
 
