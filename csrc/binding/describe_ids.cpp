@@ -107,7 +107,7 @@ SegmentProblem describe(const SegmentCall& call) {
   }
 
   const int64_t k = last_size(call.top_indices, "top_indices");
-  require(k > 0 && k <= kLargestK && k <= loss.classes, "top_indices");
+  require(k > 0 && k <= kLargestK && k <= loss.classes && !loss.extras.keeps_stats, "top_indices");
   problem.k = static_cast<int32_t>(k);
   problem.top_indices = describer.typed<int64_t>(call.top_indices, "top_indices", loss.rows * k);
   problem.top_logits =

@@ -55,7 +55,7 @@ class IdSoftmax {
         group_(group),
         row_(loss_.layout.locate(row)),
         label_(read_label<Acc>(loss_, row_)),
-        formula_(tempered_formula<Profile::kFull, Acc>(loss_, row_.position)),
+        formula_(formula_of_row<Profile::kFull, Acc>(loss_, row_.position)),
         first_(row_.position * problem.ids.count) {
     if (problem.has_rest() && label_.kept()) rest_.load(loss_, row_.position);
   }

@@ -45,24 +45,29 @@ struct SegmentProblem {
 
 // Calls `visit` with each value of a partial record, in the order in which they are stored.
 template <class RowRecord, class Visit>
-XENT_INLINE void for_each_segment_value(const Problem& loss, RowRecord& record,
-                                        const Visit& visit) {
+XENT_INLINE void for_each_segment_value(bool keeps_stats, RowRecord& record, const Visit& visit) {
   const auto each = [&](auto&... values) XENT_INLINE_LAMBDA { (visit(values), ...); };
   each(record.argmax.logit, record.max, record.rest, record.peaks);
-  if (loss.extras.keeps_stats) each(record.moment, record.argmax.precedence);
+  if (keeps_stats) each(record.moment, record.argmax.precedence);
 }
 
-// Returns a segment's partial record. Each member of the group holds `kCount` of its elements, in
-// rising order of their classes. If `class_of` is nullptr, the record gets no stats.
-template <int kCount, class RowFormula, class ElementAt, class ClassOf, class Group>
-XENT_INLINE auto sum_segment(const RowFormula& formula, const ElementAt& element_at,
-                             [[maybe_unused]] const ClassOf& class_of, const Group& group) {
-  using V = decltype(formula.rate());
-  constexpr int kBatch = kCount % 8 == 0 ? 8 : 4;
+template <int kCount, class ElementAt>
+XENT_INLINE auto largest_logit(const ElementAt& element_at) {
+  using V = decltype(element_at(0).logit);
   V largest = splat<V>(-INFINITY);
   XENT_UNROLL
   for (int i = 0; i < kCount; ++i) largest = Math<V>::max(element_at(i).logit, largest);
-  largest = group.max(largest);
+  return largest;
+}
+
+// Returns a segment's partial record. Each member of the group holds `kCount` of its elements, in
+// rising order of their classes, and gives the largest of their logits. A top-k passes nullptr for
+// `class_of`. It needs no stats, and counts no peaks, since the row's max is never in its rest.
+template <int kCount, class RowFormula, class V, class ElementAt, class ClassOf, class Group>
+XENT_INLINE auto sum_segment(const RowFormula& formula, V own_largest, const ElementAt& element_at,
+                             [[maybe_unused]] const ClassOf& class_of, const Group& group) {
+  constexpr int kBatch = kCount % 8 == 0 ? 8 : 4;
+  const V largest = group.max(own_largest);
 
   auto record = RowFormula::RowRecord::empty();
   record.max = Math<V>::max(formula.value_of(largest), lowest<V>());
@@ -79,19 +84,13 @@ XENT_INLINE auto sum_segment(const RowFormula& formula, const ElementAt& element
           [&](int i) XENT_INLINE_LAMBDA { return class_of(first + i); });
     }
   }
-  record.add_sums_across(group);
+  if constexpr (std::is_null_pointer_v<ClassOf>) {
+    group.sum(record.rest);
+  } else {
+    record.add_sums_across(group);
+  }
   record.argmax.logit = largest;
   return record;
-}
-
-template <Profile kProfile, class V>
-XENT_INLINE CrossEntropyFormula<kProfile, V> tempered_formula(const Problem& loss,
-                                                              int64_t position) {
-  const CrossEntropyFormula<kProfile, V> formula(loss);
-  using Acc = typename Math<V>::Scalar;
-  const RowArrays& arrays = loss.extras.rows;
-  if (arrays.temperature == nullptr) return formula;
-  return formula.tempered(splat<V>(read_temperature<Acc>(arrays, position)));
 }
 
 // Merges a row's other slices and its partial records into its slice record.
@@ -99,14 +98,14 @@ template <class Acc, class Group>
 XENT_INLINE void merge_segments(const SegmentProblem& problem, int64_t row, const Group& group) {
   const Problem& loss = problem.loss;
   const Offsets offsets = loss.layout.locate(row);
-  const auto formula = tempered_formula<Profile::kFull, Acc>(loss, offsets.position);
+  const auto formula = formula_of_row<Profile::kFull, Acc>(loss, offsets.position);
   using RowRecord = typename decltype(formula)::RowRecord;
   SliceRecord<RowRecord, Acc> whole{RowRecord::empty(), -INFINITY};
   const int32_t segments = read_label<Acc>(loss, offsets).kept() ? problem.segments() : 0;
   for (int32_t segment = group.rank(); segment < segments; segment += group.size()) {
     RowRecord partial = RowRecord::empty();
     const Acc* values = problem.partial<Acc>(offsets.position, segment);
-    for_each_segment_value(loss, partial,
+    for_each_segment_value(loss.extras.keeps_stats, partial,
                            [&](Acc& value) XENT_INLINE_LAMBDA { value = *values++; });
     whole.record.merge(partial, formula.rate());
   }

@@ -20,15 +20,15 @@ XENT_INLINE Label<float> label_of_row(const Problem& loss, int64_t row) {
   return interpret_label<float>(loss, loss.target.as<int64_t>()[row]).within_slice(loss);
 }
 
-template <Profile kProfile>
-XENT_INLINE CrossEntropyFormula<kProfile, float> formula_of_row(const Problem& loss, int64_t row) {
-  const CrossEntropyFormula<kProfile, float> formula(loss);
+template <Profile kProfile, class V = float>
+XENT_INLINE CrossEntropyFormula<kProfile, V> formula_of_row(const Problem& loss, int64_t row) {
+  const CrossEntropyFormula<kProfile, V> formula(loss);
   if constexpr (!may_keep_stats(kProfile)) {
     return formula;  // no such profile serves log-probabilities, which alone have temperatures
   } else {
     const RowArrays& arrays = loss.extras.rows;
-    return arrays.temperature == nullptr ? formula
-                                         : formula.tempered(read_temperature<float>(arrays, row));
+    if (arrays.temperature == nullptr) return formula;
+    return formula.tempered(splat<V>(read_temperature<typename Math<V>::Scalar>(arrays, row)));
   }
 }
 

@@ -45,7 +45,7 @@ void walk_segments_as(const SegmentProblem& problem, int64_t row, bool repeats) 
   const Problem& loss = problem.loss;
   const Offsets offsets = loss.layout.locate(row);
   if (!read_label<Acc>(loss, offsets).kept()) return;
-  const auto formula = tempered_formula<kProfile, V>(loss, offsets.position);
+  const auto formula = formula_of_row<kProfile, V>(loss, offsets.position);
   for (int32_t i = 0; i < (repeats ? segments_to_repeat(problem) : problem.segments()); ++i) {
     const int32_t segment = repeats ? segment_to_repeat(problem, offsets.position, i) : i;
     const int32_t first = segment * kSegmentClasses;
@@ -61,11 +61,13 @@ void walk_segments_as(const SegmentProblem& problem, int64_t row, bool repeats) 
     const auto class_of = [&](int at) XENT_INLINE_LAMBDA {
       return count_from<Acc>(first_class + at * kLanes<Acc>);
     };
-    auto record =
-        sum_segment<kSegmentClasses / kLanes<Acc>>(formula, element_at, class_of, Lanes<Acc>{});
+    constexpr int kCount = kSegmentClasses / kLanes<Acc>;
+    auto record = sum_segment<kCount>(formula, largest_logit<kCount>(element_at), element_at,
+                                      class_of, Lanes<Acc>{});
     // NOLINTNEXTLINE(misc-const-correctness): it misses the write in a template's lambda.
     Acc* values = problem.partial<Acc>(offsets.position, segment);
-    for_each_segment_value(loss, record, [&](V value) XENT_INLINE_LAMBDA { *values++ = value[0]; });
+    for_each_segment_value(loss.extras.keeps_stats, record,
+                           [&](V value) XENT_INLINE_LAMBDA { *values++ = value[0]; });
   }
 }
 

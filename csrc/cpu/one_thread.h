@@ -22,6 +22,7 @@ struct OneThread {
   static uint32_t ballot(bool condition) { return condition ? 1 : 0; }
   static bool any(bool condition) { return condition; }
   static void sync() {}
+  static void prefetch(const void* /*elements*/, int /*count*/) {}
   static int32_t increment(int32_t& counter) { return counter++; }
 
   static float dot(const BFloat16* left, const BFloat16* right, int32_t length) {

@@ -25,7 +25,8 @@ void run_rows(const SegmentProblem& problem, SegmentWalk* walk, int64_t first, i
   for (int64_t row = first; row < end; ++row) {
     if (!problem.has_partials) walk(problem, row, false);
     if (problem.k > 0) {
-      TopK<Acc, OneThread>(problem, *selection, group).template select<T>(row);
+      TopK<Acc, OneThread>(problem, *selection, group)
+          .template select<T>(problem.loss.layout.locate(row));
       walk(problem, row, true);
     }
     merge_segments<Acc>(problem, row, group);

@@ -162,6 +162,17 @@ def test_a_rows_bits_depend_on_that_row_alone(planned_device, classes, dtype):
         assert torch.equal(alone.indices, whole.indices[row])
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("softcap", [None, 20.0])
+def test_so_they_do_among_enough_rows_to_fill_a_gpu(planned_device, dtype, softcap):
+    """From 1024 rows on, the block that selects from a row also sums it."""
+    logits = peaked((1030, 25_001 if planned_device == "cuda" else 401), dtype)
+    options = {"append_rest": True, "softcap": softcap}
+    check(logits, 8, **options)
+    whole, some = (top_log_probs(each, 8, **options) for each in (logits, logits[1021:]))
+    assert torch.equal(some.values, whole.values[1021:])
+
+
 def test_so_they_do_on_our_own_gemm(own_gemm):
     input, weight, bias, _ = layer((21,), 40, 1001, BF16)
     options = {"linear_bias": bias, "append_rest": True}

@@ -202,6 +202,8 @@ def run_post_training():
 def run_subsets_and_top_k():
     """The last two shapes fill a block's candidates, and a chunk of the sorted entries."""
     _C.force_plan()
+    for shape in (1024, 201), (2, 25_001):  # one kernel for all, and segments dealt into sets
+        softmax_xent.top_log_probs(on_gpu(peaked(shape, torch.bfloat16)), 3)[0].cpu()
     shapes = [(3, 5, 2), (9, 401, 7), (2, 1000, 64), (2, 3001, 1024), (150, 193, 3)]
     for number, (rows, classes, k) in enumerate(shapes * 2):
         dtype, offset = FLOATS[number % 4], number % 3

@@ -19,13 +19,13 @@ XENT_INLINE void store_segment(const GemmProblem& problem, int64_t row, int32_t 
     return Element<float>{logit_at(i), 0, 1, Element<float>::floor_if(i < count)};
   };
   const auto formula = formula_of_row<kProfile>(problem.loss, row);
-  auto record = sum_segment<kCount>(formula, element_at, nullptr, group);
+  auto record =
+      sum_segment<kCount>(formula, largest_logit<kCount>(element_at), element_at, nullptr, group);
   if (!writes) return;
   // NOLINTNEXTLINE(misc-const-correctness): it misses the write in a template's lambda.
   float* values =
       problem.scratch + (row * problem.class_tiles() + class_tile) * segment_values(false);
-  for_each_segment_value(problem.loss, record,
-                         [&](float value) XENT_INLINE_LAMBDA { *values++ = value; });
+  for_each_segment_value(false, record, [&](float value) XENT_INLINE_LAMBDA { *values++ = value; });
 }
 
 }  // namespace xent::gemm

@@ -131,14 +131,14 @@ class CrossEntropyFormula {
     if (keeps_stats()) record.add_moment(terms, shifts.values);
   }
 
-  // A quicker `add` for elements that have no target mass, in a row without stats.
+  // The same in a row without stats.
   template <int kCount>
   XENT_INLINE void add_without_stats(RowRecord& record, const Element<V> (&batch)[kCount]) const {
     const auto shifts = shifted(batch, record.max);
     V terms[kCount];
     XENT_UNROLL
     for (int i = 0; i < kCount; ++i) terms[i] = term_of(shifts.values[i]);
-    record.add_terms(terms);
+    record.template add_terms<false>(terms);
   }
 
   template <int kCount, class HideLabel, class ClassOf>

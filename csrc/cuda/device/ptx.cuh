@@ -33,6 +33,10 @@ __device__ __forceinline__ void prefetch_to_l1(const void* global) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
 }
 
+__device__ __forceinline__ void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 // Both `global` and `bytes` must be multiples of 16.
 __device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const void* global,
                                                [[maybe_unused]] int bytes) {

@@ -1,5 +1,5 @@
-// A few threads sum each segment, so even one row can fill the GPU. That is the only kernel here
-// that reads all the logits. A block then selects a row's top k, and a warp merges its records.
+// A few threads sum each segment, so even one row can fill the GPU. A block then selects a row's
+// top k and sums their segments again, and a warp merges the row's records.
 #include "cuda/kernels/segments.h"
 
 #include <algorithm>
@@ -12,6 +12,11 @@ namespace xent::cuda {
 namespace {
 
 constexpr int64_t kMostBlocks = 1 << 20;
+// With 1024 a multiprocessor spills registers, and is 9% slower on an H100.
+constexpr int kResidentThreads = 768;
+// From here on the selecting blocks fill a GPU. Each then sums its own row, so that some load while
+// others select. That saves 5% on the top 64 of 8192×128256 on an H100.
+constexpr int64_t kRowsForOneKernel = 1024;
 
 // One thread's packs of a segment. They start at fixed classes, so that a row's sums have the same
 // order wherever it lies in memory.
@@ -23,32 +28,42 @@ class SegmentShare {
   static constexpr int kSize = kPackSize<T>;
   static constexpr int kCount = kPacks * kSize;
   static constexpr int kThreads = kSegmentClasses / kCount;
+  static constexpr int kInWarp = kWarpSize / kThreads;  // segments
 
   static __device__ __forceinline__ int lane() { return threadIdx.x % kThreads; }
 
-  // Counts from the segment's first class.
-  static __device__ __forceinline__ int index_of(int i) {
-    return (i / kSize * kThreads + lane()) * kSize + i % kSize;
+  // Element i has the class `start() + step_to(i)` of its segment. The second is a constant, which
+  // needs no register.
+  static __device__ __forceinline__ int start() { return lane() * kSize; }
+  static __device__ constexpr int step_to(int i) {
+    return i / kSize * kThreads * kSize + i % kSize;
   }
 
   // The row has `before` classes in front of the segment, and `length` from its start on.
   __device__ __forceinline__ SegmentShare(const T* segment, int before, int length) {
     const int offset = misalignment(segment);
-    // A shifted load reads a little on either side.
-    if (offset == 0 ? length >= kSegmentClasses : before > 0 && length >= kSegmentClasses + kSize) {
-      Pack<T> packs[kPacks];
+    const T* own = segment + start();
+    if (offset == 0 && length >= kSegmentClasses) {
       XENT_UNROLL
       for (int pack = 0; pack < kPacks; ++pack) {
-        const T* from = segment + index_of(pack * kSize);
-        offset == 0 ? packs[pack].load_aligned(from) : packs[pack].load_shifted(from, offset);
+        packs_[pack].load_aligned(own + step_to(pack * kSize));
       }
+    } else if (before > 0 && length >= kSegmentClasses + kSize) {  // it reads a little to each side
       XENT_UNROLL
-      for (int i = 0; i < kCount; ++i) logits_[i] = packs[i / kSize][i % kSize];
+      for (int pack = 0; pack < kPacks; ++pack) {
+        packs_[pack].load_shifted(own + step_to(pack * kSize), offset);
+      }
     } else {
+      const int left = length - start();
       XENT_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        logits_[i] = index_of(i) < length ? read<Acc>(segment, index_of(i)) : 0;
-        absent_ |= uint64_t{index_of(i) >= length} << i;
+      for (int pack = 0; pack < kPacks; ++pack) {
+        T logits[kSize] = {};
+        XENT_UNROLL
+        for (int i = pack * kSize; i < (pack + 1) * kSize; ++i) {
+          if (step_to(i) < left) logits[i % kSize] = own[step_to(i)];
+          absent_ |= uint64_t{step_to(i) >= left} << i;
+        }
+        packs_[pack] = bit_cast<Pack<T>>(logits);
       }
     }
   }
@@ -59,71 +74,111 @@ class SegmentShare {
       absent_ |= uint64_t{1} << (pack / kThreads * kSize + index % kSize);
   }
 
-  __device__ __forceinline__ void leave_out_top(const Candidate<Acc>& last, int first) {
+  // `first` is the segment's first class.
+  __device__ __forceinline__ void leave_out_top(Candidate<Acc> last, int first) {
+    last.index -= first + start();
     XENT_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      absent_ |= uint64_t{!last.beats(Candidate<Acc>::of(logits_[i], first + index_of(i)))} << i;
+    for (int pack = 0; pack < kPacks; ++pack) {
+      const Pack<T> own[] = {packs_[pack]};
+      if (Pack<T>::max(own) < last.logit) continue;
+      XENT_UNROLL
+      for (int i = pack * kSize; i < (pack + 1) * kSize; ++i) {
+        absent_ |= uint64_t{!last.beats(Candidate<Acc>::of(logit(i), step_to(i)))} << i;
+      }
     }
   }
 
-  template <class RowFormula>
+  template <bool kForTop, class RowFormula>
   __device__ __forceinline__ auto sum(const RowFormula& formula, int first_class) {
-    if (XENT_SELDOM(absent_ != 0)) {
-      XENT_UNROLL
-      for (int i = 0; i < kCount; ++i) logits_[i] = is_present(i) ? logits_[i] : -INFINITY;
-    }
+    if (XENT_SELDOM(absent_ != 0)) erase_absent();
     const auto element_at = [&](int i) {
-      return Element<Acc>{logits_[i], 0, 1, Element<Acc>::floor_if(is_present(i))};
+      return Element<Acc>{logit(i), 0, 1, Element<Acc>::floor_if(is_present(i))};
     };
-    const auto class_of = [&](int i) { return first_class + index_of(i); };
-    return sum_segment<kCount>(formula, element_at, class_of, WarpGroup{kThreads - 1});
+    const auto class_of = [&](int i) { return first_class + start() + step_to(i); };
+    // Both pass over a NaN.
+    const Acc largest = sizeof(T) == 2 ? Math<Acc>::max(Pack<T>::max(packs_), -INFINITY)
+                                       : largest_logit<kCount>(element_at);
+    const WarpGroup group{kThreads - 1};
+    if constexpr (kForTop) {
+      return sum_segment<kCount>(formula, largest, element_at, nullptr, group);
+    } else {
+      return sum_segment<kCount>(formula, largest, element_at, class_of, group);
+    }
   }
 
  private:
+  __device__ __forceinline__ Acc logit(int i) const { return packs_[i / kSize][i % kSize]; }
   __device__ __forceinline__ bool is_present(int i) const { return (absent_ >> i & 1) == 0; }
 
-  Acc logits_[kCount];
+  __device__ __forceinline__ void erase_absent() {
+    XENT_UNROLL
+    for (int pack = 0; pack < kPacks; ++pack) {
+      if ((absent_ >> pack * kSize & ((1 << kSize) - 1)) == 0) continue;
+      Acc logits[kSize];
+      XENT_UNROLL
+      for (int i = 0; i < kSize; ++i) {
+        logits[i] = is_present(pack * kSize + i) ? packs_[pack][i] : -INFINITY;
+      }
+      packs_[pack] = Pack<T>::rounded(logits);
+    }
+  }
+
+  Pack<T> packs_[kPacks];
   uint64_t absent_ = 0;
 };
 
-struct SummingJob {
-  SegmentProblem problem;
-  bool repeats;  // it takes only the segments that hold the top k, and leaves those classes out
+enum class LeftOut : uint8_t { kNone, kIds, kTop };
 
-  XENT_INLINE int32_t per_row() const {
-    return repeats ? segments_to_repeat(problem) : problem.segments();
+// A warp stores the partial records of the segments from `begin` to `end`, a few at a time and
+// `step` apart. To leave out the top k, it counts through only the segments that hold them.
+template <class T, Profile kProfile, LeftOut kLeftOut>
+__device__ __forceinline__ void store_partials(const SegmentProblem& problem, const Offsets& row,
+                                               int begin, int end, int step) {
+  using Acc = Accumulator<T>;
+  using Share = SegmentShare<T>;
+  const Problem& loss = problem.loss;
+  const auto formula = formula_of_row<kProfile, Acc>(loss, row.position);
+  const T* logits = loss.logits.as<T>() + row.logits;
+  const bool keeps_stats = kLeftOut == LeftOut::kIds && loss.extras.keeps_stats;
+  Acc* partials = problem.partial<Acc>(row.position, 0);
+  for (int at = begin; at < end; at += step) {
+    // Threads past the end sum the last segment again, since they take part in the shuffles.
+    int32_t segment = min(at + RowWarp::rank() / Share::kThreads, end - 1);
+    if (kLeftOut == LeftOut::kTop) segment = segment_to_repeat(problem, row.position, segment);
+    const int first = segment * kSegmentClasses, first_class = loss.extras.first_class + first;
+    Share share(logits + first, first, loss.classes - first);
+    if constexpr (kLeftOut == LeftOut::kTop) {
+      share.leave_out_top(last_of_top<Acc>(problem, row.position), first);
+    } else if constexpr (kLeftOut == LeftOut::kIds) {
+      problem.left_out.for_each_within(row.position, first_class, kSegmentClasses,
+                                       [&](int index) { share.leave_out(index); });
+    }
+    auto record = share.template sum<kLeftOut != LeftOut::kIds>(formula, first_class);
+    if (Share::lane() != 0) continue;
+    Acc* values = partials + segment * segment_values(keeps_stats);
+    for_each_segment_value(keeps_stats, record, [&](Acc value) { *values++ = value; });
   }
-};
+}
+
+// A warp takes a part of a row. That is long enough to hide the work of finding the row.
+constexpr int kPartSegments = 64;
 
 template <class T, Profile kProfile>
-__global__ void __launch_bounds__(kRowKernelThreads, 2)
-    sum_segments(const __grid_constant__ SummingJob job) {
-  using Share = SegmentShare<T>;
-  using Acc = Accumulator<T>;
-  constexpr int64_t kPerBlock = kRowKernelThreads / Share::kThreads;
-  const SegmentProblem& problem = job.problem;
+__global__ void __launch_bounds__(kRowKernelThreads, kResidentThreads / kRowKernelThreads)
+    sum_segments(const __grid_constant__ SegmentProblem problem) {
+  constexpr int kStep = SegmentShare<T>::kInWarp;
   const Problem& loss = problem.loss;
-  const int64_t all = loss.rows * job.per_row();
-  for (int64_t start = blockIdx.x * kPerBlock; start < all; start += gridDim.x * kPerBlock) {
-    // Threads past the end, or in an ignored row, only take part in the shuffles.
-    const int64_t own = start + threadIdx.x / Share::kThreads, at = own < all ? own : all - 1;
-    const int64_t row = at / job.per_row();
-    const Offsets offsets = loss.layout.locate(row);
-    const bool is_kept = own < all && read_label<Acc>(loss, offsets).kept();
-    if (RowWarp::ballot(is_kept) == 0) continue;
-
-    auto segment = static_cast<int32_t>(at - row * job.per_row());
-    if (job.repeats) segment = segment_to_repeat(problem, offsets.position, segment);
-    const int first = segment * kSegmentClasses, first_class = loss.extras.first_class + first;
-    Share share(loss.logits.as<T>() + offsets.logits + first, first,
-                is_kept ? loss.classes - first : 0);
-    problem.left_out.for_each_within(offsets.position, first_class, kSegmentClasses,
-                                     [&](int index) { share.leave_out(index); });
-    if (job.repeats) share.leave_out_top(last_of_top<Acc>(problem, offsets.position), first);
-    auto record = share.sum(tempered_formula<kProfile, Acc>(loss, offsets.position), first_class);
-    if (!is_kept || Share::lane() != 0) continue;
-    Acc* values = problem.partial<Acc>(offsets.position, segment);
-    for_each_segment_value(loss, record, [&](Acc value) { *values++ = value; });
+  const int parts = ceil_div(problem.segments(), kPartSegments);
+  for (int64_t at = RowWarp::row(); at < loss.rows * parts; at += gridDim.x * kRowsPerBlock) {
+    const Offsets row = loss.layout.locate(at / parts);
+    if (!read_label<Accumulator<T>>(loss, row).kept()) continue;
+    const int begin = at % parts * kPartSegments;
+    const int end = min(begin + kPartSegments, problem.segments());
+    if (problem.k > 0) {
+      store_partials<T, kProfile, LeftOut::kNone>(problem, row, begin, end, kStep);
+    } else {
+      store_partials<T, kProfile, LeftOut::kIds>(problem, row, begin, end, kStep);
+    }
   }
 }
 
@@ -137,15 +192,30 @@ struct SelectingBlock {
   static __device__ __forceinline__ int32_t increment(int32_t& counter) {
     return atomicAdd(&counter, 1);
   }
+  template <class T>
+  static __device__ __forceinline__ void prefetch(const T* elements, int count) {
+    constexpr int kLineBytes = 128;
+    for (int i = 0; i < count; i += kLineBytes / sizeof(T)) prefetch_to_l2(elements + i);
+  }
 };
 
-template <class T>
-__global__ void __launch_bounds__(kSelectingThreads)
+template <class T, Profile kProfile>
+__global__ void __launch_bounds__(kSelectingThreads, kResidentThreads / kSelectingThreads)
     select_top(const __grid_constant__ SegmentProblem problem) {
   __shared__ Selection<Accumulator<T>> selection;
   const SelectingBlock block;
-  for (int64_t row = blockIdx.x; row < problem.loss.rows; row += gridDim.x) {
+  constexpr int kStep = kSelectingThreads / SegmentShare<T>::kThreads;
+  const int begin = threadIdx.x / kWarpSize * SegmentShare<T>::kInWarp;
+  for (int64_t at = blockIdx.x; at < problem.loss.rows; at += gridDim.x) {
+    const Offsets row = problem.loss.layout.locate(at);
+    if (!problem.has_partials) {
+      store_partials<T, kProfile, LeftOut::kNone>(problem, row, begin, problem.segments(), kStep);
+    }
+    block.sync();
     TopK<Accumulator<T>, SelectingBlock>(problem, selection, block).template select<T>(row);
+    block.sync();
+    store_partials<T, kProfile, LeftOut::kTop>(problem, row, begin, segments_to_repeat(problem),
+                                               kStep);
   }
 }
 
@@ -155,34 +225,33 @@ __global__ void __launch_bounds__(kRowKernelThreads)
   if (RowWarp::row() < problem.loss.rows) merge_segments<Acc>(problem, RowWarp::row(), RowWarp{});
 }
 
-// It has the gradient's profile, so that both round the tanh of the row's max alike.
-template <class T>
-auto summing_kernel(const Problem& loss) -> void (*)(SummingJob) {
-  if constexpr (sizeof(T) == 2) {
-    if (profile_of(loss) == Profile::kCappedLogProbs)
-      return sum_segments<T, Profile::kCappedLogProbs>;
-  }
-  return loss.extras.capped ? sum_segments<T, Profile::kFull> : sum_segments<T, Profile::kLogProbs>;
-}
-
-template <class T>
-void launch_all(const SegmentProblem& problem, void* stream) {
+template <class T, Profile kProfile>
+void launch_as(SegmentProblem problem, void* stream) {
   const int64_t rows = problem.loss.rows;
-  const auto sum = [&](bool repeats) {
-    const SummingJob job{problem, repeats};
-    const int64_t threads = rows * job.per_row() * SegmentShare<T>::kThreads;
-    if (threads == 0) return;
-    launch_with(job, summing_kernel<T>(problem.loss),
-                std::min(ceil_div<int64_t>(threads, kRowKernelThreads), kMostBlocks),
-                kRowKernelThreads, stream);
-  };
-  if (!problem.has_partials) sum(false);
+  const int64_t warps = rows * ceil_div(problem.segments(), kPartSegments);
+  if (!problem.has_partials && warps > 0 && (problem.k == 0 || rows < kRowsForOneKernel)) {
+    launch_with(problem, sum_segments<T, kProfile>,
+                std::min(ceil_div<int64_t>(warps, kRowsPerBlock), kMostBlocks), kRowKernelThreads,
+                stream);
+    problem.has_partials = true;
+  }
   if (problem.k > 0) {
-    launch_with(problem, select_top<T>, std::min(rows, kMostBlocks), kSelectingThreads, stream);
-    sum(true);
+    launch_with(problem, select_top<T, kProfile>, std::min(rows, kMostBlocks), kSelectingThreads,
+                stream);
   }
   launch_with(problem, merge_partials<Accumulator<T>>, ceil_div<int64_t>(rows, kRowsPerBlock),
               kRowKernelThreads, stream);
+}
+
+// It has the gradient's profile, so that both round the tanh of the row's max alike.
+template <class T>
+void launch_all(const SegmentProblem& problem, void* stream) {
+  if constexpr (sizeof(T) == 2) {
+    if (profile_of(problem.loss) == Profile::kCappedLogProbs)
+      return launch_as<T, Profile::kCappedLogProbs>(problem, stream);
+  }
+  if (problem.loss.extras.capped) return launch_as<T, Profile::kFull>(problem, stream);
+  launch_as<T, Profile::kLogProbs>(problem, stream);
 }
 
 }  // namespace
