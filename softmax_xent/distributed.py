@@ -86,7 +86,7 @@ def cross_entropy(
         input: This rank's logits, with its slice of the classes on the axis `dim`.
         target: Labels in [0, num_classes), the same on every rank. Or probabilities, sliced like
             `input`.
-        num_classes: The number of classes over all ranks.
+        num_classes: The number of classes over all ranks. Any that a rank holds beyond are padding.
         class_offset: This rank's first class. The default is where `torch.chunk` puts it.
         group: The process group that shares the classes. The default is all ranks.
         dim: The class axis. Unlike in `softmax_xent.cross_entropy`, the default is the last.
@@ -108,7 +108,8 @@ def cross_entropy(
         axis = dim if dim is None else _checks.as_integer("dim", dim)
         axis = _checks.class_axis(axis, input.dim())
         shard = _shard.Shard.of(input.shape[axis], num_classes, class_offset, group)
-        whole, whole_target = shard.stand_ins(input, target, axis)
+        own_target = shard.unpadded_target(input, target, axis)
+        whole, whole_target = shard.stand_ins(input, own_target, axis)
         options, divisor, weights = _loss_checks.check_arguments(
             whole, whole_target, weight, normalizer, sample_weight,
             ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing,
@@ -120,34 +121,37 @@ def cross_entropy(
         call = _agreement.Call(
             shard, input, target, weight, options, sample_weight=weights, normalizer=divisor
         )
-        return (shard, whole, options, divisor, weights), call
+        options = _op.for_shard(options, input, shard)
+        return (shard, whole, own_target, options, divisor, weights), call
 
-    shard, whole, options, divisor, weights = _agreement.check_on_all_ranks(check, group, input)
+    checked = _agreement.check_on_all_ranks(check, group, input)
+    shard, whole, own_target, options, divisor, weights = checked
 
     def run(target: Tensor) -> Sequence[Tensor]:
         tensors = input, target, weight, divisor, weights
         return _op.sharded_cross_entropy_op.run_eager((options, shard), tensors)
 
-    own_target = _loss_checks.target_of_lone_row(target) if input.dim() == 1 else target
+    if input.dim() == 1:
+        own_target = _loss_checks.target_of_lone_row(own_target)
     return _stats.with_stats(_bad_labels.warning_of_bad_labels(run, whole, own_target, options))
 
 
 @overload
 def linear_cross_entropy(
     input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int,
-    class_offset: int | None = ..., group: Any = ...,
+    class_offset: int | None = ..., group: Any = ..., reduce_input_grad: bool = ...,
     return_stats: Literal[False] = ..., **keywords: "Unpack[_linear.LinearKeywords]",
 ) -> Tensor: ...  # fmt: skip
 @overload
 def linear_cross_entropy(
     input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int,
-    class_offset: int | None = ..., group: Any = ...,
+    class_offset: int | None = ..., group: Any = ..., reduce_input_grad: bool = ...,
     return_stats: Literal[True], **keywords: "Unpack[_linear.LinearKeywords]",
 ) -> tuple[Tensor, _stats.RowStats]: ...  # fmt: skip
 @overload
 def linear_cross_entropy(
     input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int,
-    class_offset: int | None = ..., group: Any = ...,
+    class_offset: int | None = ..., group: Any = ..., reduce_input_grad: bool = ...,
     return_stats: bool, **keywords: "Unpack[_linear.LinearKeywords]",
 ) -> Any: ...  # fmt: skip
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -159,6 +163,7 @@ def linear_cross_entropy(
     num_classes: int,
     class_offset: int | None = None,
     group: Any = None,
+    reduce_input_grad: bool = True,
     **options: Any,
 ) -> Any:
     """Computes the loss of a linear layer of which each rank holds a slice of the classes.
@@ -170,9 +175,11 @@ def linear_cross_entropy(
         linear_weight: This rank's rows of the weight. A `linear_bias` is sliced in the same way.
         target: Labels in [0, num_classes), the same on every rank. Or this rank's slice of the
             probabilities.
-        num_classes: The number of classes over all ranks.
+        num_classes: The number of classes over all ranks. Any that a rank holds beyond are padding.
         class_offset: This rank's first class. The default is where `torch.chunk` puts it.
         group: The process group that shares the classes. The default is all ranks.
+        reduce_input_grad: False leaves each rank its own classes' part of the gradient of `input`,
+            for a caller that sums the parts, as sequence parallelism does.
         **options: The keywords of `softmax_xent.linear_cross_entropy`.
 
     Returns:
@@ -191,6 +198,7 @@ def linear_cross_entropy(
         operands, settings = _linear_checks.check_arguments(
             **call.arguments,
             shard_of=lambda classes: _shard.Shard.of(classes, num_classes, class_offset, group),
+            reduce_input_grad=reduce_input_grad,
         )
         _op.check_plain(*operands)
         return (operands, settings), _op.describe_linear_call(operands, settings)
@@ -243,7 +251,7 @@ def log_probs(
     Args:
         input: This rank's logits, with its slice of the classes on the axis `dim`.
         target: Ids in [0, num_classes), the same on every rank.
-        num_classes: The number of classes over all ranks.
+        num_classes: The number of classes over all ranks. Any that a rank holds beyond are padding.
         class_offset: This rank's first class. The default is where `torch.chunk` puts it.
         group: The process group that shares the classes. The default is all ranks.
         **options: The keywords of `softmax_xent.log_probs`. A temperature must be the same on
@@ -263,19 +271,19 @@ def log_probs(
 @overload
 def linear_log_probs(
     input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int,
-    class_offset: int | None = ..., group: Any = ...,
+    class_offset: int | None = ..., group: Any = ..., reduce_input_grad: bool = ...,
     return_stats: Literal[False] = ..., **keywords: "Unpack[_unsharded.LinearKeywords]",
 ) -> Tensor: ...  # fmt: skip
 @overload
 def linear_log_probs(
     input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int,
-    class_offset: int | None = ..., group: Any = ...,
+    class_offset: int | None = ..., group: Any = ..., reduce_input_grad: bool = ...,
     return_stats: Literal[True], **keywords: "Unpack[_unsharded.LinearKeywords]",
 ) -> tuple[Tensor, _stats.RowStats]: ...  # fmt: skip
 @overload
 def linear_log_probs(
     input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int,
-    class_offset: int | None = ..., group: Any = ...,
+    class_offset: int | None = ..., group: Any = ..., reduce_input_grad: bool = ...,
     return_stats: bool, **keywords: "Unpack[_unsharded.LinearKeywords]",
 ) -> Any: ...  # fmt: skip
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -287,6 +295,7 @@ def linear_log_probs(
     num_classes: int,
     class_offset: int | None = None,
     group: Any = None,
+    reduce_input_grad: bool = True,
     **options: Any,
 ) -> Any:
     """Computes log-probabilities from a linear layer of which each rank holds some classes.
@@ -297,9 +306,11 @@ def linear_log_probs(
         input: The hidden states, of shape (..., H), the same on every rank.
         linear_weight: This rank's rows of the weight. A `linear_bias` is sliced in the same way.
         target: Ids in [0, num_classes), the same on every rank.
-        num_classes: The number of classes over all ranks.
+        num_classes: The number of classes over all ranks. Any that a rank holds beyond are padding.
         class_offset: This rank's first class. The default is where `torch.chunk` puts it.
         group: The process group that shares the classes. The default is all ranks.
+        reduce_input_grad: False leaves each rank its own classes' part of the gradient of `input`,
+            for a caller that sums the parts, as sequence parallelism does.
         **options: The keywords of `softmax_xent.linear_log_probs`. A temperature must be the same
             on every rank, and each rank gets its whole gradient.
 
@@ -312,5 +323,5 @@ def linear_log_probs(
         ValueError: The ranks disagree on the call, or another rank has refused its arguments. An
             id out of range gives a warning and NaN instead of an error.
     """
-    layer = input, linear_weight
-    return _log_probs.of_layer(*layer, target, num_classes, class_offset, group, options)
+    call = input, linear_weight, target, num_classes, class_offset, group
+    return _log_probs.of_layer(*call, reduce_input_grad, options)

@@ -232,4 +232,4 @@ def distillation_loss(
 
 
 def _check_limit(memory_limit: int | None, fp8_backward: bool = False) -> int | None:
-    return _check_memory_options(memory_limit, True, fp8_backward)[0]
+    return _check_memory_options(memory_limit, True, fp8_backward)

@@ -2,13 +2,13 @@
 
 import importlib
 
-from softmax_xent._runtime.checks import check_flags as _check_flags
+from softmax_xent._linear.checks import check_memory_options as _check_memory_options
 from softmax_xent._transformers import trl_hooks as _trl_hooks
 
 __all__ = ["disable", "enable"]
 
 
-def enable(*, fp8_backward: bool = False) -> None:
+def enable(*, memory_limit: int | None = None, fp8_backward: bool = False) -> None:
     """Makes TRL's SFT, DPO, KTO, GRPO, RLOO and distillation trainers run on our kernels.
 
     It holds for the whole process, and for trainers that already exist. It replaces private
@@ -16,18 +16,21 @@ def enable(*, fp8_backward: bool = False) -> None:
     warns and changes nothing. A call that sets a keyword of a later TRL stays TRL's.
 
     Args:
+        memory_limit: The most bytes of workspace, as in `linear_cross_entropy`. By default the
+            workspace is no larger than that of TRL's own kernels. A larger limit buys time.
         fp8_backward: As in `linear_cross_entropy`. It serves every trainer but distillation's.
-            The latest call of `enable` sets it.
+
+    The latest call of `enable` sets both.
 
     Raises:
         ImportError: TRL is not installed.
     """
-    _check_flags(fp8_backward=fp8_backward)
+    memory_limit = _check_memory_options(memory_limit, True, fp8_backward)
     try:
         importlib.import_module("trl")
     except ImportError as error:
         raise ImportError("softmax_xent.trl needs TRL: pip install trl") from error
-    _trl_hooks.install(fp8_backward=fp8_backward)
+    _trl_hooks.install(memory_limit=memory_limit, fp8_backward=fp8_backward)
 
 
 def disable() -> None:

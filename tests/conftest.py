@@ -88,7 +88,7 @@ def cut(request, monkeypatch):
     """Each way to walk a small linear layer's logits, 16-bit gradients in forward among them."""
     monkeypatch.setattr(tiling, "fewest_classes", lambda dtype: 0)
     with cut_into(*CUTS[request.param]) if request.param in CUTS else contextlib.nullcontext():
-        yield
+        yield request.param
 
 
 def _skip_without_own_gemm(device):

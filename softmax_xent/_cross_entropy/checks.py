@@ -1,6 +1,7 @@
 """Checks the arguments of cross-entropy. Where torch raises too, the error's type is torch's."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ from softmax_xent._runtime.checks import (
     metadata,
     under_autocast,
 )
+from softmax_xent._runtime.padding import check_num_classes, unpadded
 from softmax_xent._runtime.rows import MEAN, accumulator, promoted, row_shape
 from softmax_xent._runtime.symbolic import is_known, shapes_match
 
@@ -51,11 +53,13 @@ def check_arguments(
     return_stats: bool = False,
     inplace_backward: bool = False,
     logits: Metadata | None = None,
+    num_classes: int | None = None,
 ) -> tuple[Options, Tensor | None, Tensor | None]:
     """Returns the options, and then the normalizer and the sample weight as the kernels take them.
 
     It reads no value of `input` or `target`, so those may be stand-ins of the right shape. If
-    `logits` describes the logits, `input` only gives their device.
+    `logits` describes the logits, `input` only gives their device. `num_classes` must have been
+    checked, and only goes into the options.
     """
     of_input, of_target = logits or metadata("input", input), metadata("target", target)
     if type(ignore_index) is not int:
@@ -92,6 +96,8 @@ def check_arguments(
         return_stats,
         inplace_backward,
     )
+    if num_classes is not None:
+        options = options._replace(num_classes=num_classes)
     if normalizer is not None:
         normalizer = check_number("normalizer", normalizer, input)
     if sample_weight is not None:
@@ -151,7 +157,7 @@ def _check_options(
             loss_dtype = accumulator(loss_dtype)
     _check_range(logit_scale, z_loss, accumulator(dtype))
     cap = 0.0 if softcap is None else _cap_in_range(softcap, logit_scale, accumulator(dtype))
-    extras = logit_scale, cap, z_loss, return_stats, inplace_backward
+    extras = logit_scale, cap, z_loss, return_stats, None, inplace_backward
     return Options(dim, ignore_index, smoothing, reduction, from_logits, loss_dtype, *extras)
 
 
@@ -164,6 +170,24 @@ def check_logits(logits: Metadata, dim: int | None) -> int:
     if is_known(shape[dim] > _C.MAX_CLASSES):
         raise ValueError(f"input has {shape[dim]} classes, and the limit is {_C.MAX_CLASSES}")
     return dim
+
+
+def without_padding(input: Tensor, dim: int | None, num_classes: int) -> tuple[Metadata, int]:
+    """Returns the metadata of the classes that count, and their axis."""
+    logits = metadata("input", input)
+    dim = check_logits(logits, dim if dim is None else as_integer("dim", dim))
+    return check_num_classes(num_classes, logits, dim, "input"), dim
+
+
+def unpadded_like(
+    target: Tensor, weight: Tensor | None, padded: Sequence[int], dim: int, classes: int
+) -> tuple[Tensor, Tensor | None]:
+    """Probabilities and class weights may be padded as the logits are, whose shape is `padded`."""
+    if shapes_match(metadata("target", target)[0], padded) and target.is_floating_point():
+        target = unpadded(target, dim, classes)
+    if weight is not None and shapes_match(metadata("weight", weight)[0], (padded[dim],)):
+        weight = unpadded(weight, 0, classes)
+    return target, weight
 
 
 def check_loss_dtype(loss_dtype: object) -> None:

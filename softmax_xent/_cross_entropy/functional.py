@@ -6,7 +6,12 @@ import torch
 from torch import Tensor
 
 from softmax_xent import _C
-from softmax_xent._cross_entropy.checks import check_arguments, target_of_lone_row
+from softmax_xent._cross_entropy.checks import (
+    check_arguments,
+    target_of_lone_row,
+    unpadded_like,
+    without_padding,
+)
 from softmax_xent._cross_entropy.loss_and_grad import check_out, loss_and_grad_op
 from softmax_xent._cross_entropy.op import cross_entropy_op
 from softmax_xent._runtime.checks import check_number
@@ -29,6 +34,7 @@ class SharedKeywords(TypedDict, total=False):
 
 
 class _Keywords(SharedKeywords, total=False):
+    num_classes: int | None
     dim: int | None
     from_logits: bool
     inplace_backward: bool
@@ -66,6 +72,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     *,
     dim: int | None = None,
+    num_classes: int | None = None,
     sample_weight: Tensor | None = None,
     normalizer: float | Tensor | None = None,
     logit_scale: float = 1.0,
@@ -91,6 +98,8 @@ def cross_entropy(
         reduction: "mean", "sum" or "none".
         label_smoothing: The share of the target that is spread evenly over all classes.
         dim: The class axis. The default is 1, or 0 for a 1-D input. Use -1 for (B, T, C) logits.
+        num_classes: Only this many of the first classes count. The others are padding: they are
+            not read, and their gradient is 0.
         sample_weight: A factor on each row's loss. It does not change the mean's denominator.
         normalizer: Replaces the mean's denominator, such as with a count over all micro-batches.
         logit_scale: Multiplies the logits.
@@ -111,8 +120,13 @@ def cross_entropy(
     """
     if size_average is not None or reduce is not None:
         reduction = reduction_of_legacy_flags(size_average, reduce)
+    logits = None
+    if num_classes is not None:
+        logits, dim = without_padding(input, dim, num_classes)
+        num_classes = logits[0][dim]
+        target, weight = unpadded_like(target, weight, input.shape, dim, num_classes)
     options, normalizer, sample_weight = check_arguments(
-        input, target, weight, normalizer, sample_weight,
+        input, target, weight, normalizer, sample_weight, logits=logits, num_classes=num_classes,
         ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing, dim=dim,
         logit_scale=logit_scale, softcap=softcap, z_loss=z_loss, loss_dtype=loss_dtype,
         from_logits=from_logits, return_stats=return_stats, inplace_backward=inplace_backward,
@@ -135,6 +149,7 @@ def loss_and_grad(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     dim: int | None = None,
+    num_classes: int | None = None,
     sample_weight: Tensor | None = None,
     normalizer: float | Tensor | None = None,
     logit_scale: float = 1.0,
@@ -164,11 +179,16 @@ def loss_and_grad(
         IndexError: A label is out of range. On a GPU the next call or `check_labels` raises it.
     """
     with torch.no_grad():
+        logits = None
+        if num_classes is not None:
+            logits, dim = without_padding(input, dim, num_classes)
+            num_classes = logits[0][dim]
+            target, weight = unpadded_like(target, weight, input.shape, dim, num_classes)
         options, normalizer, sample_weight = check_arguments(
             input, target, weight, normalizer, sample_weight,
             ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing,
             dim=dim, logit_scale=logit_scale, softcap=softcap, z_loss=z_loss,
-            loss_dtype=loss_dtype, from_logits=from_logits,
+            loss_dtype=loss_dtype, from_logits=from_logits, logits=logits, num_classes=num_classes,
         )  # fmt: skip
         if input.dim() == 1:
             target = target_of_lone_row(target)

@@ -12,6 +12,7 @@ from softmax_xent import _C
 from softmax_xent._C import Derivative, Pass
 from softmax_xent._cross_entropy.options import Options
 from softmax_xent._runtime.kernels import for_shape
+from softmax_xent._runtime.padding import unpadded, zero_padding
 from softmax_xent._runtime.rows import MEAN, NONE, SUM, accumulator, row_shape
 from softmax_xent._runtime.shard import Shard
 
@@ -84,7 +85,7 @@ NO_EXTRAS = Extras()
 class PreparedCall(NamedTuple):
     """All that follows from the input's shape and the options alone."""
 
-    run: Callable[..., None]  # `_C.loss_on_logits`, or what copies the tensors for it
+    run: Callable[..., None]  # `_C.loss_on_logits`, or what copies or cuts the tensors for it
     settings: _C.Settings
     loss_shape: tuple[int, ...]
     state_shape: tuple[int]
@@ -107,12 +108,26 @@ def prepare(shape: tuple[int, ...], options: Options) -> PreparedCall:
         **options.divergence._asdict() if options.divergence else {},
     )
     rows = row_shape(shape, options.dim)
+    run = for_shape(_C.loss_on_logits, shape)
+    if options.num_classes is not None:
+        run = functools.partial(_run_without_padding, run, options.dim, options.num_classes)
     return PreparedCall(
-        for_shape(_C.loss_on_logits, shape),
+        run,
         settings,
         rows if options.reduction == NONE else (),
         (_C.state_doubles(math.prod(rows)),),
     )
+
+
+def _run_without_padding(
+    run: Callable[..., None], dim: int, num_classes: int, *, input: Tensor, **fields: Any
+) -> None:
+    if (output := fields.get("output")) is not None:
+        # Backward follows a guess with a pass of its own.
+        if not fields.get("accumulate") and fields["which_pass"] != Pass.LOSS_AND_GUESS:
+            zero_padding(output, dim, num_classes)
+        fields["output"] = unpadded(output, dim, num_classes)
+    run(input=unpadded(input, dim, num_classes), **fields)
 
 
 def forward(

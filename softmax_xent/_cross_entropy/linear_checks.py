@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from softmax_xent._cross_entropy import checks as loss_checks
-from softmax_xent._linear.checks import check_layer, check_memory_options
+from softmax_xent._linear.checks import check_layer, check_settings
 from softmax_xent._linear.layer import Settings, logits_like
 from softmax_xent._runtime.checks import metadata
 from softmax_xent._runtime.shard import Shard
@@ -43,14 +43,23 @@ def check_arguments(
     memory_limit: int | None,
     skip_ignored: bool,
     fp8_backward: bool,
+    num_classes: int | None,
+    accumulate_main_grad: bool,
     shard_of: Callable[[int], Shard] | None = None,
+    reduce_input_grad: bool = True,
 ) -> tuple[Operands, Settings]:
     """For sharded classes, `shard_of` returns this rank's Shard, given its number of classes."""
-    logits = check_layer(input, linear_weight, linear_bias, metadata("target", target))
-    dim, shard, whole_target = input.dim() - 1, None, target
+    layer = input, linear_weight, linear_bias
+    logits = check_layer(*layer, num_classes, metadata("target", target))
+    dim, shard = input.dim() - 1, None
+    if num_classes is not None:
+        padded = torch.Size([*input.shape[:-1], *linear_weight.shape[:-1]])
+        target, weight = loss_checks.unpadded_like(target, weight, padded, dim, logits[0][dim])
+    whole_target = target
     if shard_of is not None:
         shard = shard_of(len(linear_weight))
         own = logits_like(input, linear_weight, logits[1])
+        target = shard.unpadded_target(own, target, dim)
         whole, whole_target = shard.stand_ins(own, target, dim)
         logits = metadata("input", whole)
     _check_target(whole_target.shape, logits[0], dim, ignore_index is not None)
@@ -62,11 +71,11 @@ def check_arguments(
     )  # fmt: skip
     if dim == 0:
         target = loss_checks.target_of_lone_row(target)
-    memory = check_memory_options(memory_limit, skip_ignored, fp8_backward)
-    return (
-        Operands(input, linear_weight, linear_bias, target, weight, sample_weight, normalizer),
-        Settings(logits[1], *memory, options, shard, fp8_backward),
-    )
+    settings = check_settings(
+        linear_weight, logits, options, memory_limit, skip_ignored, fp8_backward,
+        accumulate_main_grad, shard, reduce_input_grad,
+    )  # fmt: skip
+    return Operands(*layer, target, weight, sample_weight, normalizer), settings
 
 
 def _check_target(target: torch.Size, logits: torch.Size, dim: int, ignores: bool) -> None:

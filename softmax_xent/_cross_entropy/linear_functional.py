@@ -8,6 +8,7 @@ from torch import Tensor
 from softmax_xent._cross_entropy.functional import SharedKeywords
 from softmax_xent._cross_entropy.linear_checks import check_arguments
 from softmax_xent._cross_entropy.linear_op import linear_op
+from softmax_xent._linear.main_grad import call_eagerly
 from softmax_xent._stats import RowStats, with_stats
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class LinearKeywords(SharedKeywords, total=False):
-    """For type checkers: the keywords of `linear_cross_entropy`, but for `return_stats`."""
+    """For type checkers: the keywords of `linear_cross_entropy` that its sharded form shares."""
 
     linear_bias: Tensor | None
     weight: Tensor | None
@@ -26,21 +27,22 @@ class LinearKeywords(SharedKeywords, total=False):
     memory_limit: int | None
     skip_ignored: bool
     fp8_backward: bool
+    accumulate_main_grad: bool
 
 
 @overload
 def linear_cross_entropy(
-    input: Tensor, linear_weight: Tensor, target: Tensor, *,
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int | None = ...,
     return_stats: Literal[False] = ..., **keywords: "Unpack[LinearKeywords]",
 ) -> Tensor: ...  # fmt: skip
 @overload
 def linear_cross_entropy(
-    input: Tensor, linear_weight: Tensor, target: Tensor, *,
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int | None = ...,
     return_stats: Literal[True], **keywords: "Unpack[LinearKeywords]",
 ) -> tuple[Tensor, RowStats]: ...  # fmt: skip
 @overload
 def linear_cross_entropy(
-    input: Tensor, linear_weight: Tensor, target: Tensor, *,
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int | None = ...,
     return_stats: bool, **keywords: "Unpack[LinearKeywords]",
 ) -> Any: ...  # fmt: skip
 def linear_cross_entropy(
@@ -64,6 +66,8 @@ def linear_cross_entropy(
     memory_limit: int | None = None,
     skip_ignored: bool = True,
     fp8_backward: bool = False,
+    num_classes: int | None = None,
+    accumulate_main_grad: bool = False,
 ) -> Any:
     """Computes the cross-entropy of a linear layer's output, without holding all its logits.
 
@@ -83,6 +87,10 @@ def linear_cross_entropy(
             its GEMMs.
         fp8_backward: Multiplies the softmax's tail in FP8 for the gradients, on an H100 or H200.
             The loss is as exact as without it. A call that it cannot serve warns.
+        num_classes: Only this many of the weight's first rows count. The others are padding: they
+            are not read, and their gradient is 0.
+        accumulate_main_grad: Backward adds the weight's gradient to `linear_weight.main_grad`, as
+            Megatron's layers do. The call is then never compiled.
 
     The other arguments are those of `cross_entropy`.
 
@@ -97,6 +105,8 @@ def linear_cross_entropy(
     operands, settings = check_arguments(
         input, linear_weight, target, linear_bias, weight, reduction, ignore_index, label_smoothing,
         sample_weight, normalizer, logit_scale, softcap, z_loss, loss_dtype, return_stats,
-        memory_limit, skip_ignored, fp8_backward,
+        memory_limit, skip_ignored, fp8_backward, num_classes, accumulate_main_grad,
     )  # fmt: skip
+    if settings.main_grad_of is not None:
+        return with_stats(call_eagerly(linear_op, settings, *operands))
     return with_stats(linear_op(settings, *operands))

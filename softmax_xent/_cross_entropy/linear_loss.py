@@ -86,6 +86,8 @@ class CrossEntropy:
         """`tensors` and `needs` are in the order of `Operands`."""
         input, linear_weight, bias, target, self._weight, sample_weight, self._normalizer = tensors
         self.layer, self.settings, self.target = Layer(input, linear_weight, bias), settings, target
+        if settings.padding:
+            self.layer = self.layer.without(settings.padding)
         self.ignore_index, self._needs = settings.options.ignore_index, needs
         self._options, self._unreduced = _for_tiles(settings.options, settings.dtype)
         self._labels: Any = None if target.is_floating_point() else target

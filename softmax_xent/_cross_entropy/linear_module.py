@@ -17,6 +17,8 @@ class LinearCrossEntropyLoss(WeightedLoss):
     Call it as `loss(input, target)`, with hidden states of shape (..., in_features) and labels of
     shape (...). The layer is `self.linear`. The constructor and the `state_dict` are those of
     `torch.nn.LinearCrossEntropyLoss`. `linear_cross_entropy` explains every option and error.
+
+    The layer may be given a padded weight, such as a tied embedding's. Only `num_classes` count.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class LinearCrossEntropyLoss(WeightedLoss):
         memory_limit: int | None = None,
         skip_ignored: bool = True,
         fp8_backward: bool = False,
+        accumulate_main_grad: bool = False,
     ) -> None:
         # torch's constructor checks these two, and leaves the rest to the call.
         if weight is not None:
@@ -60,6 +63,7 @@ class LinearCrossEntropyLoss(WeightedLoss):
         self.memory_limit = memory_limit
         self.skip_ignored = skip_ignored
         self.fp8_backward = fp8_backward
+        self.accumulate_main_grad = accumulate_main_grad
         outputs = num_classes * math.prod(out_features)
         self.linear = torch.nn.Linear(in_features, outputs, bias, device, dtype)
 
@@ -75,9 +79,11 @@ class LinearCrossEntropyLoss(WeightedLoss):
             axes = self.num_classes, *self.out_features
             return parameter.unflatten(0, axes) if self.out_features else parameter
 
+        linear_weight = by_class(self.linear.weight)
+        is_padded = linear_weight.shape[0] > self.num_classes
         return linear_cross_entropy(
             input,
-            by_class(self.linear.weight),
+            linear_weight,
             target,
             linear_bias=None if self.linear.bias is None else by_class(self.linear.bias),
             weight=self.weight,
@@ -94,4 +100,6 @@ class LinearCrossEntropyLoss(WeightedLoss):
             memory_limit=self.memory_limit,
             skip_ignored=self.skip_ignored,
             fp8_backward=self.fp8_backward,
+            num_classes=self.num_classes if is_padded else None,
+            accumulate_main_grad=self.accumulate_main_grad,
         )

@@ -25,8 +25,11 @@ class LinearCrossEntropy(engine.LinearOp[Settings]):
         "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, Tensor? weight, "
         "Tensor? sample_weight, Tensor? normalizer"
     )
-    options_schema = f"ScalarType dtype, SymInt? memory_limit, {SCHEMA}, bool fp8_backward=False"
-    unrecorded_options = *engine.UNRECORDED, *UNRECORDED
+    options_schema = (
+        f"ScalarType dtype, SymInt? memory_limit, {SCHEMA}, bool fp8_backward=False, "
+        "SymInt padding=0"
+    )
+    unrecorded_options = *engine.UNRECORDED, *UNRECORDED, "num_classes"
     takes_labels = True
     loss = CrossEntropy
 
@@ -35,8 +38,7 @@ class LinearCrossEntropy(engine.LinearOp[Settings]):
         return Settings(dtype, memory_limit, False, Options(*values[:10]), None, *values[10:])
 
     def flatten_options(self, settings: Settings) -> Sequence[object]:
-        of_loss = cross_entropy_op.flatten_options(settings.options)
-        return *settings[:2], *of_loss, settings.fp8_backward
+        return *settings[:2], *settings.options[:10], settings.fp8_backward, settings.padding
 
     def forward(
         self, settings: Settings, tensors: Tensors, needs: Sequence[bool], may_keep: bool
@@ -68,12 +70,14 @@ class LinearCrossEntropy(engine.LinearOp[Settings]):
         if not target.is_floating_point():
             counts = target.long() != settings.options.ignore_index
             counts = counts.flatten(input.dim() - 1).any(-1) if linear_weight.dim() > 2 else counts
-        logits = Layer(input, linear_weight, linear_bias).logits(settings.dtype, counts)
+        layer = Layer(input, linear_weight, linear_bias)
+        logits = layer.logits(settings.dtype, counts, settings.padding)
         call = logits, target, weight, normalizer, sample_weight
         return reference.cross_entropy(settings.options, *call)
 
     def check_labels(self, settings: Settings, tensors: Tensors) -> Tensors:
-        target = checked_labels(tensors[3], tensors[1].shape[0], settings.options.ignore_index)
+        classes = tensors[1].shape[0] - settings.padding
+        target = checked_labels(tensors[3], classes, settings.options.ignore_index)
         return *tensors[:3], target, *tensors[4:]
 
 

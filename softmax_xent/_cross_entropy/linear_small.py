@@ -35,7 +35,8 @@ def serves(settings: Settings, tensors: Tensors) -> bool:
         and settings.dtype is not torch.float16  # whose gradient needs a scale for each row
         and settings.memory_limit is None
         and settings.shard is None
-        and not settings.fp8_backward
+        and not (settings.fp8_backward or settings.padding or settings.grad_dtype)
+        and settings.main_grad_of is None
         and sample_weight is None
         and not settings.options.return_stats
     )

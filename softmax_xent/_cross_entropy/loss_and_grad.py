@@ -8,7 +8,7 @@ from torch import Tensor
 from softmax_xent._C import Pass
 from softmax_xent._cross_entropy import kernels, reference
 from softmax_xent._cross_entropy.op import TENSORS, cross_entropy_op
-from softmax_xent._cross_entropy.options import SCHEMA, UNRECORDED, Options
+from softmax_xent._cross_entropy.options import NUM_CLASSES, SCHEMA, UNRECORDED, Options
 from softmax_xent._runtime import memory
 from softmax_xent._runtime.checks import check_flags, check_tensor
 from softmax_xent._runtime.op import Forward, Tensors
@@ -21,7 +21,7 @@ _Options = tuple[bool, Options]  # `accumulate`, and the loss's
 class LossAndGrad(OutOp[_Options]):
     name = "loss_and_grad_out"
     tensor_schema = f"{TENSORS}, Tensor grad_scale, Tensor(a!) out"
-    options_schema = f"bool accumulate, {SCHEMA}"
+    options_schema = f"bool accumulate, {SCHEMA}, {NUM_CLASSES}"
     unrecorded_options = UNRECORDED
     make_options = staticmethod(lambda accumulate, *fields: (accumulate, Options(*fields)))
     takes_labels = True

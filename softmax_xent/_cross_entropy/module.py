@@ -26,6 +26,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         label_smoothing: float = 0.0,
         *,
         dim: int | None = None,
+        num_classes: int | None = None,
         logit_scale: float = 1.0,
         softcap: float | None = None,
         z_loss: float = 0.0,
@@ -36,6 +37,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
     ) -> None:
         super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
         self.dim = dim
+        self.num_classes = num_classes
         self.logit_scale = logit_scale
         self.softcap = softcap
         self.z_loss = z_loss
@@ -60,6 +62,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,
             dim=self.dim,
+            num_classes=self.num_classes,
             sample_weight=sample_weight,
             normalizer=normalizer,
             logit_scale=self.logit_scale,

@@ -10,7 +10,7 @@ from softmax_xent._C import Derivative, Pass
 from softmax_xent._cross_entropy import in_place, kernels, reference
 from softmax_xent._cross_entropy.kernels import NO_EXTRAS, Extras
 from softmax_xent._cross_entropy.labels import checked_labels
-from softmax_xent._cross_entropy.options import SCHEMA, UNRECORDED, Options
+from softmax_xent._cross_entropy.options import NUM_CLASSES, SCHEMA, UNRECORDED, Options
 from softmax_xent._runtime import guess
 from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
 from softmax_xent._runtime.rows import MEAN, NONE, SUM, accumulator, row_shape
@@ -36,7 +36,7 @@ class CrossEntropy(Op[Options]):
 
     name = "cross_entropy"
     tensor_schema = TENSORS
-    options_schema = SCHEMA
+    options_schema = f"{SCHEMA}, {NUM_CLASSES}"
     unrecorded_options = UNRECORDED
     make_options = Options
     takes_labels = True
@@ -108,7 +108,7 @@ class CrossEntropy(Op[Options]):
             grad_target = torch.empty_like(target)
             kernels.backward(Pass.GRADIENT, *call, grad_target, Derivative.TARGET)
         if needs[2]:
-            terms = torch.empty_like(input, dtype=accumulator(input.dtype))
+            terms = torch.empty_like(target, dtype=accumulator(input.dtype))
             kernels.backward(Pass.GRADIENT, *call, terms, Derivative.WEIGHT_PER_ROW)
             row_axes = [axis for axis in range(input.dim()) if axis != options.dim]
             grad_weight = (terms.sum(row_axes) if row_axes else terms).to(weight.dtype)
@@ -130,7 +130,7 @@ class CrossEntropy(Op[Options]):
 
     def check_labels(self, options: Options, tensors: Tensors) -> Tensors:
         input, target, *others = tensors
-        target = checked_labels(target, input.shape[options.dim], options.ignore_index)
+        target = checked_labels(target, options.classes_of(input), options.ignore_index)
         return input, target, *others
 
 

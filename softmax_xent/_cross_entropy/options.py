@@ -25,6 +25,7 @@ class Options(NamedTuple):
     softcap: float = 0.0  # 0 means no cap
     z_loss: float = 0.0
     return_stats: bool = False
+    num_classes: int | None = None  # of logits that may be padded; a linear form leaves it None
     inplace_backward: bool = False  # not in the schema, since a compiler plans its own memory
     # The other families that run on these kernels set one of these, and have schemas of their own.
     gives_log_probs: bool = False  # the results and their upstream gradients change sign
@@ -36,9 +37,13 @@ class Options(NamedTuple):
     def has_subset(self) -> bool:  # not a property, which torch 2.10 cannot compile
         return self.targets is not None or self.append_rest
 
+    def classes_of(self, logits: torch.Tensor) -> int:
+        return logits.shape[self.dim] if self.num_classes is None else self.num_classes
+
 
 SCHEMA = (
     "SymInt dim, SymInt ignore_index, float smoothing, SymInt reduction, bool from_logits, "
     "ScalarType loss_dtype, float logit_scale, float softcap, float z_loss, bool return_stats"
 )
+NUM_CLASSES = "SymInt? num_classes=None"
 UNRECORDED = "inplace_backward", "gives_log_probs", "divergence", "targets", "append_rest"

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from softmax_xent._cross_entropy.options import Options
+from softmax_xent._runtime.padding import unpadded
 from softmax_xent._runtime.rows import accumulator, reduce
 from softmax_xent._stats import BLANK_STATS
 
@@ -18,7 +19,7 @@ def cross_entropy(
 ) -> list[Tensor]:
     """Returns the loss, and then any stats."""
     dtype = accumulator(input.dtype)
-    values = input.movedim(options.dim, -1).to(dtype)
+    values = unpadded(input, options.dim, options.num_classes).movedim(options.dim, -1).to(dtype)
     classes = values.shape[-1]
     weight = values.new_ones(classes) if weight is None else weight.to(dtype)
 

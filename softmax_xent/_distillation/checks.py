@@ -91,8 +91,8 @@ def _check_options(
         *teacher_transform, temperature, wide, "teacher_"
     )
     return Options(
-        dim, MASKED, 0.0, reduction, True, wide, scale, cap, 0.0, return_stats, inplace_backward,
-        divergence=Divergence(beta, *of_teacher),
+        dim, MASKED, 0.0, reduction, True, wide, scale, cap, 0.0, return_stats, None,
+        inplace_backward, divergence=Divergence(beta, *of_teacher),
     )  # fmt: skip
 
 
@@ -102,7 +102,7 @@ def _check_teacher_shape(teacher: torch.Size, student: torch.Size, dim: int) -> 
     if len(teacher) == len(student) and not shapes_match((teacher[dim],), (student[dim],)):
         raise ValueError(
             f"the teacher has {teacher[dim]} classes, but the student has {student[dim]}. If one "
-            "head is only padded, slice it to the other's size"
+            "head is only padded, pass num_classes"
         )
     raise ValueError(
         f"the teacher's logits have shape {list(teacher)}, but the student's have {list(student)}"

@@ -4,13 +4,15 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 from torch import Tensor
 
+from softmax_xent._cross_entropy.checks import without_padding
 from softmax_xent._distillation.checks import check_arguments
 from softmax_xent._distillation.linear_op import Settings, linear_distillation_op
 from softmax_xent._distillation.op import distillation_op
 from softmax_xent._linear import checks as linear_checks
-from softmax_xent._linear import layer as linear
+from softmax_xent._linear.main_grad import call_eagerly
 from softmax_xent._runtime import checks
 from softmax_xent._runtime.checks import metadata
+from softmax_xent._runtime.padding import check_num_classes, unpadded
 from softmax_xent._runtime.rows import MEAN
 from softmax_xent._stats import RowStats, with_stats
 
@@ -26,6 +28,7 @@ class _SharedKeywords(TypedDict, total=False):
     mask: Tensor | None
     reduction: str
     normalizer: float | Tensor | None
+    num_classes: int | None
 
 
 class _Keywords(_SharedKeywords, total=False):
@@ -42,6 +45,7 @@ class _LinearKeywords(_SharedKeywords, total=False):
     teacher_softcap: float | None
     memory_limit: int | None
     skip_ignored: bool
+    accumulate_main_grad: bool
 
 
 @overload
@@ -67,6 +71,7 @@ def distillation_loss(
     reduction: str = "mean",
     normalizer: float | Tensor | None = None,
     dim: int = -1,
+    num_classes: int | None = None,
     inplace_backward: bool = False,
     return_stats: bool = False,
 ) -> Any:
@@ -85,6 +90,8 @@ def distillation_loss(
         reduction: "mean", "sum" or "none".
         normalizer: Replaces the mean's denominator, such as with a count over all micro-batches.
         dim: The class axis.
+        num_classes: Only this many of the first classes count. The others are padding, of which
+            the two models may have different amounts.
         inplace_backward: Lets backward overwrite `input` with its gradient, where that is safe.
         return_stats: Also returns the logsumexp, entropy and argmax of S.
 
@@ -95,11 +102,19 @@ def distillation_loss(
     Raises:
         ValueError: The models' class counts or shapes differ, or a number is out of range.
     """
+    logits, of_teacher = metadata("input", input), metadata("teacher", teacher)
+    if num_classes is not None:
+        logits, dim = without_padding(input, dim, num_classes)
+        if teacher.dim() == input.dim():
+            of_teacher = check_num_classes(num_classes, of_teacher, dim, "teacher")
     options, divisor = check_arguments(
-        input, metadata("input", input), metadata("teacher", teacher), beta=beta,
+        input, logits, of_teacher, beta=beta,
         temperature=temperature, mask=mask, reduction=reduction, normalizer=normalizer, dim=dim,
         inplace_backward=inplace_backward, return_stats=return_stats,
     )  # fmt: skip
+    if num_classes is not None:
+        options = options._replace(num_classes=logits[0][dim])
+        teacher = unpadded(teacher, dim, options.num_classes)
     if divisor is None and mask is not None and options.reduction == MEAN:
         divisor = checks.check_number("mask", mask.sum(), input)
     return with_stats(distillation_op(options, input, teacher.detach(), mask, divisor))
@@ -140,6 +155,8 @@ def linear_distillation_loss(
     return_stats: bool = False,
     memory_limit: int | None = None,
     skip_ignored: bool = True,
+    num_classes: int | None = None,
+    accumulate_main_grad: bool = False,
 ) -> Any:
     """Computes `distillation_loss` of two linear layers' outputs, a tile of rows at a time.
 
@@ -159,6 +176,7 @@ def linear_distillation_loss(
             needs room for a float32 copy of its gradient.
         skip_ignored: Lets a large eager call with a mask wait for the GPU once, to leave masked
             rows out of its GEMMs.
+        accumulate_main_grad: As in `linear_cross_entropy`.
 
     The other arguments are those of `distillation_loss`.
 
@@ -169,17 +187,22 @@ def linear_distillation_loss(
         ValueError: The models' class counts or rows differ, a number is out of range, or
             `memory_limit` is too small for any tile. That message gives a limit that works.
     """
-    logits = linear_checks.check_layer(input, linear_weight, linear_bias)
+    logits = linear_checks.check_layer(input, linear_weight, linear_bias, num_classes)
     teacher = teacher_input, teacher_weight, teacher_bias
     checks.check_placement("teacher_input", metadata("teacher_input", teacher_input), input.device)
-    of_teacher = linear_checks.check_layer(*teacher, names=_TEACHER_NAMES)
+    of_teacher = linear_checks.check_layer(*teacher, num_classes, names=_TEACHER_NAMES)
     options, divisor = check_arguments(
         input, logits, of_teacher, beta=beta, temperature=temperature, mask=mask,
         reduction=reduction, normalizer=normalizer, return_stats=return_stats,
         transform=(logit_scale, softcap), teacher_transform=(teacher_logit_scale, teacher_softcap),
     )  # fmt: skip
-    limit, skips = linear_checks.check_memory_options(memory_limit, skip_ignored)
-    student = linear.Settings(logits[1], limit, skips and mask is not None, options)
-    detached = [tensor if tensor is None else tensor.detach() for tensor in teacher]
-    tensors = input, linear_weight, linear_bias, *detached, mask, divisor
-    return with_stats(linear_distillation_op(Settings(student, of_teacher[1]), *tensors))
+    student = linear_checks.check_settings(
+        linear_weight, logits, options, memory_limit, skip_ignored, False, accumulate_main_grad
+    )
+    student = student if mask is not None else student._replace(skip_ignored=False)
+    head = [t if t is None else unpadded(t.detach(), 0, logits[0][-1]) for t in teacher[1:]]
+    tensors = input, linear_weight, linear_bias, teacher_input.detach(), *head, mask, divisor
+    settings = Settings(student, of_teacher[1])
+    if student.main_grad_of is not None:
+        return with_stats(call_eagerly(linear_distillation_op, settings, *tensors))
+    return with_stats(linear_distillation_op(settings, *tensors))

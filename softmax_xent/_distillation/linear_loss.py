@@ -42,7 +42,8 @@ class Divergence(CrossEntropy):
         self, settings: Settings, teacher_dtype: torch.dtype, tensors: Any, needs: Sequence[bool]
     ) -> None:
         (input, weight, bias), (mask, normalizer) = tensors[:3], tensors[6:]
-        labels = input.new_full(input.shape[:-1], 0 if len(weight) else MASKED, dtype=torch.int64)
+        label = 0 if len(weight) > settings.padding else MASKED
+        labels = input.new_full(input.shape[:-1], label, dtype=torch.int64)
         labels = labels if mask is None else labels.masked_fill_(~mask, MASKED)
         student = input, weight, bias, labels, None, None, normalizer
         super().__init__(settings, student, (*needs[:3], *[False] * 4))

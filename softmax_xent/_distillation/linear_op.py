@@ -19,9 +19,13 @@ class Settings(NamedTuple):
     student: linear.Settings
     teacher_dtype: torch.dtype  # of its logits, and of its GEMM's operands
 
+    @property
+    def main_grad_of(self) -> Any:
+        return self.student.main_grad_of
+
 
 class LinearDistillation(engine.LinearOp[Settings]):
-    """The results are the loss and then any stats."""
+    """The results are the loss and then any stats. The teacher has no padding."""
 
     name = "linear_distillation_loss"
     tensor_schema = (
@@ -29,15 +33,17 @@ class LinearDistillation(engine.LinearOp[Settings]):
         "Tensor teacher_weight, Tensor? teacher_bias, Tensor? mask, Tensor? normalizer"
     )
     options_schema = (
-        f"ScalarType dtype, ScalarType teacher_dtype, SymInt? memory_limit, {op.SCHEMA}"
+        f"ScalarType dtype, ScalarType teacher_dtype, SymInt? memory_limit, {op.SCHEMA}, "
+        "SymInt padding=0"
     )
-    unrecorded_options = *engine.UNRECORDED, "fp8_backward", *op.UNRECORDED
+    unrecorded_options = *engine.UNRECORDED, "fp8_backward", "num_classes", *op.UNRECORDED
 
     @staticmethod
     def make_options(
         dtype: torch.dtype, teacher_dtype: torch.dtype, memory_limit: int | None, *values: Any
     ) -> Settings:
-        student = linear.Settings(dtype, memory_limit, False, op.options_of_schema(*values))
+        options = op.options_of_schema(*values[:9])
+        student = linear.Settings(dtype, memory_limit, False, options, None, False, *values[9:])
         return Settings(student, teacher_dtype)
 
     @staticmethod
@@ -50,7 +56,7 @@ class LinearDistillation(engine.LinearOp[Settings]):
 
     def reference(self, settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
         mask, normalizer = tensors[6:]
-        logits = Layer(*tensors[:3]).logits(settings.student.dtype, mask)
+        logits = Layer(*tensors[:3]).logits(settings.student.dtype, mask, settings.student.padding)
         teacher = Layer(*tensors[3:6]).logits(settings.teacher_dtype, None)
         return reference.distillation_loss(
             settings.student.options, logits, teacher, mask, normalizer
@@ -59,7 +65,7 @@ class LinearDistillation(engine.LinearOp[Settings]):
     def flatten_options(self, settings: Settings) -> Sequence[object]:
         student, teacher_dtype = settings
         values = op.values_of_schema(student.options)
-        return student.dtype, teacher_dtype, student.memory_limit, *values
+        return student.dtype, teacher_dtype, student.memory_limit, *values, student.padding
 
 
 linear_distillation_op = LinearDistillation()

@@ -23,6 +23,7 @@ class DistillationLoss(torch.nn.Module):
         temperature: float = 1.0,
         reduction: str = "mean",
         dim: int = -1,
+        num_classes: int | None = None,
         inplace_backward: bool = False,
         return_stats: bool = False,
     ) -> None:
@@ -31,6 +32,7 @@ class DistillationLoss(torch.nn.Module):
         self.temperature = temperature
         self.reduction = reduction
         self.dim = dim
+        self.num_classes = num_classes
         self.inplace_backward = inplace_backward
         self.return_stats = return_stats
 
@@ -51,6 +53,7 @@ class DistillationLoss(torch.nn.Module):
             reduction=self.reduction,
             normalizer=normalizer,
             dim=self.dim,
+            num_classes=self.num_classes,
             inplace_backward=self.inplace_backward,
             return_stats=self.return_stats,
         )

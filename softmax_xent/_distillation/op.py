@@ -9,7 +9,7 @@ from torch import Tensor
 from softmax_xent._cross_entropy import kernels
 from softmax_xent._cross_entropy import op as loss
 from softmax_xent._cross_entropy.kernels import Extras
-from softmax_xent._cross_entropy.options import Divergence, Options
+from softmax_xent._cross_entropy.options import NUM_CLASSES, Divergence, Options
 from softmax_xent._distillation import reference
 from softmax_xent._distillation.checks import MASKED
 from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
@@ -40,21 +40,15 @@ def options_of_schema(
     scale: float,
     cap: float,
     stats: bool,
-    *rest: float,
+    beta: float,
+    teacher_scale: float,
+    teacher_cap: float,
+    num_classes: int | None = None,
 ) -> Options:
     return Options(
-        dim,
-        MASKED,
-        0.0,
-        reduction,
-        True,
-        dtype,
-        scale,
-        cap,
-        0.0,
-        stats,
-        divergence=Divergence(*rest),
-    )
+        dim, MASKED, 0.0, reduction, True, dtype, scale, cap, 0.0, stats, num_classes,
+        divergence=Divergence(beta, teacher_scale, teacher_cap),
+    )  # fmt: skip
 
 
 def values_of_schema(options: Options) -> Sequence[object]:
@@ -64,11 +58,12 @@ def values_of_schema(options: Options) -> Sequence[object]:
 
 
 class Distillation(Op[Options]):
-    """The results are the loss and then any stats. A mean with a mask must have a normalizer."""
+    """The results are the loss and then any stats. A mean with a mask must have a normalizer.
+    The teacher has no padding."""
 
     name = "distillation_loss"
     tensor_schema = "Tensor input, Tensor teacher, Tensor? mask, Tensor? normalizer"
-    options_schema = SCHEMA
+    options_schema = f"{SCHEMA}, {NUM_CLASSES}"
     unrecorded_options = UNRECORDED
     make_options = staticmethod(options_of_schema)
 
@@ -109,7 +104,7 @@ class Distillation(Op[Options]):
         return reference.distillation_loss(options, *tensors)
 
     def flatten_options(self, options: Options) -> Sequence[object]:
-        return values_of_schema(options)
+        return *values_of_schema(options), options.num_classes
 
     def state_size(self, options: Options) -> int:
         return int(options.reduction == MEAN)  # the mean's factor

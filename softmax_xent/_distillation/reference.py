@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from softmax_xent._cross_entropy import reference
 from softmax_xent._cross_entropy.options import Options
+from softmax_xent._runtime.padding import unpadded
 from softmax_xent._runtime.rows import accumulator, reduce
 
 
@@ -19,7 +20,7 @@ def distillation_loss(
     beta, teacher_scale, teacher_cap = options.divergence
     values, teacher = (
         logits.movedim(options.dim, -1).to(accumulator(input.dtype))
-        for logits in (input, teacher.detach())
+        for logits in (unpadded(input, options.dim, options.num_classes), teacher.detach())
     )
     kept = values.new_full(values.shape[:-1], 1 if values.shape[-1] else 0, dtype=torch.bool)
     kept = kept if mask is None else kept & mask

@@ -1,40 +1,81 @@
 """Checks a linear layer's arguments. Where torch raises too, the error's type is torch's."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from softmax_xent._linear.layer import Budget, Settings
 from softmax_xent._runtime import checks
 from softmax_xent._runtime.checks import Metadata, cached, metadata
+from softmax_xent._runtime.padding import check_num_classes
 from softmax_xent._runtime.rows import promoted
+from softmax_xent._runtime.shard import Shard
 from softmax_xent._runtime.symbolic import shapes_match
 
 _NAMES = "input", "linear_weight", "linear_bias"
+_WIDE_DTYPES = torch.float32, torch.float64
 
 
 def check_memory_options(
     memory_limit: int | None, skip_ignored: bool, fp8_backward: bool = False
-) -> tuple[int | None, bool]:
-    """Checks all three, and returns the first two."""
-    if type(skip_ignored) is not bool or type(fp8_backward) is not bool:
-        checks.check_flags(skip_ignored=skip_ignored, fp8_backward=fp8_backward)
-    if memory_limit is not None:
-        memory_limit = checks.as_integer("memory_limit", memory_limit)
-    return memory_limit, skip_ignored
+) -> int | None:
+    """Checks all three, and returns the first."""
+    checks.check_flags(skip_ignored=skip_ignored, fp8_backward=fp8_backward)
+    return None if memory_limit is None else checks.as_integer("memory_limit", memory_limit)
+
+
+def check_settings(
+    weight: Tensor,
+    logits: Metadata,
+    options: Any,
+    memory_limit: int | Budget | None,
+    skip_ignored: bool,
+    fp8_backward: bool = False,
+    accumulate_main_grad: bool = False,
+    shard: Shard | None = None,
+    reduce_input_grad: bool = True,
+) -> Settings:
+    """`logits` describes the classes that count, of all shards, and `options` are the loss's."""
+    budget = None
+    if isinstance(memory_limit, Budget):
+        budget, memory_limit = memory_limit.size, None
+    if memory_limit is not None or not type(skip_ignored) is type(fp8_backward) is bool:
+        memory_limit = check_memory_options(memory_limit, skip_ignored, fp8_backward)
+    if not type(accumulate_main_grad) is type(reduce_input_grad) is bool:
+        checks.check_flags(
+            accumulate_main_grad=accumulate_main_grad, reduce_input_grad=reduce_input_grad
+        )
+    held, has_gradient = weight.shape[0], weight.requires_grad and torch.is_grad_enabled()
+    padding = held - (shard.own_classes(held) if shard else logits[0][options.dim])
+    # A compiler cannot read `grad_dtype`, and rounds every gradient to its tensor's dtype.
+    is_leaf = has_gradient and not torch.compiler.is_compiling() and weight.is_leaf
+    is_wide = is_leaf and weight.itemsize == 2 and weight.grad_dtype in _WIDE_DTYPES
+    return Settings(
+        logits[1], memory_limit, skip_ignored, options, shard, fp8_backward, padding,
+        torch.float32 if is_wide else None,
+        weight if accumulate_main_grad and has_gradient else None, reduce_input_grad, budget,
+    )  # fmt: skip
 
 
 def check_layer(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    num_classes: int | None = None,
     target: Metadata | None = None,
     names: tuple[str, str, str] = _NAMES,
 ) -> Metadata:
-    """Returns the logits' metadata. Without a `target`, the weight must be a matrix."""
+    """Returns the metadata of the logits that count. Without a `target`, the weight must be a
+    matrix."""
     of_input, of_weight = metadata(names[0], input), metadata(names[1], weight)
     if target is None and len(of_weight[0]) != 2:
         raise RuntimeError(f"{names[1]} must have the shape (C, H), not {list(of_weight[0])}")
     of_bias = None if bias is None else metadata(names[2], bias)
-    return _check_layer(of_input, of_weight, of_bias, target, _autocast_dtype(of_input[2]), names)
+    logits = _check_layer(of_input, of_weight, of_bias, target, _autocast_dtype(of_input[2]), names)
+    if num_classes is None:
+        return logits
+    return check_num_classes(num_classes, logits, input.dim() - 1, names[1])
 
 
 @cached

@@ -69,7 +69,7 @@ class DenseGradient(NamedTuple):
             right[rows + 1].copy_(total.sub_(right[rows]))
             matrix[rows : rows + OFFSET_ROWS].fill_(1)
         for run in column_runs(tiling, tile.width):
-            multiply(out[run], matrix[:, run].T, right, tile.rows.start > 0)
+            multiply(out[run], matrix[:, run].T, right, sums.adds)
 
 
 def weighted_total(matrix: Tensor, factors: Tensor | None) -> Tensor:

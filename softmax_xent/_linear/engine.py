@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softmax_xent._linear import plan, tokens
+from softmax_xent._linear import main_grad, plan, tokens
 from softmax_xent._linear.gemm_fp8 import Fp8Gemm, warn_unserved, why_unserved
 from softmax_xent._linear.gemm_hopper import HopperGemm, HopperLogitsGemm
 from softmax_xent._linear.gemm_torch import TorchGemm
@@ -23,8 +23,8 @@ from softmax_xent._runtime.op import Forward, Gradients, Op, Options, Tensors
 # A call takes the first that serves it.
 GEMMS: tuple[type[Gemm], ...] = HopperGemm, TorchGemm
 
-# A traced call never waits for the GPU, so it skips no rows. A sharded one is never traced.
-UNRECORDED = "skip_ignored", "shard"
+# A traced call never waits for the GPU, so it skips no rows. The rest are for eager calls.
+UNRECORDED = "skip_ignored", "shard", "grad_dtype", "main_grad_of", "reduce_input_grad", "budget"
 
 
 @dataclass
@@ -70,8 +70,14 @@ def backward(loss: Loss, saved: Saved, upstreams: Sequence[Tensor | None]) -> Gr
     loss.begin_backward(saved, upstreams)
     factor = None if sums is None else loss.factor_on_sums()
     entries = None if sums is None else loss.entries_beside_sums()
-    if sums is None and tiling.needs_gradient:
-        sums, is_kept = Sums(tiling), saved.first_tile is not None
+    needs_tiles, weight = sums is None and tiling.needs_gradient, loss.settings.main_grad_of
+    sums = Sums(tiling) if needs_tiles else sums
+    if sums is None:
+        return None, None, None, *loss.end_backward()
+    if weight is not None and sums.weight is not None:
+        sums.weight.add_to(destination := main_grad.destination(weight))
+    if needs_tiles:
+        is_kept = saved.first_tile is not None
         tiles, saved.first_tile = Tiles(loss.layer, tiling, saved.tokens, saved.first_tile), None
         for classes, rows in itertools.product(tiling.class_ranges, tiling.row_ranges):
             tile = tiles.cut(rows, classes)
@@ -80,9 +86,10 @@ def backward(loss: Loss, saved: Saved, upstreams: Sequence[Tensor | None]) -> Gr
             del tile
         del tiles  # the weight's gradient may take its memory
     of_loss = loss.end_backward()
-    if sums is None:
-        return None, None, None, *of_loss
-    return *sums.finish(loss.layer, saved.tokens, factor, entries, loss.settings.shard), *of_loss
+    grads = sums.finish(loss.layer, saved.tokens, factor, entries, loss.settings)
+    if weight is not None and sums.weight is not None:
+        grads[1] = main_grad.gradient_for_autograd(weight, destination)
+    return *grads, *of_loss
 
 
 def sizes_of(loss: Loss, needs: Sequence[bool]) -> Sizes:
@@ -141,6 +148,18 @@ class LinearOp(Op[Options]):
             return LinearOp.backward(self, usual, tensors, state, saved, needs, upstreams)
         saved = saved or LinearOp.forward(self, options, tensors, needs, True)[2]
         return backward(loss, saved, upstreams)
+
+    def reference_backward(self, options: Options, tensors: Tensors, *rest: Any) -> Gradients:
+        self._refuse_main_grad(options)
+        return super().reference_backward(options, tensors, *rest)
+
+    def run_backward_operator(self, options: Options, tensors: Tensors, *rest: Any) -> Gradients:
+        self._refuse_main_grad(options)
+        return super().run_backward_operator(options, tensors, *rest)
+
+    def _refuse_main_grad(self, options: Any) -> None:
+        if options.main_grad_of is not None:  # Megatron's DDP might drop an ordinary gradient
+            raise NotImplementedError(main_grad.EAGER_ONLY)
 
     def check_limit(self, options: Options, tensors: Tensors) -> None:
         """Raises what forward would raise for its `memory_limit`."""

@@ -18,7 +18,7 @@ from softmax_xent._linear.gemm_hopper import HopperGemm
 from softmax_xent._linear.layer import Layer, Settings
 from softmax_xent._linear.protocols import Demands, Gradient, Loss, Tile
 from softmax_xent._linear.sparse import SparseRows
-from softmax_xent._linear.sums import Sums
+from softmax_xent._linear.sums import SumOverTokens, Sums
 from softmax_xent._linear.tiling import Tiling
 
 UNDER_TRANSFORM = "torch.func, a second derivative or a tensor subclass makes all the logits"
@@ -54,7 +54,7 @@ class TailGradient(NamedTuple):
         if tile.rows.stop == sums.tiling.kept:
             sums.of_classes.clear()
         if sums.weight is not None:
-            self._add_to_weight(sums.weight.of(tile)[: tile.width], tile, sums.tiling.sizes.hidden)
+            self._add_to_weight(sums.weight, tile, sums.tiling.sizes.hidden)
         if sums.bias is not None:
             self._add_to_bias(sums.bias.of(tile)[: tile.width], tile)
 
@@ -77,15 +77,16 @@ class TailGradient(NamedTuple):
         )  # fmt: skip
         self.exact.add_times_weight(out, weight, weight.dtype)
 
-    def _add_to_weight(self, out: Tensor, tile: Tile, true_hidden: int) -> None:
+    def _add_to_weight(self, sums: SumOverTokens, tile: Tile, true_hidden: int) -> None:
         (rows, hidden), left, right = tile.input.shape, None, None
+        out = sums.of(tile)[: tile.width]
         if self.offsets is not None:
             counted = tile.input.masked_fill(self.scales[:, None] == 0, 0)  # others may hold NaN
             left, right = self._weights(), weighted_total(counted, self.scales * self.offsets)
             del counted
         count_flops(tile.width, rows, true_hidden)
         _C.tail_times_input(
-            input=tile.input, row_scales=self.scales, sums=out, adds=tile.rows.start > 0, left=left,
+            input=tile.input, row_scales=self.scales, sums=out, adds=sums.adds, left=left,
             right=right, **self.tail,
             scratch=out.new_empty(_C.weight_product_bytes(rows, tile.width, hidden), dtype=uint8),
         )  # fmt: skip
@@ -130,7 +131,8 @@ class Fp8Gemm:
         total += _C.input_product_bytes(rows, classes, hidden)
         if sizes.needs_weight:
             total += max(_C.weight_product_bytes(rows, classes, hidden), 2 * rows * hidden)
-        reused = 2 * classes * sizes.hidden * (tiling.is_one_tile and sizes.needs_weight)
+        allocates = tiling.is_one_tile and sizes.needs_weight and not sizes.has_main_grad
+        reused = 2 * classes * sizes.hidden * allocates
         of_weight = max(_C.converted_weight_bytes(classes, hidden) - reused, 0) * sizes.needs_input
         return 4 * _C.tail_exponents(rows, classes) + of_weight + max(of_forward, total)
 

@@ -14,14 +14,26 @@ class Layer(NamedTuple):
     weight: Tensor  # (C, *positions, H); only torch's K-dimensional form has positions
     bias: Tensor | None
 
-    def logits(self, dtype: torch.dtype, counts: Tensor | None) -> Tensor:
+    def without(self, padding: int) -> "Layer":
+        """Drops the last classes."""
+        input, weight, bias = self
+        classes = weight.shape[0] - padding
+        return Layer(input, weight[:classes], None if bias is None else bias[:classes])
+
+    def logits(self, dtype: torch.dtype, counts: Tensor | None, padding: int = 0) -> Tensor:
         """Makes all the logits in torch operations. `counts` marks the tokens that count, since a
         NaN in another must not reach the weight."""
-        input, weight, bias = self
+        input, weight, bias = self.without(padding) if padding else self
         input = input if counts is None else input.where(counts.unsqueeze(-1), 0)
         bias = None if bias is None else bias.flatten().to(dtype)
         flat = functional.linear(input.to(dtype), weight.flatten(0, -2).to(dtype), bias)
         return flat.reshape(*input.shape[:-1], *weight.shape[:-1])
+
+
+class Budget(NamedTuple):
+    """A `memory_limit` that only lowers the default one. A call that cannot keep it goes over."""
+
+    size: int  # in bytes
 
 
 class Settings(NamedTuple):
@@ -31,6 +43,11 @@ class Settings(NamedTuple):
     options: Any  # the loss's own
     shard: Shard | None = None
     fp8_backward: bool = False
+    padding: int = 0  # how many of the weight's last classes do not count
+    grad_dtype: torch.dtype | None = None  # the weight's, if that is wider than the weight
+    main_grad_of: Any = None  # the weight itself, if its gradient is added to its `main_grad`
+    reduce_input_grad: bool = True  # over the shards
+    budget: int | None = None
 
 
 def logits_like(input: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:

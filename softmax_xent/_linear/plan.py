@@ -135,7 +135,9 @@ def choose(sizes: Sizes, kept: int, limit: int | None) -> Tiling:
     usual, limit = _usual(whole), sizes.gpu_bytes // _PARTS_OF_A_GPU
     if sizes.gemm.replaces is not None:
         limit = max(workspace(choose(_on_replaced(sizes), kept, None)), _SMALLEST_GPU_TILE_BYTES)
-    elif not limit or workspace(usual) <= limit:
+    if sizes.budget is not None:
+        limit = min(limit or sizes.budget, sizes.budget)
+    if sizes.gemm.replaces is None and (not limit or workspace(usual) <= limit):
         return usual
     fitting = min(_largest_within(limit, whole), key=estimated_time, default=usual)
     return fitting if estimated_time(fitting) <= _WORST_SLOWDOWN * estimated_time(usual) else usual

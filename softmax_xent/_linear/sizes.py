@@ -36,6 +36,7 @@ class Sizes(NamedTuple):
     tokens: int
     classes: int
     all_classes: int  # over all ranks
+    padding: int  # classes beyond `classes`, whose gradient is 0
     ranks: int  # 0 if the classes are not sharded
     positions: int
     hidden: int
@@ -43,8 +44,11 @@ class Sizes(NamedTuple):
     dtype: torch.dtype
     tile_dtype: torch.dtype
     input_dtype: torch.dtype
-    weight_dtype: torch.dtype
+    weight_dtype: torch.dtype  # of its gradient
+    has_main_grad: bool
+    is_main_grad_usable: bool  # by a GEMM, where it lies
     gpu_bytes: int  # 0 on the CPU
+    budget: int | None
     upcasts: bool  # whether a float32 result takes float32 copies of a GEMM's operands
     pads: bool  # whether odd sizes are padded with zeros, for the tensor cores
     copies_input: bool
@@ -82,10 +86,14 @@ class Sizes(NamedTuple):
         # torch's GEMM also takes a transposed weight.
         is_transposed = not is_fused and weight.dtype is dtype and weight.stride() == (1, classes)
         keeps_logits = demands.is_exact and not is_fused
+        main_grad = None if settings.main_grad_of is None else settings.main_grad_of.main_grad
+        weight_dtype = settings.grad_dtype or weight.dtype if main_grad is None else main_grad.dtype
         return cls(
-            tokens, classes, all_classes, ranks, positions, hidden, padded, dtype,
+            tokens, classes, all_classes, settings.padding, ranks, positions, hidden, padded, dtype,
             gemm.tile_dtype or (torch.float32 if is_16_bit and keeps_logits else dtype),
-            input.dtype, weight.dtype, memory_of(input.device),
+            input.dtype, weight_dtype, main_grad is not None,
+            main_grad is not None and is_usable(main_grad, weight_dtype, True),
+            memory_of(input.device), settings.budget,
             is_16_bit and not has_wide_gemm(input.device, dtype), pads,
             padded > hidden or not is_usable(input, dtype, is_fused),
             padded > hidden or not (is_transposed or is_usable(weight, dtype, is_fused)),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, float32
 
 from softmax_xent import _C
-from softmax_xent._linear.layer import Layer
+from softmax_xent._linear.layer import Layer, Settings
 from softmax_xent._linear.protocols import Tile
 from softmax_xent._linear.sparse import SparseRows
 from softmax_xent._linear.tiling import Tiling
@@ -59,7 +59,7 @@ class Sums:
         tokens: Tokens,
         factor: Tensor | None,
         entries: SparseRows | None,
-        shard: Shard | None,
+        settings: Settings,
     ) -> list[Tensor | None]:
         """Returns the layer's gradients, times `factor`. The input's also gets the `entries`."""
         grads: list[Tensor | None] = [None, None, None]
@@ -68,7 +68,7 @@ class Sums:
         if self.weight is not None:
             grads[1] = self.weight.finish(factor)
         if self.bias is not None and layer.bias is not None:
-            grads[2] = self.bias.finish(factor).sum(1).to(layer.bias.dtype)
+            grads[2] = self.bias.finish(factor).sum(1).to(settings.grad_dtype or layer.bias.dtype)
         if self._input is not None:
             scale, parts = factor, [*self._scales.values()]
             if parts:
@@ -77,10 +77,12 @@ class Sums:
             if entries is not None:
                 sums, scale = round_into(self._input, self._input, scale), None
                 entries.add_times_weight(sums, layer.weight, self.tiling.sizes.dtype)
+            shard = settings.shard if settings.reduce_input_grad else None
             grads[0] = self._input_gradient(self._input, tokens, scale, shard)
-        for place, (grad, like) in enumerate(zip(grads, layer, strict=True)):
-            if grad is not None and like is not None and grad.shape != like.shape:
-                grads[place] = grad.view(like.shape)
+        of_weight = len(layer.weight) + settings.padding, *layer.weight.shape[1:]
+        for place, shape in enumerate([layer.input.shape, of_weight, of_weight[:-1]]):
+            if (grad := grads[place]) is not None and grad.shape != shape:
+                grads[place] = grad.view(shape)
         return grads
 
     def _input_gradient(
@@ -106,15 +108,22 @@ class SumOverTokens:
         self._sums_dtype = tiling.wide if is_bias else tiling.weight_sums_dtype
         self._dtype = self._sums_dtype if is_bias else sizes.weight_dtype
         parts = _C.SCALE_PARTS if sizes.dtype.itemsize == 2 else 1
-        self._shape = sizes.classes * sizes.positions, parts if is_bias else sizes.hidden
+        rows = (sizes.classes + sizes.padding) * sizes.positions
+        self._shape = rows, parts if is_bias else sizes.hidden
         self._result: Tensor | None = None
+        self._keeps_result = False  # it holds earlier gradients
+        self.adds = False  # whether the latest tile must add to its sums, or overwrite them
         self._slice = slice(None)  # the result's rows that the sums stand for
         self._sums: Tensor | None = None
         self.divisor: Tensor | None = None  # of the sums' terms, in float16
 
+    def add_to(self, result: Tensor) -> None:
+        """Takes the place of a new gradient. Call it before backward's first tile."""
+        self._result, self._keeps_result = result.view(self._shape), True
+
     def of(self, tile: Tile) -> Tensor:
-        """Returns the sums of the tile's classes, with any padding. The first range of rows must
-        overwrite them."""
+        """Returns the sums of the tile's classes, with any padding, and sets `adds`."""
+        self.adds = tile.rows.start > 0 or (self._keeps_result and not self._is_apart)
         tiling, first = self._tiling, tile.classes.start * self._tiling.sizes.positions
         if self._result is None and (tiling.is_sliced or not self._is_apart):
             self._result = tile.input.new_empty(self._shape, dtype=self._dtype)
@@ -134,6 +143,8 @@ class SumOverTokens:
         result = self._result
         result = self._sums.new_empty(self._shape, dtype=self._dtype) if result is None else result
         self._round(result[self._slice], factor)
+        if self._tiling.sizes.padding and not self._keeps_result:
+            result[self._slice.stop :].zero_()
         self._result = self._sums = None
         return result
 
@@ -142,7 +153,9 @@ class SumOverTokens:
         sums = self._sums[: result.shape[0], : result.shape[1]] if self._is_apart else result
         if self.divisor is not None:
             scale = self.divisor if scale is None else self.divisor * scale
-        if scale is not None or sums is not result:
+        if self._keeps_result and self._is_apart:
+            result.add_(sums) if scale is None else result.addcmul_(sums, scale)
+        elif scale is not None or sums is not result:
             round_into(result, sums, scale)
         self.divisor = None
 

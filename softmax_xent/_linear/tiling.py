@@ -58,11 +58,16 @@ class Tiling:
         # The weight's gradient is not summed in float32 where one unscaled GEMM gives it.
         is_one_gemm = rows >= kept and not self.sums_in_forward and sizes.dtype != torch.float16
         is_rounded_once = is_one_gemm and sizes.weight_dtype == sizes.dtype
+        is_rounded_once &= not sizes.has_main_grad
         self.weight_sums_dtype = sizes.dtype if is_rounded_once else self.wide
         is_padded = self.pads_classes or sizes.padded_hidden > sizes.hidden
         self.sums_weight_apart = is_padded or sizes.weight_dtype != self.weight_sums_dtype
+        if sizes.has_main_grad:  # which can take no sums that are still to be scaled
+            is_scaled = self.sums_in_forward or sizes.dtype == torch.float16
+            self.sums_weight_apart |= is_scaled or not sizes.is_main_grad_usable
         # The size of the weight's gradient, if that is allocated after the tile is freed.
         is_late = sizes.needs_weight and self.sums_weight_apart and not self.is_sliced
+        is_late &= not sizes.has_main_grad
         self.reused_bytes = is_late * width * sizes.hidden * sizes.weight_dtype.itemsize
         # At least the widest pitch, and unlike that it never falls as the classes grow.
         padding = multiple or PITCH_MULTIPLE * (sizes.pads or widths[0] >= WIDE)

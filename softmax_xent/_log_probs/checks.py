@@ -8,6 +8,7 @@ from softmax_xent._cross_entropy import checks as loss_checks
 from softmax_xent._cross_entropy.options import Options
 from softmax_xent._runtime import checks
 from softmax_xent._runtime.checks import Metadata, cached, metadata
+from softmax_xent._runtime.padding import check_num_classes
 from softmax_xent._runtime.rows import NONE, accumulator, row_shape
 from softmax_xent._runtime.symbolic import shapes_match
 
@@ -25,6 +26,7 @@ def check_arguments(
     inplace_backward: bool = False,
     append_rest: bool = False,
     support: Tensor | None = None,
+    num_classes: int | None = None,
 ) -> tuple[Options, Tensor | None]:
     """Returns the options, and each row's temperature unless that is a number.
 
@@ -34,6 +36,9 @@ def check_arguments(
     checks.check_flags(
         return_stats=return_stats, inplace_backward=inplace_backward, append_rest=append_rest
     )
+    if num_classes is not None:
+        dim = loss_checks.check_logits(logits, checks.as_integer("dim", dim))
+        logits = check_num_classes(num_classes, logits, dim, "input")
     is_tensor = isinstance(temperature, Tensor)
     options = _check_options(
         logits,
@@ -48,6 +53,8 @@ def check_arguments(
         append_rest,
         None if support is None else metadata("support", support),
     )
+    if num_classes is not None:
+        options = options._replace(num_classes=logits[0][dim])
     if not isinstance(temperature, Tensor):
         return options, None
     if temperature.dim() == 0 and temperature.is_cpu:
@@ -80,8 +87,8 @@ def _check_options(
     wide = accumulator(logits[1])
     scale, cap = loss_checks.tempered_scale_and_cap(logit_scale, softcap, temperature, wide)
     return Options(
-        dim, ignore_index, 0.0, NONE, True, wide, scale, cap, 0.0, return_stats, inplace_backward,
-        gives_log_probs=True, targets=targets, append_rest=append_rest,
+        dim, ignore_index, 0.0, NONE, True, wide, scale, cap, 0.0, return_stats, None,
+        inplace_backward, gives_log_probs=True, targets=targets, append_rest=append_rest,
     )  # fmt: skip
 
 
@@ -122,36 +129,19 @@ def check_top_arguments(
     temperature: float | Tensor,
     logit_scale: float,
     softcap: float | None,
-    num_classes: int | None,
     append_rest: bool,
-) -> tuple[Options, Tensor | None, int | None]:
-    """Like `check_arguments`, and also returns `num_classes`."""
+) -> tuple[Options, Tensor | None]:
+    """Like `check_arguments`. `logits` must have lost its padding."""
     dim = loss_checks.check_logits(logits, checks.as_integer("dim", dim))
     labels = torch.empty((), dtype=torch.int64, device=logits[2]).expand(row_shape(logits[0], dim))
     options, temperatures = check_arguments(
-        input,
-        logits,
-        labels,
-        dim,
-        temperature,
-        -100,
-        logit_scale,
-        softcap,
-        False,
-        False,
-        append_rest,
-    )
+        input, logits, labels, dim, temperature, -100, logit_scale, softcap, False,
+        append_rest=append_rest,
+    )  # fmt: skip
     k, classes = checks.as_integer("k", k), logits[0][dim]
-    if num_classes is not None:
-        num_classes = checks.as_integer("num_classes", num_classes)
-        if not 0 <= num_classes <= classes:
-            raise ValueError(
-                f"num_classes is {num_classes}, but there are {classes} logits in a row"
-            )
-        classes = num_classes
     if not 1 <= k <= _C.LARGEST_K:
         raise ValueError(f"k must be from 1 to {_C.LARGEST_K}, but got {k}")
     if k > classes:
         raise ValueError(f"k is {k}, but there are only {classes} classes")
     temperatures = None if temperatures is None else temperatures.detach()
-    return options._replace(targets=k, return_stats=False), temperatures, num_classes
+    return options._replace(targets=k, return_stats=False), temperatures

@@ -1,5 +1,6 @@
 """The public functions for log-probabilities."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from softmax_xent._cross_entropy.options import Options
 from softmax_xent._linear import checks as linear_checks
-from softmax_xent._linear import layer as linear
+from softmax_xent._linear.main_grad import call_eagerly
 from softmax_xent._log_probs.checks import check_arguments
 from softmax_xent._log_probs.linear_op import LinearLogProbs, linear_log_probs_op
 from softmax_xent._log_probs.linear_rest import linear_rest_op
@@ -33,7 +34,7 @@ class _SharedKeywords(TypedDict, total=False):
 
 
 class Keywords(_SharedKeywords, total=False):
-    """For type checkers: the keywords of `log_probs`, but for `return_stats`."""
+    """For type checkers: the keywords of `log_probs` that its sharded form shares."""
 
     dim: int
     inplace_backward: bool
@@ -46,21 +47,24 @@ class LinearKeywords(_SharedKeywords, total=False):
     memory_limit: int | None
     skip_ignored: bool
     fp8_backward: bool
+    accumulate_main_grad: bool
 
 
 @overload
 def log_probs(
-    input: Tensor, target: Tensor, *,
+    input: Tensor, target: Tensor, *, num_classes: int | None = ...,
     return_stats: Literal[False] = ..., **keywords: "Unpack[Keywords]",
 ) -> Tensor: ...  # fmt: skip
 @overload
 def log_probs(
-    input: Tensor, target: Tensor, *, return_stats: Literal[True], **keywords: "Unpack[Keywords]"
-) -> tuple[Tensor, RowStats]: ...
+    input: Tensor, target: Tensor, *, num_classes: int | None = ...,
+    return_stats: Literal[True], **keywords: "Unpack[Keywords]",
+) -> tuple[Tensor, RowStats]: ...  # fmt: skip
 @overload
 def log_probs(
-    input: Tensor, target: Tensor, *, return_stats: bool, **keywords: "Unpack[Keywords]"
-) -> Any: ...
+    input: Tensor, target: Tensor, *, num_classes: int | None = ...,
+    return_stats: bool, **keywords: "Unpack[Keywords]",
+) -> Any: ...  # fmt: skip
 def log_probs(
     input: Tensor,
     target: Tensor,
@@ -74,6 +78,7 @@ def log_probs(
     return_stats: bool = False,
     append_rest: bool = False,
     support: Tensor | None = None,
+    num_classes: int | None = None,
 ) -> Any:
     """Computes log softmax(z / temperature) at `target`, for the scaled and capped logits z.
 
@@ -96,6 +101,8 @@ def log_probs(
             that its ids do not name. A lone id counts as K = 1.
         support: K ids for each row, in the class axis's place, padded with `ignore_index`. The
             softmax and the stats are then over those classes and the target's alone.
+        num_classes: Only this many of the first classes count. The others are padding: they are
+            not read, and their gradient is 0.
 
     Returns:
         The log-probabilities in the shape of `target`, as float32, or float64 for float64 logits.
@@ -109,7 +116,7 @@ def log_probs(
     """
     options, temperatures = check_arguments(
         input, metadata("input", input), target, dim, temperature, ignore_index, logit_scale,
-        softcap, return_stats, inplace_backward, append_rest, support,
+        softcap, return_stats, inplace_backward, append_rest, support, num_classes,
     )  # fmt: skip
     input = input if support is not None else with_adjacent_classes(input, options.dim)
     results = with_ids_last(
@@ -121,17 +128,17 @@ def log_probs(
 
 @overload
 def linear_log_probs(
-    input: Tensor, linear_weight: Tensor, target: Tensor, *,
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int | None = ...,
     return_stats: Literal[False] = ..., **keywords: "Unpack[LinearKeywords]",
 ) -> Tensor: ...  # fmt: skip
 @overload
 def linear_log_probs(
-    input: Tensor, linear_weight: Tensor, target: Tensor, *,
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int | None = ...,
     return_stats: Literal[True], **keywords: "Unpack[LinearKeywords]",
 ) -> tuple[Tensor, RowStats]: ...  # fmt: skip
 @overload
 def linear_log_probs(
-    input: Tensor, linear_weight: Tensor, target: Tensor, *,
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, num_classes: int | None = ...,
     return_stats: bool, **keywords: "Unpack[LinearKeywords]",
 ) -> Any: ...  # fmt: skip
 def linear_log_probs(
@@ -150,6 +157,8 @@ def linear_log_probs(
     fp8_backward: bool = False,
     append_rest: bool = False,
     support: Tensor | None = None,
+    num_classes: int | None = None,
+    accumulate_main_grad: bool = False,
 ) -> Any:
     """Computes `log_probs` of a linear layer's output, without holding all its logits.
 
@@ -166,6 +175,7 @@ def linear_log_probs(
             its GEMMs.
         fp8_backward: Multiplies the softmax's tail in FP8 for the gradients, on an H100 or H200.
             The results are as exact as without it. A call that it cannot serve warns.
+        accumulate_main_grad: As in `linear_cross_entropy`.
 
     The other arguments are those of `log_probs`. With a `support` it takes no GEMM, and reads only
     those rows of the weight.
@@ -178,19 +188,24 @@ def linear_log_probs(
         IndexError: An id is out of range. On a GPU the next call or `check_labels` raises it.
         ValueError: `memory_limit` is too small for any tile, or as in `log_probs`.
     """
-    logits = linear_checks.check_layer(input, linear_weight, linear_bias)
+    logits = linear_checks.check_layer(input, linear_weight, linear_bias, num_classes)
     options, temperatures = check_arguments(
         input, logits, target, -1, temperature, ignore_index, logit_scale, softcap, return_stats,
         False, append_rest, support,
     )  # fmt: skip
-    memory = linear_checks.check_memory_options(memory_limit, skip_ignored, fp8_backward)
-    settings = linear.Settings(logits[1], *memory, options, None, fp8_backward)
-    layer = input, linear_weight, linear_bias
-    if target.dim() < input.dim() and support is None and not append_rest:
-        results = linear_log_probs_op(settings, *layer, target, temperatures)
+    settings = linear_checks.check_settings(
+        linear_weight, logits, options, memory_limit, skip_ignored, fp8_backward,
+        accumulate_main_grad,
+    )  # fmt: skip
+    layer, has_subset = (input, linear_weight, linear_bias), append_rest or support is not None
+    op: Any = linear_op_for(options) if has_subset else linear_log_probs_op
+    if settings.main_grad_of is not None:
+        op = functools.partial(call_eagerly, op)
+    if target.dim() < input.dim() and not has_subset:
+        results = op(settings, *layer, target, temperatures)
     else:
         results = with_ids_last(
-            lambda ids: linear_op_for(options)(settings, *layer, ids, temperatures),
+            lambda ids: op(settings, *layer, ids, temperatures),
             target, support, input.dim(), options,
         )  # fmt: skip
     return with_stats(results) if return_stats else results[0]

@@ -23,15 +23,19 @@ class LinearLogProbs(engine.LinearOp[Settings]):
         "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, "
         "Tensor? temperature"
     )
-    options_schema = f"ScalarType dtype, SymInt? memory_limit, {op.SCHEMA}, bool fp8_backward=False"
-    unrecorded_options = *engine.UNRECORDED, *op.UNRECORDED
+    options_schema = (
+        f"ScalarType dtype, SymInt? memory_limit, {op.SCHEMA}, bool fp8_backward=False, "
+        "SymInt padding=0"
+    )
+    unrecorded_options = *engine.UNRECORDED, *op.UNRECORDED, "num_classes"
     takes_labels = True
     loss = LogProbs
 
     @staticmethod
     def make_options(dtype: torch.dtype, memory_limit: int | None, *values: Any) -> Settings:
-        options = op.options_of_schema(*values[:6], *values[7:])
-        return Settings(dtype, memory_limit, False, options, None, *values[6:7])
+        of_loss: Any = *values[:6], None, *values[8:]
+        options = op.options_of_schema(*of_loss)
+        return Settings(dtype, memory_limit, False, options, None, *values[6:8])
 
     def fake(self, settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
         logits = logits_like(tensors[0], tensors[1], settings.dtype)
@@ -43,14 +47,17 @@ class LinearLogProbs(engine.LinearOp[Settings]):
             warn_unserved(UNDER_TRANSFORM)
         counts = target.long() != settings.options.ignore_index
         counts = counts.any(-1) if target.dim() == input.dim() else counts
-        logits = Layer(input, linear_weight, linear_bias).logits(settings.dtype, counts)
+        layer = Layer(input, linear_weight, linear_bias)
+        logits = layer.logits(settings.dtype, counts, settings.padding)
         return reference.log_probs(settings.options, logits, target, temperature)
 
     def flatten_options(self, settings: Settings) -> Sequence[object]:
-        return *settings[:2], *op.values_of_schema(settings.options), settings.fp8_backward
+        of_loss = op.values_of_schema(settings.options)
+        return *settings[:2], *of_loss, settings.fp8_backward, settings.padding
 
     def check_labels(self, settings: Settings, tensors: Tensors) -> Tensors:
-        target = checked_labels(tensors[3], tensors[1].shape[0], settings.options.ignore_index)
+        classes = tensors[1].shape[0] - settings.padding
+        target = checked_labels(tensors[3], classes, settings.options.ignore_index)
         return *tensors[:3], target, tensors[4]
 
 
@@ -59,7 +66,7 @@ class LinearSubsetLogProbs(LinearLogProbs):
 
     options_schema = (
         f"ScalarType dtype, SymInt? memory_limit, {op.SCHEMA}, bool fp8_backward, "
-        f"{op.SUBSET_SCHEMA}"
+        f"SymInt padding, {op.SUBSET_SCHEMA}"
     )
 
     def flatten_options(self, settings: Settings) -> Sequence[object]:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from softmax_xent._cross_entropy import kernels
 from softmax_xent._cross_entropy.kernels import Extras
+from softmax_xent._linear import main_grad
 from softmax_xent._linear.gemm_fp8 import warn_unserved
-from softmax_xent._linear.layer import Settings
+from softmax_xent._linear.layer import Layer, Settings
 from softmax_xent._linear.plan import refuse_limit, with_allocator_rounding
 from softmax_xent._linear.sparse import SparseRows
 from softmax_xent._log_probs import sorted_ids
@@ -27,7 +28,8 @@ class LinearSupportLogProbs(LinearSubsetLogProbs):
     def forward(
         self, settings: Settings, tensors: Tensors, needs: Sequence[bool], may_keep: bool
     ) -> Forward:
-        (input, weight, bias, target, temperature), options = tensors, settings.options
+        (target, temperature), options = tensors[3:], settings.options
+        input, weight, bias = Layer(*tensors[:3]).without(settings.padding)
         self.check_limit(settings, tensors, needs)
         if settings.fp8_backward and any(needs[:3]):
             warn_unserved("a support takes no GEMM")
@@ -50,7 +52,8 @@ class LinearSupportLogProbs(LinearSubsetLogProbs):
         needs: Sequence[bool],
         upstreams: Tensors,
     ) -> Gradients:
-        (input, weight, bias, *_), dtype, shard = tensors, settings.dtype, settings.shard
+        (input, padded, bias, *_), dtype, main = tensors, settings.dtype, settings.main_grad_of
+        weight = padded[: len(padded) - settings.padding]
         ids: SortedIds = saved or self.forward(settings, tensors, needs, False)[2]
         extras: Any = _extras_of(settings, tensors)
         _, extras, of_temperature = ids.gradient(upstreams, settings.options, extras, needs[4])
@@ -62,13 +65,19 @@ class LinearSupportLogProbs(LinearSubsetLogProbs):
         if needs[0]:
             sums = entries.values.new_zeros(input.shape)
             entries.add_times_weight(sums.view(tokens, input.shape[-1]), weight, dtype)
+            shard = settings.shard if settings.reduce_input_grad else None
             grads[0] = (shard.all_reduce(sums) if shard else sums).to(input.dtype)
         if needs[1]:
-            grads[1] = weight.new_zeros(weight.shape)
-            entries.add_times_input(grads[1], _as_matrix(input, dtype))
+            if main is None:
+                sums = padded.new_zeros(padded.shape, dtype=settings.grad_dtype)
+            else:
+                sums = main_grad.destination(main)
+            entries.add_times_input(sums[: len(weight)], _as_matrix(input, dtype))
+            grads[1] = sums if main is None else main_grad.gradient_for_autograd(main, sums)
         if needs[2]:
-            grads[2] = bias.new_zeros(bias.shape)
-            entries.add_times_input(grads[2][:, None], input.new_ones(tokens, 1, dtype=dtype))
+            grads[2] = bias.new_zeros(bias.shape, dtype=settings.grad_dtype)
+            ones = input.new_ones(tokens, 1, dtype=dtype)
+            entries.add_times_input(grads[2][: len(weight), None], ones)
         return grads
 
     def check_limit(
@@ -91,7 +100,8 @@ class LinearSupportLogProbs(LinearSubsetLogProbs):
 
 
 def _extras_of(settings: Settings, tensors: Tensors) -> Extras:
-    first_class, all_classes = settings.shard[:2] if settings.shard else (0, len(tensors[1]))
+    classes = len(tensors[1]) - settings.padding
+    first_class, all_classes = settings.shard[:2] if settings.shard else (0, classes)
     temperature = kernels.contiguous(tensors[4])
     return Extras(temperature=temperature, first_class=first_class, all_classes=all_classes)
 

@@ -17,6 +17,7 @@ from softmax_xent._log_probs import reference
 from softmax_xent._log_probs.ids import Ids, choose_labels
 from softmax_xent._log_probs.temperature import LOGITS_AT_A_TIME, Results, check_values
 from softmax_xent._runtime.op import Forward, Gradients, Op, Tensors
+from softmax_xent._runtime.padding import unpadded
 from softmax_xent._runtime.rows import NONE, row_shape
 from softmax_xent._runtime.shard import Shard
 
@@ -37,12 +38,13 @@ def options_of_schema(
     scale: float,
     cap: float,
     stats: bool,
+    num_classes: int | None = None,
     targets: int | None = None,
     append_rest: bool = False,
 ) -> Options:
     return Options(
-        dim, ignore_index, 0.0, NONE, True, dtype, scale, cap, 0.0, stats, gives_log_probs=True,
-        targets=targets, append_rest=append_rest,
+        dim, ignore_index, 0.0, NONE, True, dtype, scale, cap, 0.0, stats, num_classes,
+        gives_log_probs=True, targets=targets, append_rest=append_rest,
     )  # fmt: skip
 
 
@@ -81,7 +83,7 @@ class LogProbs(Op[Settings]):
 
     name = "log_probs"
     tensor_schema = "Tensor input, Tensor target, Tensor? temperature"
-    options_schema = SCHEMA
+    options_schema = f"{SCHEMA}, {loss_options.NUM_CLASSES}"
     unrecorded_options = *UNRECORDED, "shard"
     takes_labels = True
 
@@ -92,7 +94,8 @@ class LogProbs(Op[Settings]):
     def forward(
         self, settings: Settings, tensors: Tensors, needs: Sequence[bool], may_keep: bool
     ) -> Forward:
-        (options, shard), (input, target, temperature) = settings, tensors
+        (options, shard), (padded, target, temperature) = settings, tensors
+        input = unpadded(padded, options.dim, options.num_classes)
         rows, wide = row_shape(input.shape, options.dim), options.loss_dtype
         allocate = input.new_zeros if shard else input.new_empty
         records = allocate(*rows, _C.SLICE_RECORD_VALUES, dtype=wide)
@@ -119,7 +122,7 @@ class LogProbs(Op[Settings]):
         if not any(needs):
             return results, None, None
         inplace = options.inplace_backward and may_keep
-        inplace = inplace and in_place.may_overwrite(input, target, temperature)
+        inplace = inplace and in_place.may_overwrite(padded, target, temperature)
         saved = Saved(records, inplace, Results.of(results) if needs[2] else None)
         if ids is not None:
             saved = saved._replace(labels=labels, id_logits=ids.id_logits)
@@ -165,11 +168,11 @@ class LogProbs(Op[Settings]):
         return reference.log_probs(settings.options, *tensors)
 
     def flatten_options(self, settings: Settings) -> Sequence[object]:
-        return values_of_schema(settings.options)
+        return *values_of_schema(settings.options), settings.options.num_classes
 
     def check_labels(self, settings: Settings, tensors: Tensors) -> Tensors:
         (input, target, temperature), options = tensors, settings.options
-        target = checked_labels(target, input.shape[options.dim], options.ignore_index)
+        target = checked_labels(target, options.classes_of(input), options.ignore_index)
         return input, target, temperature
 
 
@@ -181,7 +184,7 @@ def slice_of(
         temperature=kernels.contiguous(temperature),
         slice_records=records,
         first_class=shard.first_class if shard else 0,
-        all_classes=shard.all_classes if shard else input.shape[options.dim],
+        all_classes=shard.all_classes if shard else options.classes_of(input),
     )
 
 
@@ -190,7 +193,8 @@ def slices_of(
 ) -> Callable[[], Sequence[Tensor]]:
     """Returns the `slices` of a temperature's gradient."""
     width = max(LOGITS_AT_A_TIME // max(temperature.numel(), 1), 1)
-    return lambda: input.movedim(options.dim, -1).split(width, -1)
+    logits = unpadded(input, options.dim, options.num_classes)
+    return lambda: logits.movedim(options.dim, -1).split(width, -1)
 
 
 log_probs_op = LogProbs()

@@ -6,6 +6,7 @@ from torch import Tensor
 from softmax_xent._cross_entropy import reference
 from softmax_xent._cross_entropy.options import Options
 from softmax_xent._log_probs.temperature import is_usable
+from softmax_xent._runtime.padding import unpadded
 from softmax_xent._runtime.rows import accumulator
 
 
@@ -13,6 +14,7 @@ def log_probs(
     options: Options, input: Tensor, target: Tensor, temperature: Tensor | None
 ) -> list[Tensor]:
     """Returns the log-probabilities, and then any stats."""
+    input = unpadded(input, options.dim, options.num_classes)
     values = input.movedim(options.dim, -1).to(accumulator(input.dtype))
     classes, has_ids = values.shape[-1], target.dim() == input.dim()
     ids = target.long() if has_ids else target.long().unsqueeze(-1)

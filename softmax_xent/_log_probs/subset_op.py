@@ -14,6 +14,7 @@ from softmax_xent._log_probs.op import Settings, slice_of, slices_of
 from softmax_xent._log_probs.sorted_ids import SortedIds
 from softmax_xent._log_probs.temperature import Results
 from softmax_xent._runtime.op import Forward, Gradients, Tensors
+from softmax_xent._runtime.padding import unpadded
 
 
 class Saved(NamedTuple):
@@ -27,16 +28,17 @@ class SubsetLogProbs(op.LogProbs):
     """Its target always ends in an axis of ids. A support's follow the targets there."""
 
     name = "subset_log_probs"
-    options_schema = f"{op.SCHEMA}, {op.SUBSET_SCHEMA}"
+    options_schema = f"{op.SCHEMA}, SymInt? num_classes, {op.SUBSET_SCHEMA}"
 
     def flatten_options(self, settings: Settings) -> Sequence[object]:
         options = settings.options
-        return *op.values_of_schema(options), options.targets, options.append_rest
+        return *super().flatten_options(settings), options.targets, options.append_rest
 
     def forward(
         self, settings: Settings, tensors: Tensors, needs: Sequence[bool], may_keep: bool
     ) -> Forward:
-        (options, shard), (input, target, temperature) = settings, tensors
+        (options, shard), (padded, target, temperature) = settings, tensors
+        input = unpadded(padded, options.dim, options.num_classes)
         extras = slice_of(settings, input, None, temperature)
         labels = sorted_ids.checked_row_labels(target, temperature, extras.all_classes, options)
         ids = SortedIds.of(target, labels, extras.all_classes, options)
@@ -56,7 +58,7 @@ class SubsetLogProbs(op.LogProbs):
         if not any(needs):
             return results, None, None
         inplace = options.inplace_backward and may_keep
-        inplace = inplace and in_place.may_overwrite(input, target, temperature)
+        inplace = inplace and in_place.may_overwrite(padded, target, temperature)
         copies = Results.of(results) if needs[2] and options.append_rest else None
         return results, None, Saved(ids, extras.slice_records, inplace, copies)
 
@@ -74,7 +76,9 @@ class SubsetLogProbs(op.LogProbs):
         extras = slice_of(settings, input, records, temperature)
         grad = in_place.output_for(input, inplace, upstreams) if needs[0] else None
         if records is None:
-            output = None if grad is None else grad.zero_()
+            output = None
+            if grad is not None:
+                output = unpadded(grad.zero_(), options.dim, options.num_classes)
             return grad, None, ids.gradient(upstreams, options, extras, needs[2], output)[2]
 
         upstream, extras, of_temperature = ids.gradient(upstreams, options, extras, needs[2])

@@ -1,13 +1,16 @@
 """The public functions for the largest log-probabilities of each row."""
 
+from typing import Any
+
 from torch import Tensor, return_types
 
+from softmax_xent._cross_entropy.checks import without_padding
 from softmax_xent._linear import checks as linear_checks
-from softmax_xent._linear import layer as linear
 from softmax_xent._log_probs.checks import check_top_arguments
 from softmax_xent._log_probs.op import Settings
 from softmax_xent._log_probs.top_op import linear_top_log_probs_op, top_log_probs_op
 from softmax_xent._runtime.checks import metadata
+from softmax_xent._runtime.padding import unpadded
 
 
 def top_log_probs(
@@ -40,12 +43,14 @@ def top_log_probs(
     Raises:
         ValueError: `k` is above 1024 or above the number of classes.
     """
-    options, temperatures, classes = check_top_arguments(
-        input, metadata("input", input), k, dim, temperature, logit_scale, softcap, num_classes,
-        append_rest,
-    )  # fmt: skip
-    logits = input.detach() if classes is None else input.detach().narrow(options.dim, 0, classes)
-    values, indices = top_log_probs_op(Settings(options), logits, temperatures)
+    logits = metadata("input", input)
+    if num_classes is not None:
+        logits = without_padding(input, dim, num_classes)[0]
+    options, temperatures = check_top_arguments(
+        input, logits, k, dim, temperature, logit_scale, softcap, append_rest
+    )
+    own = unpadded(input.detach(), options.dim, logits[0][options.dim])
+    values, indices = top_log_probs_op(Settings(options), own, temperatures)
     return return_types.topk((values.movedim(-1, options.dim), indices.movedim(-1, options.dim)))
 
 
@@ -80,14 +85,12 @@ def linear_top_log_probs(
     Raises:
         ValueError: `memory_limit` has no room for one row's logits, or as in `top_log_probs`.
     """
-    logits = linear_checks.check_layer(input, linear_weight, linear_bias)
-    options, temperatures, classes = check_top_arguments(
-        input, logits, k, -1, temperature, logit_scale, softcap, num_classes, append_rest
+    logits = linear_checks.check_layer(input, linear_weight, linear_bias, num_classes)
+    options, temperatures = check_top_arguments(
+        input, logits, k, -1, temperature, logit_scale, softcap, append_rest
     )
-    settings = linear.Settings(
-        logits[1], *linear_checks.check_memory_options(memory_limit, False), options
-    )
-    head = [each if each is None else each.detach() for each in (linear_weight, linear_bias)]
-    head = [each if each is None or classes is None else each[:classes] for each in head]
+    classes, given = logits[0][-1], (linear_weight, linear_bias)
+    head: Any = [each if each is None else unpadded(each.detach(), 0, classes) for each in given]
+    settings = linear_checks.check_settings(head[0], logits, options, memory_limit, False)
     values, indices = linear_top_log_probs_op(settings, input.detach(), *head, temperatures)
     return return_types.topk((values, indices))

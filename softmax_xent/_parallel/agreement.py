@@ -39,6 +39,7 @@ _SHARED_SIZES = (
     "whether input needs a gradient",
     "skip_ignored",
     "fp8_backward",
+    "reduce_input_grad",
     "whether temperature needs a gradient",
 )
 _SHARED_OPTIONS = (
@@ -84,6 +85,7 @@ class Call(NamedTuple):
     normalizer: Tensor | None = None
     fp8_backward: bool = False
     support: Tensor | None = None
+    reduce_input_grad: bool = True
 
     def sizes(self) -> list[int]:
         """Returns this rank's first class and class count, and then the `_SHARED_SIZES`."""
@@ -91,7 +93,7 @@ class Call(NamedTuple):
         has_ids = not soft and self.target.dim() == self.logits.dim()
         return [
             self.shard.first_class,
-            self.logits.shape[self.options.dim],
+            self.shard.own_classes(self.logits.shape[self.options.dim]),
             self.shard.all_classes,
             math.prod(row_shape(self.logits.shape, self.options.dim)),
             self.target.shape[self.options.dim] if has_ids else 1,
@@ -103,6 +105,7 @@ class Call(NamedTuple):
             _needs_grad(hidden),
             self.skip_ignored,
             self.fp8_backward,
+            self.reduce_input_grad,
             _needs_grad(self.temperature),
         ]
 
@@ -238,7 +241,7 @@ def _checksum(tensor: Tensor) -> Tensor:
 def _check_slices(firsts: list[int], counts: list[int], all_classes: int) -> None:
     slices = [(first, first + count) for first, count in zip(firsts, counts, strict=True)]
     if any(a[1] > b[0] for a, b in pairwise(sorted(s for s in slices if s[0] < s[1]))):
-        raise ValueError(f"class_offset gives the ranks slices that overlap: {slices}")
+        raise ValueError(f"the ranks' slices overlap: {slices}; pass each its own class_offset")
     if sum(counts) < all_classes:
         raise ValueError(
             f"num_classes is {all_classes}, but the ranks hold only the slices {slices}"

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch import distributed as dist
 from torch.distributed import tensor as dtensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
+from torch.nn import functional
 
 from softmax_xent._cross_entropy import kernels
 from softmax_xent._cross_entropy.linear_checks import Operands
@@ -19,11 +20,13 @@ from softmax_xent._parallel.agreement import Call, check_on_all_ranks, check_on_
 from softmax_xent._parallel.bad_labels import warning_of_bad_labels
 from softmax_xent._parallel.op import (
     describe_linear_call,
+    for_shard,
     sharded_cross_entropy_op,
     sharded_linear_op,
 )
 from softmax_xent._runtime import torch_private
 from softmax_xent._runtime.op import Op, Tensors
+from softmax_xent._runtime.padding import unpadded
 from softmax_xent._runtime.rows import MEAN, NONE, accumulator, row_shape
 from softmax_xent._runtime.shard import Shard
 
@@ -71,14 +74,15 @@ class Layout:
     def __init__(
         self, mesh: Any, splits: list[int | None], logits: Tensor, options: Options
     ) -> None:
+        """`logits` may be padded beyond `options.num_classes`."""
         dim = options.dim
         # Only one mesh axis may split the classes. Any other that does is gathered first.
         of_classes = splits.index(dim) if dim in splits else None
         self._splits = [None if s == dim and at != of_classes else s for at, s in enumerate(splits)]
         self._mesh, self._of_classes, self._options = mesh, of_classes, options
-        self._logits = torch.empty((), dtype=logits.dtype, device=logits.device).expand(
-            logits.shape
-        )
+        padded = torch.empty((), dtype=logits.dtype, device=logits.device).expand(logits.shape)
+        self._logits, self._held = unpadded(padded, dim, options.num_classes), logits.shape[dim]
+        self._own_classes: int | None = None  # set by `shard`, if the classes are split
         self.row_axes = [axis for axis in range(logits.dim()) if axis != dim]
         self.row_shape = row_shape(logits.shape, dim)
         self._groups = [
@@ -131,12 +135,20 @@ class Layout:
                 plain = options._replace(smoothing=0.0)
                 factor = kernels.count_labels(self._logits, target, own_weight, None, plain)[0]
                 divisor = 1 / factor if divisor is None and options.reduction == MEAN else divisor
-            part = self.local(target, range(self._logits.dim()) if soft else self.row_axes)
+            part = self._probabilities(target) if soft else self.local(target, self.row_axes)
             loss, *stats = run(part, own_weight, divisor, own_sample_weight, wide)
             loss = loss if options.reduction == NONE else self.sum_over_rows(loss)
             return [self.as_dtensor(result) for result in (loss.to(options.loss_dtype), *stats)]
 
         return warning_of_bad_labels(on_all_ranks, self._logits, target, options)
+
+    def _probabilities(self, target: Tensor) -> Tensor:
+        """They have no padding, but must be split where the logits are."""
+        dim, axes = self._options.dim, range(target.dim())
+        padding = self._held - target.shape[dim]
+        if self._of_classes is not None and padding:
+            target = functional.pad(whole(target), (0, 0) * (axes[-1] - dim) + (0, padding))
+        return unpadded(self.local(target, axes), dim, self._own_classes)
 
     def sum_over_rows(self, loss: Tensor) -> Tensor:
         """Adds the losses of the ranks that have other rows."""
@@ -152,7 +164,9 @@ class Layout:
         group = self._mesh.get_group(self._of_classes)
 
         def check() -> tuple[Shard, Call]:
-            shard = Shard.of(classes, self._logits.shape[self._options.dim], None, group)
+            first = dist.get_rank(group) * -(-self._held // dist.get_world_size(group))
+            shard = Shard.of(classes, self._logits.shape[self._options.dim], first, group)
+            self._own_classes = shard.own_classes(classes)
             return shard, describe(shard)
 
         return check_on_all_ranks(check, group, self._logits)
@@ -198,7 +212,7 @@ def cross_entropy(options: Options, tensors: Tensors) -> Sequence[Tensor]:
         target: Tensor, weight: Any, normalizer: Any, sample_weight: Any, options: Options
     ) -> Sequence[Tensor]:
         tensors = logits, target, weight, normalizer, sample_weight
-        options = options._replace(inplace_backward=False)
+        options = for_shard(options._replace(inplace_backward=False), logits, shard)
         if shard is None:
             return cross_entropy_op.run_eager(options, tensors)
         return sharded_cross_entropy_op.run_eager((options, shard), tensors)
@@ -218,12 +232,20 @@ def layout_of_layer(
             split_axes(input, mesh), split_axes(weight, mesh), strict=True
         )
     ]
-    layout = Layout(mesh, splits, logits_like(input, weight, settings.dtype), settings.options)
+    options = settings.options._replace(num_classes=len(weight) - settings.padding)
+    layout = Layout(mesh, splits, logits_like(input, weight, settings.dtype), options)
     return layout, (
         layout.local(input, range(dim)),
         layout.local(weight, [dim]),
         layout.local(bias, [dim]),
     )
+
+
+def with_shard(settings: Settings, weight: Tensor, shard: Shard | None) -> Settings:
+    """Returns the settings for this rank's `weight`."""
+    if shard is None:
+        return settings
+    return settings._replace(shard=shard, padding=len(weight) - shard.own_classes(len(weight)))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -236,7 +258,7 @@ def linear_cross_entropy(settings: Settings, tensors: Tensors) -> Sequence[Tenso
     layer = operands._replace(input=input, linear_weight=linear_weight, target=target)
     shard = layout.shard(
         len(linear_weight),
-        lambda shard: describe_linear_call(layer, settings._replace(shard=shard)),
+        lambda shard: describe_linear_call(layer, with_shard(settings, linear_weight, shard)),
     )
 
     def run(
@@ -246,7 +268,8 @@ def linear_cross_entropy(settings: Settings, tensors: Tensors) -> Sequence[Tenso
             input, linear_weight, linear_bias, target, weight, sample_weight, normalizer
         )
         op = linear_op if shard is None else sharded_linear_op
-        return op.run_eager(settings._replace(options=options, shard=shard), parts)
+        own = settings._replace(options=options._replace(num_classes=None))
+        return op.run_eager(with_shard(own, linear_weight, shard), parts)
 
     return layout.results(run, target, operands.weight, operands.normalizer, operands.sample_weight)
 

@@ -20,7 +20,14 @@ from softmax_xent._log_probs.top_op import linear_top_log_probs_op, top_log_prob
 from softmax_xent._parallel import op as sharded
 from softmax_xent._parallel.agreement import Call
 from softmax_xent._parallel.bad_labels import warning_of_bad_ids
-from softmax_xent._parallel.dtensor import Layout, layout_of_layer, mesh_of, split_axes, whole
+from softmax_xent._parallel.dtensor import (
+    Layout,
+    layout_of_layer,
+    mesh_of,
+    split_axes,
+    whole,
+    with_shard,
+)
 from softmax_xent._runtime.op import Op, Tensors
 from softmax_xent._runtime.rows import MEAN, NONE
 
@@ -45,9 +52,10 @@ def log_probs(settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
     op = op if shard is None else sharded.sharded_form_of(op)
 
     def run(ids: Tensor) -> Sequence[Tensor]:
-        return op.run_eager(Settings(options, shard), (logits, ids, temperature))
+        own = Settings(sharded.for_shard(options, logits, shard), shard)
+        return op.run_eager(own, (logits, ids, temperature))
 
-    return _of_ids(layout, run, target, input.shape[options.dim], options)
+    return _of_ids(layout, run, target, options.classes_of(input), options)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -58,7 +66,7 @@ def linear_log_probs(settings: linear.Settings, tensors: Tensors) -> Sequence[Te
     operands = Operands(*layer, target, None, None, None)
 
     def describe(shard: Any) -> Call:
-        call = sharded.describe_linear_call(operands, settings._replace(shard=shard))
+        call = sharded.describe_linear_call(operands, with_shard(settings, layer[1], shard))
         return call._replace(temperature=temperature)
 
     shard = layout.shard(len(layer[1]), describe)
@@ -66,9 +74,9 @@ def linear_log_probs(settings: linear.Settings, tensors: Tensors) -> Sequence[Te
     op = op if shard is None else sharded.sharded_form_of(op)
 
     def run(ids: Tensor) -> Sequence[Tensor]:
-        return op.run_eager(settings._replace(shard=shard), (*layer, ids, temperature))
+        return op.run_eager(with_shard(settings, layer[1], shard), (*layer, ids, temperature))
 
-    return _of_ids(layout, run, target, len(tensors[1]), settings.options)
+    return _of_ids(layout, run, target, len(tensors[1]) - settings.padding, settings.options)
 
 
 def _of_ids(

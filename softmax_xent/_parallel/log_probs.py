@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from softmax_xent._cross_entropy.linear_checks import Operands
@@ -18,13 +17,14 @@ from softmax_xent._log_probs.temperature import check_values
 from softmax_xent._parallel import agreement, op
 from softmax_xent._parallel.bad_labels import warning_of_bad_ids
 from softmax_xent._runtime import checks
-from softmax_xent._runtime.checks import Metadata
 from softmax_xent._runtime.op import Op
+from softmax_xent._runtime.padding import with_classes
 from softmax_xent._runtime.shard import Shard
 from softmax_xent._stats import with_stats
 
 _SIGNATURE = inspect.signature(functional.log_probs)
 _LINEAR_SIGNATURE = inspect.signature(functional.linear_log_probs)
+_OF_HEAD = "memory_limit", "skip_ignored", "fp8_backward", "accumulate_main_grad"
 
 
 def of_logits(
@@ -42,14 +42,14 @@ def of_logits(
         checks.check_tensor("input", input, input)
         dim = checks.class_axis(checks.as_integer("dim", keywords["dim"]), input.dim())
         shard = Shard.of(input.shape[dim], classes, offset, group)
-        whole = _with_all_classes(checks.metadata("input", input), dim, shard)
+        whole = with_classes(checks.metadata("input", input), dim, shard.all_classes)
         options, temperature = check_arguments(input, whole, target, **keywords)
         _check_temperature(temperature, target, options)
         op.check_plain(input, target, temperature, support)
         call = agreement.Call(
             shard, input, target, None, options, temperature=temperature, support=support
         )
-        return (Settings(options, shard), temperature), call
+        return (Settings(op.for_shard(options, input, shard), shard), temperature), call
 
     settings, temperature = agreement.check_on_all_ranks(check, group, input)
     logits = functional.with_adjacent_classes(input, settings.options.dim)
@@ -68,6 +68,7 @@ def of_layer(
     classes: int,
     offset: int | None,
     group: Any,
+    reduce_input_grad: bool,
     given: dict[str, Any],
 ) -> Any:
     bias, support = given.get("linear_bias"), given.get("support")
@@ -75,15 +76,15 @@ def of_layer(
     def check() -> tuple[tuple[linear.Settings, Tensor | None], agreement.Call]:
         keywords = _with_defaults(_LINEAR_SIGNATURE, input, weight, target, **given)
         logits = linear_checks.check_layer(input, weight, keywords.pop("linear_bias"))
-        memory = keywords.pop("memory_limit"), keywords.pop("skip_ignored")
-        fp8_backward = keywords.pop("fp8_backward")
+        of_head = {name: keywords.pop(name) for name in _OF_HEAD}
         shard = Shard.of(len(weight), classes, offset, group)
-        whole = _with_all_classes(logits, input.dim() - 1, shard)
+        whole = with_classes(logits, input.dim() - 1, shard.all_classes)
         options, temperature = check_arguments(input, whole, target, -1, **keywords)
         _check_temperature(temperature, target, options)
         op.check_plain(input, weight, bias, target, temperature, support)
-        limit, skips = linear_checks.check_memory_options(*memory, fp8_backward)
-        settings = linear.Settings(logits[1], limit, skips, options, shard, fp8_backward)
+        settings = linear_checks.check_settings(
+            weight, whole, options, **of_head, shard=shard, reduce_input_grad=reduce_input_grad
+        )
         ids = functional.all_ids(target, support, input.dim(), options)
         call = op.describe_linear_call(
             Operands(input, weight, bias, ids, None, None, None), settings
@@ -117,11 +118,6 @@ def _with_defaults(signature: inspect.Signature, *tensors: Any, **given: Any) ->
     call = signature.bind(*tensors, **given)
     call.apply_defaults()
     return call.kwargs
-
-
-def _with_all_classes(logits: Metadata, dim: int, shard: Shard) -> Metadata:
-    shape = logits[0]
-    return torch.Size([*shape[:dim], shard.all_classes, *shape[dim + 1 :]]), *logits[1:]
 
 
 def _results(

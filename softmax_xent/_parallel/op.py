@@ -12,6 +12,7 @@ from softmax_xent._cross_entropy.linear_checks import Operands
 from softmax_xent._cross_entropy.linear_op import LinearCrossEntropy
 from softmax_xent._cross_entropy.op import TENSORS, Saved, cross_entropy_op, forward_extras
 from softmax_xent._cross_entropy.options import Options
+from softmax_xent._linear import main_grad
 from softmax_xent._linear.layer import Settings, logits_like
 from softmax_xent._log_probs.functional import linear_op_for
 from softmax_xent._parallel import agreement
@@ -88,6 +89,8 @@ def sharded_form_of(op: Op[Any]) -> Any:
 def describe_linear_call(operands: Operands, settings: Settings) -> agreement.Call:
     """Describes this rank's collectives, and raises what its forward would raise on it alone."""
     assert settings.shard is not None
+    if settings.main_grad_of is not None:
+        main_grad.check(settings.main_grad_of)
     if settings.options.gives_log_probs:
         linear_op_for(settings.options).check_limit(settings, (*operands[:4], None))
     else:
@@ -96,8 +99,16 @@ def describe_linear_call(operands: Operands, settings: Settings) -> agreement.Ca
     return agreement.Call(
         settings.shard, logits, operands.target, operands.weight, settings.options,
         operands.input, settings.skip_ignored, None, operands.sample_weight, operands.normalizer,
-        settings.fp8_backward,
+        settings.fp8_backward, reduce_input_grad=settings.reduce_input_grad,
     )  # fmt: skip
+
+
+def for_shard(options: Options, logits: Tensor, shard: Shard | None) -> Options:
+    """Returns the options for this rank's logits, whose `num_classes` counts only its own."""
+    if shard is None:
+        return options
+    own = shard.own_classes(logits.shape[options.dim])
+    return options._replace(num_classes=own if own < logits.shape[options.dim] else None)
 
 
 def check_plain(input: Tensor, *others: Tensor | None) -> None:

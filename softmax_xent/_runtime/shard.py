@@ -7,6 +7,7 @@ from torch import distributed as dist
 from torch.nn import functional
 
 from softmax_xent._runtime import checks
+from softmax_xent._runtime.padding import unpadded
 
 
 class Shard(NamedTuple):
@@ -16,31 +17,41 @@ class Shard(NamedTuple):
 
     @classmethod
     def of(cls, classes: int, num_classes: int, class_offset: int | None, group: Any) -> "Shard":
-        """Returns the shard of this rank, which holds `classes` of the `num_classes` classes."""
+        """Returns the shard of this rank, which holds `classes` classes, any padding included."""
         num_classes = checks.as_integer("num_classes", num_classes)
+        if num_classes < 0:
+            raise ValueError(f"num_classes must not be negative, but got {num_classes}")
         rank = dist.get_rank(group)
         if class_offset is None:
             each = -(-num_classes // dist.get_world_size(group))
-            class_offset = min(rank * each, num_classes)
-            if classes != (expected := min(each, num_classes - class_offset)):
+            if classes < (expected := min(each, num_classes - rank * each)):
                 raise ValueError(
                     f"rank {rank} holds {classes} classes, but torch.chunk gives it {expected} of "
                     f"num_classes={num_classes}; pass class_offset for another layout"
                 )
+            class_offset = rank * max(classes, each)  # padded slices are equally long
         class_offset = checks.as_integer("class_offset", class_offset)
-        if not 0 <= class_offset <= num_classes - classes:
-            raise ValueError(
-                f"class_offset is {class_offset}, so this rank's {classes} classes do not lie "
-                f"within num_classes={num_classes}"
-            )
-        return cls(class_offset, num_classes, group)
+        if class_offset < 0:
+            raise ValueError(f"class_offset must not be negative, but got {class_offset}")
+        return cls(min(class_offset, num_classes), num_classes, group)
+
+    def own_classes(self, held: int) -> int:
+        """Returns how many of the classes that this rank holds are not padding."""
+        return min(held, self.all_classes - self.first_class)
 
     @property
     def ranks(self) -> int:
         return dist.get_world_size(self.group)
 
+    def unpadded_target(self, logits: Tensor, target: Tensor, dim: int) -> Tensor:
+        """Probabilities may be padded as this rank's logits are."""
+        if not isinstance(target, Tensor) or target.shape != logits.shape:
+            return target
+        return unpadded(target, dim, self.own_classes(logits.shape[dim]))
+
     def stand_ins(self, logits: Tensor, target: Tensor, dim: int) -> tuple[Tensor, Tensor]:
         """Returns stand-ins for the logits and the target with all classes, for the checks."""
+        logits = unpadded(logits, dim, self.own_classes(logits.shape[dim]))
         shape = *logits.shape[:dim], self.all_classes, *logits.shape[dim + 1 :]
         if isinstance(target, Tensor) and target.shape == logits.shape:
             target = target.new_empty(()).expand(shape)

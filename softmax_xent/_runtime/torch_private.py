@@ -29,6 +29,7 @@ tree_map_only = torch.utils._pytree.tree_map_only
 # Returns a capsule with a new handle of the stable ABI, which the receiver must delete.
 new_tensor_handle = torch._C._aoti.unsafe_alloc_void_ptr_from_tensor
 has_storage = torch._C._has_storage
+zero_tensor = torch._efficientzerotensor
 swap_tensor_impl = torch._C._swap_tensor_impl
 TracerWarning = torch.jit._trace.TracerWarning
 is_jit_tracing = torch._C._is_tracing
@@ -126,6 +127,14 @@ def is_fake(tensor: Tensor) -> bool:
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Whether this is one of autograd's tensors of zeros, which have no memory."""
     return Tensor._is_zerotensor(tensor)
+
+
+def will_accumulate_grad(leaf: Tensor) -> bool:
+    """Whether the running backward pass will add to the leaf's `.grad`."""
+    try:
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(leaf).node)
+    except RuntimeError:  # which is its answer for one of the inputs of torch.autograd.grad
+        return False
 
 
 def version_of(tensor: Tensor) -> int:

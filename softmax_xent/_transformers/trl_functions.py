@@ -15,12 +15,15 @@ from softmax_xent._cross_entropy.linear_functional import linear_cross_entropy
 from softmax_xent._distillation.functional import linear_distillation_loss
 from softmax_xent._linear.checks import gemm_dtype
 from softmax_xent._linear.gemm_fp8 import warn_unserved
+from softmax_xent._linear.layer import Budget
 from softmax_xent._log_probs.functional import linear_log_probs
 from softmax_xent._runtime import paths
 from softmax_xent._transformers.formula import Layer
 
 OPTIONAL_OUTPUTS = "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
 _PADDING = -1  # in TRL's lists of ids
+# TRL's tiles. A divergence has two, each of 32768 float32 in a row.
+_TILE_ROWS, _DIVERGENCE_ROW_BYTES = 4096, 2 * 32768 * 4
 
 # The keywords of `trl.enable`.
 options: dict[str, Any] = {}
@@ -49,10 +52,13 @@ def log_probs(
     _check_numbers(temperature=temperature, logit_scale=logit_scale, softcap=cap)
     if unknown := set(outputs) - {"log_probs", *OPTIONAL_OUTPUTS}:
         raise Unserved(f"it asks for {sorted(unknown)}")
-    layer = hidden, weight, bias = _layer(hidden, weight, bias, vocab_size)
+    layer = hidden, weight, bias = _layer(hidden, weight, bias)
+    classes = None if vocab_size is None else min(vocab_size, len(weight))
+    row_bytes = chunk_size * gemm_dtype(hidden).itemsize
     # TRL has already dropped the rows that do not count.
     keywords: dict[str, Any] = options | {
         "linear_bias": bias, "logit_scale": logit_scale, "softcap": cap, "skip_ignored": False,
+        "num_classes": classes, "memory_limit": _memory_limit(len(hidden), row_bytes, weight),
     }  # fmt: skip
     score = functools.partial(
         linear_log_probs, hidden, weight, temperature=temperature, ignore_index=_PADDING, **keywords
@@ -82,7 +88,8 @@ def log_probs(
             squares = linear_log_probs(hidden, weight, targets, **keywords)[1]
             extras["log_sum_sq_probs"] = squares.logsumexp - 2 * stats.logsumexp
         if "mean_logits" in outputs:
-            extras["mean_logits"] = _mean_logits(layer, targets, logit_scale, cap) / temperature
+            means = _mean_logits(layer, classes, targets, logit_scale, cap)
+            extras["mean_logits"] = means / temperature
     return chosen, *extras.values(), scores
 
 
@@ -95,8 +102,11 @@ def _scores_within(within: Callable[[Tensor], Any], ids: Tensor, support: Tensor
     return scores[:, :-1]
 
 
-def _mean_logits(layer: Layer, targets: Tensor, scale: float, cap: float | None) -> Tensor:
+def _mean_logits(
+    layer: Layer, classes: int | None, targets: Tensor, scale: float, cap: float | None
+) -> Tensor:
     hidden, weight, bias = layer
+    weight, bias = weight[:classes], None if bias is None else bias[:classes]
     if cap is None:
         means = (hidden.float() * weight.mean(0, dtype=torch.float32)).sum(1)
         return scale * (means if bias is None else means + bias.mean(dtype=torch.float32))
@@ -141,16 +151,26 @@ def divergence(
         warn_unserved("a divergence's target is a distribution")
     of_student = _gathered(student_lm_head_weight), _gathered(student_lm_head_bias)
     of_teacher = _gathered(teacher_lm_head_weight), _gathered(teacher_lm_head_bias)
-    hidden, weight, bias = _layer(student_hidden_states, *of_student, vocab_size)
-    *teacher, teacher_bias = _layer(teacher_hidden_states, *of_teacher, vocab_size)
+    hidden, weight, bias = _layer(student_hidden_states, *of_student)
+    *teacher, teacher_bias = _layer(teacher_hidden_states, *of_teacher)
+    classes = None if vocab_size is None else min(vocab_size, len(weight))
     mask = completion_mask.to(hidden.device) != 0
     count = mask.sum()
     normalizer = count.clamp(min=1) if num_items_in_batch is None else num_items_in_batch
     loss, stats = linear_distillation_loss(
         hidden, weight, *teacher, linear_bias=bias, teacher_bias=teacher_bias, beta=beta,
-        mask=mask, normalizer=normalizer, return_stats=True, **transforms,
+        mask=mask, normalizer=normalizer, return_stats=True, num_classes=classes,
+        memory_limit=_memory_limit(mask.numel(), _DIVERGENCE_ROW_BYTES, weight), **transforms,
     )  # fmt: skip
     return loss, stats.entropy.detach().sum(), count
+
+
+def _memory_limit(rows: int, row_bytes: int, weight: Tensor) -> Any:
+    """By default it is TRL's own workspace: its tile, and float32 sums for a 16-bit weight."""
+    if (given := options.get("memory_limit")) is not None:
+        return given
+    has_sums = weight.requires_grad and torch.is_grad_enabled() and weight.itemsize == 2
+    return Budget(min(rows, _TILE_ROWS) * row_bytes + 4 * weight.numel() * has_sums)
 
 
 def _gathered(parameter: Any) -> Any:
@@ -163,7 +183,7 @@ def _gathered(parameter: Any) -> Any:
     return parameter.full_tensor(grad_placements=[Partial("avg")] * parameter.device_mesh.ndim)
 
 
-def _layer(hidden: Tensor, weight: Tensor, bias: Tensor | None, classes: int | None) -> Layer:
+def _layer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Layer:
     """TRL computes in the hidden states' dtype, or in autocast's, and gives float32 results."""
     for tensor in hidden, weight, bias:
         if hasattr(tensor, "ds_id"):
@@ -172,8 +192,6 @@ def _layer(hidden: Tensor, weight: Tensor, bias: Tensor | None, classes: int | N
             raise Unserved(f"the head holds a {type(tensor).__name__}")
     if not (hidden.is_cuda or hidden.is_cpu) or hidden.dtype == torch.float64:
         raise Unserved(f"the hidden states are {hidden.dtype} on {hidden.device}")
-    if classes is not None and classes != len(weight):  # the head is padded
-        weight, bias = weight[:classes], None if bias is None else bias[:classes]
     dtype = gemm_dtype(hidden)
     weight = weight if gemm_dtype(weight) == dtype else weight.to(dtype)
     return hidden, weight, bias if bias is None or gemm_dtype(bias) == dtype else bias.to(dtype)

@@ -102,7 +102,7 @@ def test_modules(file):
 def test_a_schema_only_gains_last_options_with_defaults(file):
     def earlier_forms(schema):
         yield schema
-        while (shorter := re.sub(r", \w+ \w+=[^,()]+\) ->", ") ->", schema)) != schema:
+        while (shorter := re.sub(r", [\w?]+ \w+=[^,()]+\) ->", ") ->", schema)) != schema:
             yield (schema := shorter)
 
     known = {form for schema in schemas() for form in earlier_forms(schema)}

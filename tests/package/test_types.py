@@ -88,4 +88,5 @@ def test_the_overloads_know_every_keyword(function, keywords):
     parameters = inspect.signature(function).parameters.values()
     own = {p.name: p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY}
     spelled_out = {"return_stats", "num_classes", "class_offset", "group"}
+    spelled_out -= keywords.__annotations__.keys()
     assert keywords.__annotations__ == {name: own[name] for name in own.keys() - spelled_out}

@@ -229,12 +229,12 @@ def traffic(device):
     with collectives() as sent:
         loss, stats = distributed.cross_entropy(logits, labels, **options)
         (loss + stats.entropy.sum()).backward()
-        assert sent() == [[280, 16 * 36], []]
+        assert sent() == [[288, 16 * 36], []]
     with collectives() as sent, cut_into(5, 7):
         loss, _ = distributed.linear_cross_entropy(input, weight[classes], labels, **options)
-        assert sent() == [[280, 16 * 36], []]
+        assert sent() == [[288, 16 * 36], []]
         loss.backward()
-        assert sent() == [[280, 16 * 36], [16 * 8 * 4]]
+        assert sent() == [[288, 16 * 36], [16 * 8 * 4]]
 
 
 def bad_label(device):
@@ -276,7 +276,7 @@ def bad_arguments(device):
     whole = torch.zeros(2, 4 * size, device=device)
     for target, options, kind, message in [
         (labels, {"num_classes": 5 * size}, ValueError, "torch.chunk gives it 5"),
-        (labels, {"class_offset": 4 * size - 3}, ValueError, "class_offset is"),
+        (labels, {"class_offset": -1}, ValueError, "class_offset must not be negative"),
         (labels, {"class_offset": 1.0}, TypeError, "class_offset must be an int"),
         (labels, {"weight": whole[0, :4]}, RuntimeError, f"each of the {4 * size} classes"),
         (whole, {}, RuntimeError, "must hold only this rank's"),
@@ -315,7 +315,7 @@ def fault_on_one_rank(device):
         ({"input": input[:5], "target": labels[:5]}, "agree on the number of rows"),
         ({"ignore_index": 1}, "agree on ignore_index"),
         ({"num_classes": 4 * size + 1, "class_offset": 4 * size - 4}, "agree on num_classes"),
-        ({"class_offset": 1}, "slices that overlap"),
+        ({"class_offset": 1}, "slices overlap"),
         ({"softcap": -1.0}, "softcap must be positive"),
         ({"softcap": 30.0}, r"agree on softcap.* 30.0\]"),
         ({"logit_scale": 0.5}, "agree on logit_scale"),
@@ -336,8 +336,8 @@ def fault_on_one_rank(device):
         for changes, message in faults:
             with pytest.raises((ValueError, RuntimeError), match=message):
                 call(**sound | (changes if is_last else {}))
-        with pytest.raises(ValueError, match=f"rank {size - 1} holds 4 classes, .* gives it 3"):
-            call(**sound | {"num_classes": 4 * size - 1})
+        with pytest.raises(ValueError, match="holds 4 classes, .* gives it 5"):
+            call(**sound | {"num_classes": 4 * size + 1})
         with pytest.raises(ValueError, match="the ranks hold only the slices"):
             call(**sound | {"num_classes": 99, "class_offset": 4 * dist.get_rank()})
         assert_same_on_all_ranks(call(**sound))

@@ -83,6 +83,13 @@ def linear_distillation_with_every_option(hidden, head, teacher, teacher_head, b
     )
 
 
+def padded(function, place, **options):
+    """The last class is padding, so it cannot be among the ids, which are argument `place`."""
+    return lambda *tensors: function(
+        *tensors[:place], tensors[place].clamp(max=CLASSES - 2), num_classes=CLASSES - 1, **options
+    )
+
+
 @sx.pointwise_loss
 def siglip(x, sign, bias, *, scale):
     return -torch.nn.functional.logsigmoid(sign * (scale * x + bias))
@@ -118,6 +125,21 @@ CALLS = {
         linear_distillation_with_every_option,
         "hidden head teacher teacher_head bias mask",
     ),
+    "cross_entropy/padded": (padded(sx.cross_entropy, 1), "logits labels"),
+    "loss_and_grad/padded": (padded(sx.loss_and_grad, 1), "logits labels"),
+    "linear_cross_entropy/padded": (padded(sx.linear_cross_entropy, 2), "hidden head labels"),
+    "log_probs/padded": (padded(sx.log_probs, 1), "logits ids"),
+    "log_probs/padded_rest": (padded(sx.log_probs, 1, append_rest=True), "logits ids"),
+    "linear_log_probs/padded": (padded(sx.linear_log_probs, 2), "hidden head labels"),
+    "linear_log_probs/padded_rest": (
+        padded(sx.linear_log_probs, 2, append_rest=True),
+        "hidden head ids",
+    ),
+    "distillation_loss/padded": (partial(sx.distillation_loss, num_classes=4), "logits teacher"),
+    "linear_distillation_loss/padded": (
+        partial(sx.linear_distillation_loss, num_classes=4),
+        "hidden head teacher teacher_head",
+    ),
     "softmax": (partial(sx.softmax, dim=1), "logits"),
     "log_softmax": (partial(sx.log_softmax, dim=0), "logits"),
     "logsumexp": (partial(sx.logsumexp, dim=1), "logits"),
@@ -135,7 +157,12 @@ CALLS = {
         "logits labels",
     ),
 }
-WITHOUT_AUTOGRAD = {"loss_and_grad", "top_log_probs", "linear_top_log_probs"}
+WITHOUT_AUTOGRAD = {
+    "loss_and_grad",
+    "loss_and_grad/padded",
+    "top_log_probs",
+    "linear_top_log_probs",
+}
 # Its gradient is by design not that of its result.
 WITHOUT_A_TRUE_DERIVATIVE = {*WITHOUT_AUTOGRAD, "softmax_output"}
 
