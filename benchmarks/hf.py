@@ -1,4 +1,4 @@
-"""Times the training steps of transformers models and TRL's trainers, with our loss and without."""
+"""Times the training steps of whole models and TRL's trainers, with our loss and without."""
 
 import argparse
 import gc

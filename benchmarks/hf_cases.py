@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import softmax_xent
+from benchmarks import nanogpt
 from softmax_xent import hf
 
 LLAMA_1B: dict[str, Any] = {
@@ -116,6 +117,29 @@ def t5(shape: Shape, device: str, **changes: Any) -> Built:
     return model, _patched_and_not(model, source, target, skip_logits=False)
 
 
+def gpt(shape: Shape, device: str, compiles: bool = False, **sizes: int) -> Built:
+    """It has float32 weights, under autocast on a GPU."""
+    with torch.device(device):
+        model = nanogpt.GPT(context=shape[1], **sizes)
+    tokens, targets = torch.randint(model.vocabulary, (2, *shape), device=device)
+    # A compiled graph does not notice a new hook, so each way has a function of its own.
+    forwards: list[Any] = [lambda: model(tokens), lambda: model(tokens)]
+    if compiles:  # the loss is compiled too, which is torch's quickest
+        forwards = [
+            torch.compile(lambda: model(tokens, targets)[1]),
+            torch.compile(lambda: model(tokens, targets)[1]),
+        ]
+
+    def loss(forward: Any) -> Any:
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            return forward() if compiles else nanogpt.loss_of(forward(), targets)
+
+    return model, {
+        "plain": Way(partial(softmax_xent.unfuse, model.head), partial(loss, forwards[0])),
+        "fuse(head)": Way(partial(softmax_xent.fuse, model.head), partial(loss, forwards[1])),
+    }
+
+
 def _on_trl(name: str, shape: Shape, device: str, **changes: Any) -> Built:
     """The loss is the trainer's own `compute_loss`, with all that it logs. A DPO batch has half as
     many pairs as `shape` has sequences, and a quarter of each sequence is its prompt."""
@@ -152,7 +176,8 @@ def _on_trl(name: str, shape: Shape, device: str, **changes: Any) -> Built:
         return trainer.compute_loss(model, dict(batch))
 
     on_trls, on_ours = Way(softmax_xent.trl.disable, loss), Way(softmax_xent.trl.enable, loss)
-    return model, {"TRL's kernels": on_trls, "trl.enable()": on_ours}
+    with_room = Way(partial(softmax_xent.trl.enable, memory_limit=6 << 30), loss)
+    return model, {"TRL's kernels": on_trls, "trl.enable()": on_ours, "with 6 GiB": with_room}
 
 
 def _preference(chosen: list[int], rejected: list[int]) -> dict[str, Any]:
@@ -168,6 +193,8 @@ CASES: dict[str, tuple[Callable[..., Built], Shape]] = {
     "qwen": (partial(_with_fp8, "Qwen2", QWEN_HALF_B), (4, 2048)),
     "bert": (bert, (32, 512)),
     "t5": (t5, (32, 512)),
+    "gpt": (gpt, (16, 1024)),
+    "gpt-compiled": (partial(gpt, compiles=True), (16, 1024)),
     "sft": (partial(_on_trl, "SFT"), (8, 2048)),
     "dpo": (partial(_on_trl, "DPO"), (8, 2048)),
 }

@@ -41,6 +41,8 @@ __all__ = [
     "compat",
     "cross_entropy",
     "distillation_loss",
+    "explain",
+    "fuse",
     "hinge_loss",
     "linear_cross_entropy",
     "linear_distillation_loss",
@@ -54,22 +56,26 @@ __all__ = [
     "sigmoid_focal_loss",
     "softmax",
     "top_log_probs",
+    "unfuse",
 ]
 __version__ = "0.4.0"
 
 # Pickles then name the public path, which leaves the private modules free to move. RowStats keeps
 # its module, since `torch.load` allows a class by the name that older files have for it.
-for _name in set(__all__) - {"RowStats", "compat"}:
+for _name in set(__all__) & globals().keys() - {"RowStats", "compat"}:
     globals()[_name].__module__ = __name__
 
 if _typing.TYPE_CHECKING:
     from softmax_xent import distributed as distributed
     from softmax_xent import hf as hf
     from softmax_xent import trl as trl
+    from softmax_xent._deferred.fusion import explain, fuse, unfuse
 else:
 
     def __getattr__(name: str) -> object:
         # These are imported on first use, since they load torch's compiler, which is slow.
         if name in ("distributed", "hf", "trl"):
             return _importlib.import_module(f"{__name__}.{name}")
+        if name in ("explain", "fuse", "unfuse"):
+            return getattr(_importlib.import_module(f"{__name__}._deferred.fusion"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar, overload
 from torch import Tensor, nn, return_types
 
 from softmax_xent._cross_entropy.checks import check_loss_constants as _check_loss_constants
+from softmax_xent._deferred.fusion import fusion_of as _fusion_of
 from softmax_xent._linear.checks import check_memory_options as _check_memory_options
 from softmax_xent._linear.gemm_fp8 import warn_unserved as _warn_unserved
 from softmax_xent._migrations.patched_models import _Head, _Patch  # noqa: F401, for pickles
@@ -58,12 +59,15 @@ def patch(
 
     Raises:
         TypeError: `model` neither is nor holds a transformers model.
-        ValueError: `model` holds several language models, or the options cannot reach its loss.
+        ValueError: `model` holds several language models, its head is fused, or the options cannot
+            reach its loss.
         ImportError: transformers is not installed.
     """
     inner = _models.language_model_in(model)
     if not isinstance(skip_logits, bool) and skip_logits != "always":
         raise TypeError(f'skip_logits must be a bool or "always", not {skip_logits!r}')
+    if (head := inner.get_output_embeddings()) is not None and any(map(_fusion_of, head.modules())):
+        raise ValueError("model's head is fused; call softmax_xent.unfuse on it first")
     constants = _check_loss_constants(label_smoothing, z_loss)
     options = *constants, _check_limit(memory_limit, fp8_backward), fp8_backward
     if fp8_backward and not skip_logits:
@@ -204,6 +208,7 @@ def distillation_loss(
     beta: float = 0.0,
     temperature: float = 1.0,
     normalizer: float | Tensor | None = None,
+    num_classes: int | None = None,
     memory_limit: int | None = None,
     **inputs: Any,
 ) -> Tensor:
@@ -213,11 +218,12 @@ def distillation_loss(
 
     Args:
         student: A transformers language model, which may be wrapped as for `patch`.
-        teacher: Another one, with the same number of classes.
+        teacher: Another one, with the same classes.
         labels: As in `log_probs`. Only whether a label is −100 matters to the loss.
         beta: 0 for the forward KL, 1 for the reverse KL, and between them the generalised JSD.
         temperature: Divides both models' logits.
         normalizer: Replaces the mean's denominator.
+        num_classes: Only this many of the first classes count, in heads that are padded.
         memory_limit: The most bytes of workspace, as in `linear_distillation_loss`.
         **inputs: The inputs of both models, which cannot share a cache.
 
@@ -228,6 +234,7 @@ def distillation_loss(
         _scoring.Task("student", student, labels, inputs),
         _scoring.Task("teacher", teacher, labels, inputs),
         _check_limit(memory_limit), beta=beta, temperature=temperature, normalizer=normalizer,
+        num_classes=num_classes,
     )  # fmt: skip
 
 

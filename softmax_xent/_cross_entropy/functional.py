@@ -15,6 +15,7 @@ from softmax_xent._cross_entropy.checks import (
 from softmax_xent._cross_entropy.loss_and_grad import check_out, loss_and_grad_op
 from softmax_xent._cross_entropy.op import cross_entropy_op
 from softmax_xent._runtime.checks import check_number
+from softmax_xent._runtime.paths import DeferredLogits, pass_to_deferred
 from softmax_xent._runtime.torch_private import reduction_of_legacy_flags
 from softmax_xent._stats import RowStats, with_stats
 
@@ -120,6 +121,14 @@ def cross_entropy(
     """
     if size_average is not None or reduce is not None:
         reduction = reduction_of_legacy_flags(size_average, reduce)
+    if isinstance(input, DeferredLogits):
+        return pass_to_deferred(
+            input, cross_entropy, input, target, weight=weight, ignore_index=ignore_index,
+            reduction=reduction, label_smoothing=label_smoothing, dim=dim, num_classes=num_classes,
+            sample_weight=sample_weight, normalizer=normalizer, logit_scale=logit_scale,
+            softcap=softcap, z_loss=z_loss, from_logits=from_logits, loss_dtype=loss_dtype,
+            inplace_backward=inplace_backward, return_stats=return_stats,
+        )  # fmt: skip
     logits = None
     if num_classes is not None:
         logits, dim = without_padding(input, dim, num_classes)

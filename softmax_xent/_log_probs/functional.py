@@ -17,6 +17,7 @@ from softmax_xent._log_probs.linear_support import linear_support_op
 from softmax_xent._log_probs.op import LogProbs, Settings, log_probs_op
 from softmax_xent._log_probs.subset_op import subset_log_probs_op
 from softmax_xent._runtime.checks import metadata
+from softmax_xent._runtime.paths import DeferredLogits, pass_to_deferred
 from softmax_xent._runtime.symbolic import is_known
 from softmax_xent._stats import RowStats, with_stats
 
@@ -114,6 +115,13 @@ def log_probs(
         ValueError: `target` has another shape, or a temperature is not positive and finite. In a
             tensor on a GPU, such a temperature gives NaN instead.
     """
+    if isinstance(input, DeferredLogits):
+        return pass_to_deferred(
+            input, log_probs, input, target, dim=dim, temperature=temperature,
+            ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap,
+            inplace_backward=inplace_backward, return_stats=return_stats, append_rest=append_rest,
+            support=support, num_classes=num_classes,
+        )  # fmt: skip
     options, temperatures = check_arguments(
         input, metadata("input", input), target, dim, temperature, ignore_index, logit_scale,
         softcap, return_stats, inplace_backward, append_rest, support, num_classes,

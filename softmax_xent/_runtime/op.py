@@ -140,6 +140,10 @@ class Op(Generic[Options]):
             if tensors[0].is_cuda:
                 kernels.before_cuda_call(self.takes_labels)
             return self.run_eager(options, tensors)
+        for tensor in tensors:
+            if isinstance(tensor, paths.DeferredLogits):
+                results: Sequence[Tensor] = self._run_on_deferred(tensor, options, tensors)
+                return results
         if path is TRACED:
             return self._run_traced(options, tensors)
         if path is DTENSOR:
@@ -148,6 +152,12 @@ class Op(Generic[Options]):
 
     def by_name(self, tensors: Tensors) -> dict[str, Any]:
         return dict(zip(self._names, tensors, strict=True))
+
+    def _run_on_deferred(self, logits: Tensor, options: Options, tensors: Tensors) -> Any:
+        def softmax_xent(*plain: Any) -> Sequence[Tensor]:  # a warning gives this name
+            return self(options, *plain)
+
+        return paths.pass_to_deferred(logits, softmax_xent, *tensors)
 
     # The reference path.
 

@@ -4,6 +4,7 @@ import enum
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +28,12 @@ class Path(enum.Enum):
 
 EAGER, TRACED, REFERENCE, DTENSOR = Path
 PLAIN_TYPES = Tensor, torch.nn.Parameter
+
+
+class DeferredLogits(Tensor):
+    """The base of a fused head's output. A function that gets one passes its whole call to
+    `__torch_function__`, which fuses it or makes the logits."""
+
 
 # torch.jit.trace warns of every check of a shape. torch silences its own checks in the same way.
 warnings.filterwarnings("ignore", category=TracerWarning, module=r"softmax_xent\.")
@@ -53,6 +60,10 @@ def choose(input: Tensor, tensors: Sequence[Tensor | None]) -> Path:
         if path is EAGER or hasattr(tensor, "__tensor_flatten__"):
             path = REFERENCE
     return path
+
+
+def pass_to_deferred(logits: Any, function: Any, *arguments: Any, **keywords: Any) -> Any:
+    return logits.__torch_function__(function, (), arguments, keywords)
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -21,6 +21,7 @@ WeightedLoss = torch.nn.modules.loss._WeightedLoss
 reduction_of_name = torch.nn._reduction.get_enum
 reduction_of_legacy_flags = torch.nn._reduction.legacy_get_string
 
+linear = torch._C._nn.linear  # DeepSpeed replaces the public name
 softmax_backward = torch._softmax_backward_data
 log_softmax_backward = torch._log_softmax_backward_data
 assert_in_graph = torch._check
@@ -30,6 +31,7 @@ tree_map_only = torch.utils._pytree.tree_map_only
 new_tensor_handle = torch._C._aoti.unsafe_alloc_void_ptr_from_tensor
 has_storage = torch._C._has_storage
 zero_tensor = torch._efficientzerotensor
+get_base = Tensor._base.__get__  # type: ignore[union-attr]
 swap_tensor_impl = torch._C._swap_tensor_impl
 TracerWarning = torch.jit._trace.TracerWarning
 is_jit_tracing = torch._C._is_tracing
@@ -120,6 +122,21 @@ def compile_id() -> str:
     return str(torch._guards.CompileContext.current_compile_id())
 
 
+def is_graph_break_an_error() -> bool:
+    """Whether the running `torch.compile` has `fullgraph=True`, or the like."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.utils import _get_error_on_graph_break
+
+    return InstructionTranslator.current_tx().one_graph or _get_error_on_graph_break()
+
+
+def is_within_autograd_function() -> bool:
+    """Its forward has no grad, but autograd still links its results to its inputs."""
+    if torch.compiler.is_compiling():
+        return False
+    return not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
@@ -176,6 +193,11 @@ def saved_through_hooks(node: Any) -> bool:
 def hooks_of(module: torch.nn.Module) -> list[Any]:
     forward = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
     return [*forward, *module._backward_hooks.values(), *module._backward_pre_hooks.values()]
+
+
+def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
+    """Whether either FSDP shards this module, alone or as a part of another."""
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def remove_forward_pre_hook(module: torch.nn.Module, hook: object) -> None:

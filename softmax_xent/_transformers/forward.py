@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from softmax_xent._transformers import notices, sharding
+from softmax_xent._deferred.source import may_defer
+from softmax_xent._deferred.tensor import Deferred, with_real_logits
+from softmax_xent._deferred.tracing import warn
+from softmax_xent._transformers import notices, zero3
 from softmax_xent._transformers.call import Call, running
-from softmax_xent._transformers.deferred import Deferred, with_real_logits
 from softmax_xent._transformers.head import class_count, find_heads, hook_heads
 from softmax_xent._transformers.loss import TakingCrossEntropy, _Loss
-from softmax_xent._transformers.source import may_defer
 
 _NAMES_OF_LOGITS = "logits", "prediction_logits"  # the second in BERT's pre-training output
 
@@ -28,7 +29,7 @@ def _forward(model: Any, forward: Callable[..., Any], /, *arguments: Any, **keyw
     if labels is not None:
         run = _with_labels
         if torch.compiler.is_compiling() and loss.is_hidden_by_compiler and loss.changes_the_loss():
-            notices.warn(notices.not_compiled(type(model).__name__))
+            warn(notices.not_compiled(type(model).__name__))
             run = _with_labels_uncompiled
         return run(model, loss, lambda: forward(*arguments, **keywords))
     is_outermost = not running.calls
@@ -43,9 +44,9 @@ def _forward(model: Any, forward: Callable[..., Any], /, *arguments: Any, **keyw
 def run_within(call: Call, forward: Callable[[], Any]) -> Any:
     running.calls.append(call)
     try:
-        if not call.sharded or torch.compiler.is_compiling():
+        if not call.in_zero3 or torch.compiler.is_compiling():
             return forward()
-        with sharding.hidden_from_hooks(call):
+        with zero3.hidden_from_hooks(call):
             return forward()
     finally:
         running.calls.pop()
@@ -64,7 +65,7 @@ def _with_labels(model: Any, loss: _Loss, forward: Callable[[], Any]) -> Any:
             return forward()
 
     chosen = watched_forward if _needs_watching(model, call) else forward
-    output = _without_deferred(run_within(call, chosen))
+    output = _without_deferred(run_within(call, chosen), meant_to_skip)
     call.close()
     notices.after_labelled_call(model, call, meant_to_skip)
     return output
@@ -100,7 +101,7 @@ def _needs_watching(model: Any, call: Call) -> bool:
     return is_unsure or bool(call.obstacle) or not may_defer(call.heads[0].weight)
 
 
-def _without_deferred(output: Any) -> Any:
+def _without_deferred(output: Any, may_drop_logits: bool) -> Any:
     """Logits that only the loss has used become None, and all others plain tensors."""
 
     def as_other(value: Any) -> Any:
@@ -109,7 +110,7 @@ def _without_deferred(output: Any) -> Any:
     def as_logits(value: Any) -> Any:
         is_unused = isinstance(value, Deferred) and not value.source.is_real
         was_taken = is_unused and value.state.head_call in value.source.taken_by_loss
-        return None if was_taken else as_other(value)
+        return None if was_taken and may_drop_logits else as_other(value)
 
     if type(output) is tuple:
         return tuple(map(as_logits, output))

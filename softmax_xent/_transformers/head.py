@@ -1,8 +1,4 @@
-"""Finds the linear layers of a model's head, and lets them defer their logits within a call.
-
-A head keeps its class, on which quantisers and adapters match. A forward pre-hook marks its input,
-and `F.linear` then returns the deferred tensor.
-"""
+"""Finds the linear layers of a model's head, and lets them defer their logits within a call."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,63 +6,36 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
-from softmax_xent._linear.checks import gemm_dtype
+from softmax_xent._deferred import marking, sharding
+from softmax_xent._deferred.fusion import Fusion
 from softmax_xent._runtime import torch_private
-from softmax_xent._transformers import deferred, sharding
 from softmax_xent._transformers.call import Call, running
-from softmax_xent._transformers.source import may_defer
-
-
-class _MarkedInput(Tensor):
-    plain: Tensor
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
-    ) -> Any:
-        if function is linear and running.calls:
-            (marked, weight, bias), call = arguments, running.calls[-1]
-            source, layer = call.source_for(marked.plain), (marked.plain, weight, bias)
-            return deferred.stand_in_for(source, source.linear(layer, call.copies_weight))
-        # Only a global hook gets here.
-        arguments, keywords = torch_private.tree_map_only(
-            _MarkedInput, lambda marked: marked.plain, (arguments, keywords or {})
-        )
-        return function(*arguments, **keywords)
 
 
 def _mark_input(head: Any, arguments: tuple[Any, ...]) -> tuple[Tensor] | None:
-    """It does nothing outside a call, or on a module to which a quantiser has copied it."""
-    call = running.calls[-1] if running.calls else None
-    if call is None or len(arguments) != 1 or not any(own is head for own in call.heads):
+    if len(arguments) != 1 or (running.calls and running.calls[-1].in_zero3):
         return None
-    if obstacle := _obstacle(call, arguments[0], head.weight, head.bias):
-        call.obstacle = obstacle
-        return None
-    marked: _MarkedInput = arguments[0].as_subclass(_MarkedInput)
-    marked.plain = arguments[0]
-    return (marked,)
+    marked = marked_for_call(head, arguments[0])
+    return None if marked is None else (marked,)
 
 
 _mark_input.__module__ = "softmax_xent.hf"  # pickled models name it there
 
 
-def _obstacle(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None) -> str:
+def marked_for_call(head: Any, input: Tensor) -> Tensor | None:
+    """Returns None outside a call, or for a module to which a quantiser has copied the hook."""
+    call = running.calls[-1] if running.calls else None
+    if call is None or not any(own is head for own in call.heads):
+        return None
+    input = marking.unmarked(input)  # of a head that is fused too
     if not call.is_in_own_grad_mode():
-        return "its head ran in another grad mode, as under a reentrant checkpoint"
-    if not may_defer(input, weight, bias):
-        return (
-            "its head ran under saved-tensor hooks, a transform or a tracer, on a tensor subclass, "
-            "or on a device other than the CPU and CUDA"
-        )
-    # Operands that do not fit each other go to `F.linear`, which raises as it would unpatched.
-    others, dtype = [weight] if bias is None else [weight, bias], gemm_dtype(input)
-    fits = input.dim() >= 2 and input.shape[-1] == weight.shape[1]
-    if fits and all(t.device == input.device and gemm_dtype(t) == dtype for t in others):
-        return ""
-    return "its head got no batch of hidden states that fit its weight"
+        call.obstacle = "its head ran in another grad mode, as under a reentrant checkpoint"
+    elif obstacle := marking.obstacle(input, head.weight, head.bias):
+        call.obstacle = obstacle
+    else:
+        return marking.mark(input, call)
+    return None
 
 
 def find_heads(call: Call, model: Any, outer: nn.Module) -> None:
@@ -80,7 +49,7 @@ def find_heads(call: Call, model: Any, outer: nn.Module) -> None:
         return
     # PEFT's layers only call the modules within them, and combine the results.
     is_adapter = any(base.__module__.startswith("peft.") for base in type(head).__mro__)
-    parts = list(head.modules()) if is_adapter else [head]
+    parts = list(head.modules()) if is_adapter or is_fsdp1(head) else [head]
     classes = class_count(head)
     linears = [part for part in parts if _is_plain_linear(part) and _width(part) == classes]
     if not linears:
@@ -89,8 +58,14 @@ def find_heads(call: Call, model: Any, outer: nn.Module) -> None:
         call.obstacle = "its head has a hook or a forward of its own, as device_map gives it"
     else:
         call.heads = linears
-        call.sharded = list(filter(sharding.is_sharded, (*_between(outer, head), *parts)))
-        call.copies_weight = bool(call.sharded)
+        around = [*_between(outer, head), *parts]
+        call.in_zero3 = around if sharding.is_in_zero3(head) else []
+        call.copies_weight = bool(call.in_zero3) or any(map(sharding.is_fsdp_module, around))
+
+
+def is_fsdp1(module: nn.Module) -> bool:
+    """Unlike FSDP2, it wraps a module in another."""
+    return type(module).__name__ == "FullyShardedDataParallel"
 
 
 def class_count(head: Any) -> int | None:
@@ -114,13 +89,19 @@ def is_watched(module: nn.Module) -> bool:
 
 
 def has_foreign_hooks(module: nn.Module) -> bool:
-    hooks = torch_private.hooks_of(module)
-    return not all(hook is _mark_input or sharding.is_hook_of_fsdp(hook) for hook in hooks)
+    return not all(
+        hook is _mark_input
+        or isinstance(hook, Fusion)
+        or sharding.is_hook_of_fsdp(hook)
+        or sharding.is_hook_of_deepspeed(hook)
+        for hook in torch_private.hooks_of(module)
+    )
 
 
 def _is_plain_linear(module: nn.Module) -> bool:
     kind = type(module)
-    return kind is nn.Linear or (sharding.is_sharded(module) and kind.__bases__[-1] is nn.Linear)
+    is_sharded = sharding.is_fsdp_module(module) and kind.__bases__[-1] is nn.Linear
+    return kind is nn.Linear or is_sharded
 
 
 def _between(outer: nn.Module, head: nn.Module) -> list[nn.Module]:

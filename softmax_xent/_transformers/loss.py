@@ -8,12 +8,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from softmax_xent._cross_entropy.functional import cross_entropy
-from softmax_xent._cross_entropy.linear_functional import linear_cross_entropy
-from softmax_xent._runtime import torch_private
-from softmax_xent._transformers.call import Call, is_checkpointed, running
-from softmax_xent._transformers.deferred import Deferred, formula_of, unused_loss, with_real_logits
-from softmax_xent._transformers.formula import Formula
-from softmax_xent._transformers.source import LazySource
+from softmax_xent._deferred import losses
+from softmax_xent._deferred.tensor import Deferred, with_real_logits
+from softmax_xent._transformers.call import OWNER, Call, is_checkpointed, running, unused_loss
 
 
 class Step:
@@ -83,7 +80,7 @@ class _Loss:
             "normalizer": count.reshape(()) if isinstance(count, Tensor) else count,
             "loss_dtype": torch.float32,
         }
-        loss = self._loss(logits.reshape(-1, vocab_size), labels, None, options)
+        loss = self._loss(logits.reshape(-1, vocab_size), labels, options)
         # DataParallel's count has axes, and dividing by it would give them to the loss.
         return loss.reshape(count.shape) if isinstance(count, Tensor) and count.dim() else loss
 
@@ -95,41 +92,28 @@ class _Loss:
         return call.is_checkpointed or not is_checkpointed()
 
     def take_cross_entropy(
-        self,
-        call: Call,
-        input: Tensor,
-        target: Tensor,
-        weight: Tensor | None = None,
-        **options: Any,
+        self, call: Call, input: Tensor, target: Tensor, *others: Any, **keywords: Any
     ) -> Any:
-        """Takes what `F.cross_entropy` passes to `__torch_function__`, and gives its dtype."""
+        """Takes what `F.cross_entropy` passes to `__torch_function__`."""
         self.note_use()
         call.used_cross_entropy = True
         if isinstance(input, Deferred):
             self.meets_deferred_logits = True
-        legacy = options.pop("size_average", None), options.pop("reduce", None)
-        if legacy != (None, None):
-            options["reduction"] = torch_private.reduction_of_legacy_flags(*legacy)
+        options = losses.options_of_torchs_call(*others, **keywords)
         if self.label_smoothing:
             options["label_smoothing"] = self.label_smoothing
-        if not target.is_floating_point():
-            is_upcast = (
-                torch.is_autocast_enabled(input.device.type) and input.dtype != torch.float64
-            )
-            options["loss_dtype"] = torch.float32 if is_upcast else input.dtype
-        target, weight = with_real_logits((target, weight), "they were a loss's target")
-        return self._loss(input, target, weight, options)
+        target, options = with_real_logits((target, options), "they were a loss's target")
+        return self._loss(input, target, options)
 
-    def _loss(
-        self, logits: Tensor, labels: Tensor, weight: Tensor | None, options: dict[str, Any]
-    ) -> Any:
+    def _loss(self, logits: Tensor, labels: Tensor, options: dict[str, Any]) -> Any:
         options["z_loss"] = self.z_loss
-        formula = formula_of(logits)
-        if formula is not None and logits.dim() == 2 and not labels.is_floating_point():
+        if isinstance(logits, Deferred) and logits.source.owner is OWNER:
             of_head = {"memory_limit": self.memory_limit, "fp8_backward": self.fp8_backward}
-            return _fused_loss(logits, formula, labels, weight, options, of_head)
-        logits = with_real_logits(logits, "the loss could not be fused with the head")
-        return cross_entropy(logits, labels, weight, **options)
+            loss = losses.fused_cross_entropy(logits, labels, options, of_head)
+            if loss is not None:
+                return loss
+            logits = logits.made_real(losses.UNFUSED)
+        return cross_entropy(logits, labels, **options)
 
 
 class TakingCrossEntropy(TorchFunctionMode):
@@ -149,52 +133,3 @@ class TakingCrossEntropy(TorchFunctionMode):
             if is_of_head and call.loss.may_take_cross_entropy(call):
                 return call.loss.take_cross_entropy(call, *arguments, **keywords)
         return function(*arguments, **keywords)
-
-
-def _fused_loss(
-    logits: Any,
-    formula: Formula,
-    labels: Tensor,
-    weight: Tensor | None,
-    options: dict[str, Any],
-    of_head: dict[str, Any],
-) -> Any:
-    source, state = logits.source, logits.state
-    source.taken_by_loss.append(state.head_call)
-    hidden, linear_weight, bias = formula.layer()
-    with formula.autocast():
-        loss = linear_cross_entropy(
-            hidden, linear_weight, labels, linear_bias=bias, weight=weight,
-            logit_scale=formula.scale, softcap=formula.cap, **of_head, **options,
-        )  # fmt: skip
-    if not isinstance(source, LazySource) or not torch.is_grad_enabled():
-        return loss
-    return _ThroughRealLogits.apply(loss, state.plain, (labels, weight), source, formula, options)
-
-
-class _ThroughRealLogits(torch.autograd.Function):
-    """Sends the loss's gradient through the logits if they were made after all.
-
-    The model may then have hooked them, or its caller may ask for their gradient.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, logits: Tensor, targets: Any, *call: Any) -> Tensor:
-        ctx.source, formula, ctx.options = call
-        operands, ctx.formula = formula.split()
-        ctx.save_for_backward(*targets, *operands)
-        ctx.dtype = logits.dtype
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if not ctx.source.is_real:
-            return upstream, None, None, None, None, None
-        labels, weight, *operands = ctx.saved_tensors
-        create_graph = torch.is_grad_enabled()
-        with torch.enable_grad():
-            # Computed again, since the model may have edited its own since the loss.
-            logits = ctx.formula.with_tensors(operands).logits(ctx.dtype)
-            loss = cross_entropy(logits, labels, weight, **ctx.options)
-        (grad,) = torch.autograd.grad(loss, logits, upstream, create_graph=create_graph)
-        return None, grad, None, None, None, None

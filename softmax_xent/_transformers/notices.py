@@ -4,12 +4,12 @@ That is a warning if it costs only speed or memory, and an error if the loss lac
 """
 
 import functools
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from softmax_xent._deferred.tracing import is_exporting, warn
 from softmax_xent._transformers import trl_hooks
 from softmax_xent._transformers.call import Call, running
 from softmax_xent._transformers.loss import Step, _Loss
@@ -36,18 +36,6 @@ def not_compiled(name: str) -> str:
 
 def no_effect(name: str, cause: str) -> str:
     return f"softmax_xent has no effect on this {name}: it {cause}"
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def warn(message: str) -> None:
-    """A compiler runs this as it traces, and leaves it out of the graph."""
-    warnings.warn(message, stacklevel=2)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_exporting() -> bool:
-    """In code that it traces, torch 2.11's compiler always claims to be exporting."""
-    return torch.compiler.is_exporting()
 
 
 def _warn_once(loss: _Loss, topic: str, message: str) -> None:
@@ -116,7 +104,7 @@ def _report_in_backward(loss: _Loss, name: str, cause: str, output: Any) -> None
     message += cause.format(lost=_lost_options(loss))
     if not torch.compiler.is_compiling():
         _watch_backward(loss, message, output)
-    elif _is_exporting():
+    elif is_exporting():
         return
     elif loss.changes_the_loss():
         _watch_backward_uncompiled(loss, message, output)

@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from softmax_xent._deferred import sharding
+from softmax_xent._deferred.tracing import warn
 from softmax_xent._runtime import torch_private
-from softmax_xent._transformers import head, notices, sharding
+from softmax_xent._transformers import head
 from softmax_xent._transformers.call import Call, running
 from softmax_xent._transformers.forward import run_within
 
@@ -61,19 +63,19 @@ def read_logits(
     if (loss := getattr(model, "_softmax_xent_loss", None)) is not None:
         loss.explanation = f"In {function_name}, this {type(model).__name__} {what}."
     if cause:
-        notices.warn(f"In softmax_xent.{function_name}, this {type(model).__name__} {what}.")
+        warn(f"In softmax_xent.{function_name}, this {type(model).__name__} {what}.")
     return chosen
 
 
 def _within_parallelism(module: nn.Module) -> tuple[nn.Module, bool]:
-    """Unwraps DDP, FSDP and `torch.compile`, which return the output as it is. Also returns
-    whether FSDP was among them."""
+    """Unwraps DDP, FSDP, DeepSpeed and `torch.compile`, which return the output as it is. Also
+    returns whether FSDP was among them."""
     is_sharded = False
     while True:
         module = torch_private.without_compiler(module)
-        is_sharded |= sharding.is_sharded(module)
-        is_fsdp1 = type(module).__name__ == "FullyShardedDataParallel"
-        if not is_fsdp1 and not isinstance(module, nn.parallel.DistributedDataParallel):
+        is_sharded |= sharding.is_fsdp_module(module)
+        is_wrapper = head.is_fsdp1(module) or type(module).__name__ == "DeepSpeedEngine"
+        if not is_wrapper and not isinstance(module, nn.parallel.DistributedDataParallel):
             return module, is_sharded
         module = module.module  # type: ignore[assignment]
 

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from softmax_xent._deferred.formula import Formula
+from softmax_xent._deferred.tensor import formula_of, with_real_logits
 from softmax_xent._distillation.functional import distillation_loss, linear_distillation_loss
 from softmax_xent._log_probs.functional import linear_log_probs, log_probs
 from softmax_xent._log_probs.top_functional import linear_top_log_probs, top_log_probs
+from softmax_xent._runtime.checks import as_integer
 from softmax_xent._transformers import keywords, models
-from softmax_xent._transformers.deferred import formula_of, with_real_logits
-from softmax_xent._transformers.formula import Formula
 from softmax_xent._transformers.reading import read_logits
 from softmax_xent._transformers.sequences import Arranged, arrange
 
@@ -117,7 +118,7 @@ def _of_logits(
     with logits.autocast():
         return functions[1](
             hidden, weight, ids_or_k, linear_bias=bias, logit_scale=logits.scale,
-            softcap=logits.cap, **of_head, **options,
+            softcap=logits.cap, num_classes=logits.classes, **of_head, **options,
         )  # fmt: skip
 
 
@@ -186,18 +187,35 @@ def model_divergence(
 
 
 def _divergence(
-    student: Formula | Tensor, teacher: Formula | Tensor, memory_limit: int | None, **options: Any
+    student: Formula | Tensor,
+    teacher: Formula | Tensor,
+    memory_limit: int | None,
+    num_classes: int | None,
+    **options: Any,
 ) -> Any:
     if not isinstance(student, Formula):
         if isinstance(teacher, Formula):
             teacher = teacher.logits(torch.promote_types(teacher.dtype, torch.float32))
-        return distillation_loss(student, teacher, **options)
+        return distillation_loss(student, teacher, num_classes=num_classes, **options)
     assert isinstance(teacher, Formula), "else the student has made its logits too"
+    num_classes = _shared_classes(student, teacher, num_classes)
     # Each head keeps its own dtype, which one autocast for both would not give.
     (hidden, weight, bias), of_teacher = student.cast_layer(), teacher.cast_layer()
     with torch.autocast(hidden.device.type, enabled=False):
         return linear_distillation_loss(
             hidden, weight, *of_teacher[:2], linear_bias=bias, teacher_bias=of_teacher[2],
             logit_scale=student.scale, softcap=student.cap, teacher_logit_scale=teacher.scale,
-            teacher_softcap=teacher.cap, memory_limit=memory_limit, **options,
+            teacher_softcap=teacher.cap, memory_limit=memory_limit, num_classes=num_classes,
+            **options,
         )  # fmt: skip
+
+
+def _shared_classes(student: Formula, teacher: Formula, num_classes: int | None) -> int:
+    """Either model may have sliced its own padding off."""
+    own, other = (len(f.weights[0]) if f.classes is None else f.classes for f in (student, teacher))
+    counts = f"the teacher has {other} classes, {{}} the student has {own}"
+    if num_classes is None and own != other:
+        raise ValueError(f"{counts.format('but')}. If one head is only padded, pass num_classes")
+    if num_classes is not None and as_integer("num_classes", num_classes) > min(own, other):
+        raise ValueError(f"num_classes is {num_classes}, but {counts.format('and')}")
+    return own if num_classes is None else num_classes

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from softmax_xent._deferred.tracing import warn
 from softmax_xent._runtime import torch_private
-from softmax_xent._transformers import keywords, notices
+from softmax_xent._transformers import keywords
 
 # These mask their attention where position_ids restart, and mix tokens in no other way.
 MODEL_TYPES_THAT_PACK = frozenset({
@@ -172,7 +173,7 @@ def _one_in_each_row(
     steps = torch.arange(int(lengths.max()), device=firsts.device)
     sources = firsts + steps.minimum(lengths - 1)
     if sources.numel() > _WORST_PADDING * shape.numel():
-        notices.warn(
+        warn(
             f"softmax_xent runs each packed sequence in a row of its own, since this {name} may "
             "not keep them apart. The padding costs time and memory; batch them by length instead."
         )

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from softmax_xent._cross_entropy.linear_functional import linear_cross_entropy
+from softmax_xent._deferred.formula import Layer
 from softmax_xent._distillation.functional import linear_distillation_loss
 from softmax_xent._linear.checks import gemm_dtype
 from softmax_xent._linear.gemm_fp8 import warn_unserved
 from softmax_xent._linear.layer import Budget
 from softmax_xent._log_probs.functional import linear_log_probs
 from softmax_xent._runtime import paths
-from softmax_xent._transformers.formula import Layer
 
 OPTIONAL_OUTPUTS = "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
 _PADDING = -1  # in TRL's lists of ids

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from softmax_xent._transformers.deferred import Deferred
+from softmax_xent._deferred.tensor import Deferred
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from softmax_xent import hf
-from softmax_xent._transformers import loss
+from softmax_xent._deferred import losses
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("peft")
@@ -187,6 +187,7 @@ def test_the_trainer_evaluates_with_no_logits(name, tmp_path, made_logits):
 
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_the_memory_limit_reaches_the_linear_form(name):
-    with mock.patch.object(loss, "linear_cross_entropy", wraps=loss.linear_cross_entropy) as spy:
+    function = losses.linear_cross_entropy
+    with mock.patch.object(losses, "linear_cross_entropy", wraps=function) as spy:
         assert_trains_alike(*pair(name, memory_limit=2**22), batch())
     assert spy.call_args.kwargs["memory_limit"] == 2**22

@@ -135,6 +135,8 @@ ARGUMENTS = {
     "legacy_flags": lambda z, y: flat(z, y, size_average=False),
     "ignore_index": lambda z, y: flat(z, y.clamp(min=0), ignore_index=0),
     "shifted": lambda z, y: flat(z[..., :-1, :].contiguous(), y[:, 1:]),
+    "classes_in_the_middle": lambda z, y: functional.cross_entropy(z.transpose(1, 2), y),
+    "padded": lambda z, y: flat(z[..., :50], y.clamp(max=49)),
     "twice": lambda z, y: flat(z[:, 1:], y[:, 1:]) + flat(z[:, 2:] / 2, y[:, :-2]),
 }
 
@@ -146,7 +148,7 @@ def test_the_arguments_of_torchs_loss(name):
 
 
 UNFUSED = {
-    "classes_in_the_middle": lambda z, y: functional.cross_entropy(z.transpose(1, 2), y),
+    "in_a_list": lambda z, y: flat(torch.stack([z])[0], y),
     "read_first": lambda z, y: flat(z + 0 * z.amax(), y),
 }
 
@@ -160,11 +162,10 @@ def test_options_apply_after_any_operation_on_the_logits(name):
     torch.testing.assert_close(losses, [expected] * 2)
 
 
-def test_probability_targets_make_the_logits():
+def test_probability_targets():
     shares = torch.rand(21, VOCABULARY).softmax(1)
     models = own_pair(lambda z, y: functional.cross_entropy(z.flatten(0, 1), shares))
-    with pytest.warns(UserWarning, match="could not be fused"):
-        assert assert_trains_alike(*models, batch())[1] is not None
+    assert assert_trains_alike(*models, batch())[1] is None
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

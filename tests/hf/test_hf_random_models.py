@@ -1,16 +1,13 @@
 """Random chains of operations and grad modes on the logits: a patched model differs from an
 unpatched one only in `logits` being None."""
 
-import contextlib
 import copy
-import random
 from functools import partial
 
 import pytest
 import torch
-from torch.autograd import forward_ad
+from chains import ACTIONS, HEADS, MODES, NOTED, OTHERS, USED_CLASSES, draw_chain
 from torch.nn import functional
-from torch.utils import checkpoint as checkpointing
 from torch.utils.checkpoint import checkpoint
 
 from softmax_xent import hf
@@ -26,140 +23,7 @@ pytestmark = [
 ]
 
 
-def through_function(forward, backward=lambda ctx, upstream: upstream * 3):
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type("Own", (torch.autograd.Function,), methods).apply
-
-
-def saves(ctx, z):
-    ctx.save_for_backward(z)
-    return torch.ones(z.shape, dtype=z.dtype, device=z.device)
-
-
-def edits(ctx, z):
-    ctx.mark_dirty(z)
-    return z.mul_(3)
-
-
-def selectively_checkpointed(z):
-    policy = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
-    contexts = partial(checkpointing.create_selective_checkpoint_contexts, policy)
-
-    def function(z):
-        return (z.flatten(0, 1) @ torch.eye(VOCABULARY).to(z)).sin().view(z.shape)
-
-    return checkpoint(function, z, use_reentrant=False, context_fn=contexts)
-
-
-def tangent_of_sine(z):
-    with forward_ad.dual_level():
-        sine = forward_ad.unpack_dual(forward_ad.make_dual(z, torch.ones_like(z)).sin())
-    return sine.primal if sine.tangent is None else sine.tangent  # inference mode has none
-
-
-def assigned(z):
-    z[..., 5] = -3
-    return z
-
-
-def edited_through_a_view(z):
-    z[0].mul_(0.5)
-    return z
-
-
-def with_other_data(z):
-    z.data = z.data * 2
-    return z
-
-
-def mask_for(z):
-    return torch.arange(z.shape[:-1].numel(), device=z.device).view(z.shape[:-1]) % 3 != 1
-
-
-class Subclass(torch.Tensor):
-    pass
-
-
-# Each takes logits, and returns a tensor of their shape.
-NOTED = {
-    "scaled": lambda z: z * 1.5,
-    "scaled_from_the_left": lambda z: 0.5 * z,
-    "divided": lambda z: z / 3,
-    "tanh": torch.tanh,
-    "capped": lambda z: (z / 2).tanh() * 2,
-    "float": lambda z: z.float(),
-    "contiguous": lambda z: z.contiguous(),
-    "by_its_size": lambda z: z / (z.dim() + z.shape[0] + z.requires_grad),
-    "biased": lambda z: z + torch.linspace(0, 1, VOCABULARY, device=z.device),
-    "added_to_itself": lambda z: z + z * 0.5,
-    "as_one_sequence": lambda z: z.reshape(1, -1, VOCABULARY),
-    "viewed_in_rows": lambda z: z.view(-1, VOCABULARY).view(z.shape),
-    "shifted": lambda z: z[:, : max(z.shape[1] - 1, 1)],
-    "every_other": lambda z: z[..., ::2, :],
-    "masked": lambda z: z[mask_for(z)].view(1, -1, VOCABULARY),
-}
-OTHERS = {
-    "sine": torch.sin,
-    "centred": lambda z: z - z.amax(-1, keepdim=True),
-    "detached": lambda z: z.detach(),
-    "viewed": lambda z: z.flatten().view(z.shape),
-    "stacked": lambda z: torch.stack([z, z * 2]).mean(0),
-    "broadcast": lambda z: torch.broadcast_tensors(z, z[0])[0],
-    "in_place": lambda z: z.mul_(2),
-    "assigned": assigned,
-    "edited_through_a_view": edited_through_a_view,
-    "detached_in_place": lambda z: z.detach_(),
-    "requires_grad": lambda z: z.requires_grad_(),
-    "with_other_data": with_other_data,
-    "as_tensor": lambda z: z.as_subclass(torch.Tensor),
-    "as_subclass": lambda z: (z.as_subclass(Subclass) + z).as_subclass(torch.Tensor),
-    "copied": lambda z: copy.copy(z).detach(),
-    "from_a_list": lambda z: z.new_tensor(z.tolist()),
-    "function": through_function(lambda ctx, z: z * 3),
-    "function_as_is": through_function(lambda ctx, z: z),
-    "function_contiguous": through_function(lambda ctx, z: z.contiguous()),
-    "function_float": through_function(lambda ctx, z: z.float()),
-    "function_broadcast": through_function(lambda ctx, z: torch.broadcast_tensors(z, z)[0]),
-    "function_in_place": through_function(edits),
-    "function_of_the_shape": through_function(lambda ctx, z: torch.ones(z.shape, device=z.device)),
-    "function_that_saves": through_function(saves, lambda ctx, up: up * ctx.saved_tensors[0]),
-    "checkpoint": partial(checkpoint, torch.sin, use_reentrant=False),
-    "checkpoint_of_steps": partial(checkpoint, NOTED["capped"], use_reentrant=False),
-    "reentrant_checkpoint": partial(checkpoint, torch.sin, use_reentrant=True),
-    "selective_checkpoint": selectively_checkpointed,
-    "vmap": torch.func.vmap(torch.sin),
-    "func_grad": torch.func.grad(lambda z: z.sin().sum()),
-    "func_grad_of_closure": lambda z: torch.func.grad(lambda x: (x * (z * 2)).sum())(
-        torch.ones(z.shape, device=z.device)
-    ),
-    "tangent": tangent_of_sine,
-}
-MODES = {
-    "grad": contextlib.nullcontext,
-    "no_grad": torch.no_grad,
-    "inference": torch.inference_mode,
-    "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
-    "offloading": torch.autograd.graph.save_on_cpu,
-}
 LOSSES = ["loss", "own_loss"]
-HEADS = ["plain", "tied", "biased", "frozen"]
-ACTIONS = ["hook", "retain_grad", "argmax", "term", "keep", "checkpointed_loss"]
-
-
-def draw_chain(seed):
-    """(name, mode, which of the tensors so far, counted from the newest) for each link."""
-    generator = random.Random(seed)
-
-    def link(*pools):
-        mode = generator.choice([*MODES] + ["grad"] * 9)
-        return generator.choice([*generator.choice(pools)]), mode, generator.choice([0, 0, 0, 1, 2])
-
-    def links(most, *pools):
-        return [link(*pools) for _ in range(generator.randint(0, most))]
-
-    # Half of the chains reach the loss without a use that makes the logits.
-    before = links(3, NOTED) + links(3 * (seed % 2), NOTED, OTHERS, OTHERS, ACTIONS)
-    return [*before, (generator.choice(LOSSES), "grad", 0), *links(4, NOTED, OTHERS, ACTIONS)]
 
 
 class Chained(transformers.LlamaForCausalLM):
@@ -171,15 +35,19 @@ class Chained(transformers.LlamaForCausalLM):
         for place, (name, mode, back) in enumerate(chain):
             z = tensors[max(len(tensors) - 1 - back, 0)]
             with MODES[mode]():
-                own = labels.flatten()[-z.shape[:-1].numel() :].view(z.shape[:-1])
+                own = (
+                    labels.flatten()[-z.shape[:-1].numel() :]
+                    .view(z.shape[:-1])
+                    .clamp(max=USED_CLASSES - 1)
+                )
                 if name == "loss":
-                    terms.append(self.loss_function(z, own, VOCABULARY))
+                    terms.append(self.loss_function(z, own, z.shape[-1]))
                     logits = z
                 elif name == "own_loss":
                     terms.append(functional.cross_entropy(z.flatten(0, 1), own.flatten()))
                     logits = z
                 elif name == "checkpointed_loss":
-                    call = self.loss_function, z, own, VOCABULARY
+                    call = self.loss_function, z, own, z.shape[-1]
                     terms.append(checkpoint(*call, use_reentrant=False))
                 elif name == "hook" and z.requires_grad:
                     _ = z.grad_fn  # or torch crashes on a view that has been edited
@@ -242,7 +110,7 @@ def test_random_chains(where, head):
     ours, inputs, compared, skipped = hf.patch(copy.deepcopy(theirs)), batch(where), 0, 0
     first_seed = 1000 * HEADS.index(head)
     for seed in range(first_seed, first_seed + 400):
-        chain = draw_chain(seed)
+        chain = draw_chain(seed, LOSSES)
         try:
             expected_logits, expected = outcome(theirs, inputs, chain)
         except RuntimeError:  # such as an edit of what backward needs

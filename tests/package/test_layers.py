@@ -15,6 +15,7 @@ LAYERS = [
     ["_linear"],
     ["_cross_entropy", "_softmax", "_pointwise"],
     ["_log_probs", "_distillation", "_user_loss"],
+    ["_deferred"],
     ["_transformers", "_parallel", "compat"],
     ["_migrations"],
 ]

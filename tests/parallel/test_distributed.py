@@ -336,7 +336,7 @@ def fault_on_one_rank(device):
         for changes, message in faults:
             with pytest.raises((ValueError, RuntimeError), match=message):
                 call(**sound | (changes if is_last else {}))
-        with pytest.raises(ValueError, match="holds 4 classes, .* gives it 5"):
+        with pytest.raises(ValueError, match=r"holds 4 classes, .* gives it 5"):
             call(**sound | {"num_classes": 4 * size + 1})
         with pytest.raises(ValueError, match="the ranks hold only the slices"):
             call(**sound | {"num_classes": 99, "class_offset": 4 * dist.get_rank()})

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
@@ -35,6 +35,12 @@ def tail_of(model):
     return [norm, embedding, head] if embedding.weight is head.weight else [norm, head]
 
 
+def with_wrapped_head(model, **settings):
+    settings["device_id"] = torch.device("cpu")
+    model.lm_head = FullyShardedDataParallel(model.lm_head, **settings)
+    return FullyShardedDataParallel(model, **settings)
+
+
 BFLOAT16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.bfloat16)
 WAYS = {
     "ddp": ("gemma2", DistributedDataParallel),
@@ -47,6 +53,8 @@ WAYS = {
     "fsdp_tied_tail": ("qwen", lambda m: sharded(m, [tail_of(m)], reshard_after_forward=False)),
     "fsdp_bfloat16": ("llama", lambda m: sharded(m, [tail_of(m)], mp_policy=BFLOAT16)),
     "fsdp_around_head": ("bert", lambda m: sharded(m, [[m.bert.embeddings, m.cls]])),
+    "fsdp1_own_head": ("llama", with_wrapped_head),
+    "fsdp1_original_parameters": ("llama", lambda m: with_wrapped_head(m, use_orig_params=True)),
     "fsdp_lora": ("llama", lambda m: sharded(m := with_lora(m, ["lm_head"]), [m.lm_head])),
 }
 
@@ -68,7 +76,7 @@ def assert_same_steps(models, losses, way):
             loss = sum(loss_of(model, batch()) for _ in range(1 + way.startswith("fsdp")))
             loss.backward()
             optimizer.step()
-        grads = [p.grad for p in model.parameters() if p.requires_grad]
+        grads = [p.grad for p in model.parameters() if p.grad is not None]
         grads = [getattr(grad, "to_local", grad.clone)().flatten() for grad in grads]
         outcomes.append((loss, torch.cat(grads)))
     for actual, expected in zip(*outcomes, strict=True):

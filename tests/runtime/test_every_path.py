@@ -309,7 +309,7 @@ def test_jit_trace(call):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", torch.jit.TracerWarning)  # pytest resets our own filter
         traced = torch.jit.trace(call.function, call.inputs(4))
-    assert ("softmax_xent::" in str(traced.graph)) == (call.name == "loss_and_grad")
+    assert ("softmax_xent::" in str(traced.graph)) == call.name.startswith("loss_and_grad")
     call.assert_same(traced, 4)
     call.assert_same(traced, 7)
 

@@ -21,7 +21,8 @@ class Meter(TorchDispatchMode):
             left = tensors[function.overloadpacket is torch.ops.aten.addmm]
             self.multiply_adds += result.numel() * left.shape[1]
         for made in tree_leaves(result):
-            has_memory = isinstance(made, torch.Tensor) and not made._is_zerotensor()
+            is_tensor = isinstance(made, torch.Tensor)
+            has_memory = is_tensor and not made.is_meta and not made._is_zerotensor()
             storage = made.untyped_storage() if has_memory else None
             if storage is not None and all(t.untyped_storage() is not storage for t in tensors):
                 self._add(storage.nbytes())

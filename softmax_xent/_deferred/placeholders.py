@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softmax_xent._transformers.steps import Kind, Step
+from softmax_xent._deferred.steps import Kind, Step
 
 
-def after_step(logits: Tensor, step: Step, source: Any) -> list[Tensor]:
+def after_step(logits: Tensor, step: Step, status: Any) -> list[Tensor]:
     """Returns the placeholder of the step's result, and then any alias that needs its values."""
     if step.kind is Kind.VIEW:
         return [step.function(logits, *step.arguments)]
     if step.kind is Kind.TANH:
-        placeholder, aliases = DeferredTanh.apply(logits, step, source)
+        placeholder, aliases = DeferredTanh.apply(logits, step, status)
         return [placeholder, *aliases]
     if step.kind is Kind.SUM:
         return [DeferredSum.apply(logits, step.arguments[0], step)]
@@ -105,13 +105,13 @@ class DeferredTanh(torch.autograd.Function):
     """Also returns the alias of its result that it has saved, which needs the values too."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, step: Step, source: Any) -> tuple[Tensor, Any]:
+    def forward(ctx: Any, logits: Tensor, step: Step, status: Any) -> tuple[Tensor, Any]:
         result = _result_of(step, logits)
         alias = result.detach()
         ctx.set_materialize_grads(False)
         operands, ctx.formula = step.formula.split()
         ctx.save_for_backward(alias, *operands)
-        ctx.source = source
+        ctx.status, ctx.class_axis = status, step.class_axis
         return result, [alias]  # in a list, or autograd would save a copy of it
 
     @staticmethod
@@ -119,6 +119,7 @@ class DeferredTanh(torch.autograd.Function):
         if upstream is None:
             return None, None, None
         result, *operands = ctx.saved_tensors
-        if not ctx.source.is_real or torch.is_grad_enabled():  # the alias has no graph
-            result = ctx.formula.with_tensors(operands).logits(result.dtype)
+        if not ctx.status.is_real or torch.is_grad_enabled():  # the alias has no graph
+            logits = ctx.formula.with_tensors(operands).logits(result.dtype)
+            result = logits.movedim(-1, ctx.class_axis)
         return torch.ops.aten.tanh_backward(upstream, result), None, None

@@ -31,6 +31,7 @@ class Formula(NamedTuple):
     under_autocast: bool
     scale: float = 1.0
     cap: float | None = None
+    classes: int | None = None  # if a slice has kept only this many of the first
 
     @staticmethod
     def of_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "Formula":
@@ -56,12 +57,16 @@ class Formula(NamedTuple):
 
     def plus_bias(self, added: Tensor) -> "Formula":
         added = (added.reshape(-1) / self.scale).to(self.weights[0].dtype)
+        if self.classes is not None:
+            added = functional.pad(added, (0, len(self.weights[0]) - self.classes))
         return self.but(bias=added if self.bias is None else self.bias + added)
 
     def plus(self, other: "Formula") -> "Formula":
         hiddens = tuple(hidden * (other.scale / self.scale) for hidden in other.hiddens)
         total = self.but(hiddens=self.hiddens + hiddens, weights=self.weights + other.weights)
-        return total if other.bias is None else total.plus_bias(other.bias * other.scale)
+        if other.bias is None:
+            return total
+        return total.plus_bias(other.bias[: self.classes] * other.scale)
 
     def layer(self) -> Layer:
         """Returns x as one linear layer, for use under `autocast`.
@@ -89,7 +94,7 @@ class Formula(NamedTuple):
         return torch.autocast(device, self.dtype if casts else None, casts)
 
     def logits(self, dtype: torch.dtype) -> Tensor:
-        x = linear_in(self.dtype, *self.layer()).to(dtype)
+        x = linear_in(self.dtype, *self.layer())[..., : self.classes].to(dtype)
         if self.cap is not None:
             return (x * (self.scale / self.cap)).tanh() * self.cap
         return x if self.scale == 1 else x * self.scale

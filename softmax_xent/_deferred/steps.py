@@ -8,14 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from softmax_xent._deferred.formula import Formula
 from softmax_xent._runtime import paths
 from softmax_xent._runtime.torch_private import is_view
-from softmax_xent._transformers.formula import Formula
 
 _MULTIPLIES = Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul
 _DIVIDES = Tensor.div, Tensor.__truediv__, Tensor.true_divide, torch.div
 _TANHS = Tensor.tanh, torch.tanh
 _RESHAPES = Tensor.view, Tensor.reshape, torch.reshape, Tensor.flatten, torch.flatten
+_PERMUTES = (
+    Tensor.transpose, torch.transpose, Tensor.permute, torch.permute, Tensor.movedim, torch.movedim,
+    Tensor.mT.__get__,  # type: ignore[attr-defined]
+)  # fmt: skip
 ADDS = Tensor.add, Tensor.__add__, Tensor.__radd__, torch.add
 
 
@@ -26,6 +30,7 @@ class Logits(NamedTuple):
     layout: Tensor  # has the real logits' shape, strides and dtype, perhaps on the meta device
     formula: Formula
     head_call: int  # which call of a head they began with, among those of their source
+    class_axis: int = -1  # counted from the front, unless it is the last
 
 
 class Kind(enum.Enum):
@@ -35,7 +40,7 @@ class Kind(enum.Enum):
     SCALING = "multiplies by a number, or casts"
     TANH = "tanh"
     SUM = "adds a bias or other deferred logits"
-    VIEW = "views the rows in another shape, or some of them"
+    VIEW = "views them in another shape or order, or some of them"
     COPY = "copies the rows, or those that a mask selects"
 
 
@@ -47,6 +52,7 @@ class Step(NamedTuple):
     arguments: tuple[Any, ...]
     formula: Formula
     layout: Tensor
+    class_axis: int = -1
 
 
 def recognize(logits: Logits, function: Any, arguments: tuple[Any, ...]) -> Step | None:
@@ -55,32 +61,46 @@ def recognize(logits: Logits, function: Any, arguments: tuple[Any, ...]) -> Step
     if function in _MULTIPLIES + _DIVIDES:
         return _scaling(logits, function, only)
     if function in _TANHS and logits.formula.cap is None:
-        return Step(Kind.TANH, function, (), logits.formula.but(cap=1.0), _dense(logits))
+        return _elementwise(Kind.TANH, logits, function, (), logits.formula.but(cap=1.0))
     if function is Tensor.float and not arguments:
         return _cast(logits, torch.float32)
     if function is Tensor.to:
         return _cast(logits, only)
-    if function in ADDS:
-        return _sum(logits, only)
     if function is Tensor.contiguous and not arguments:
         kind = Kind.NOTHING if logits.layout.is_contiguous() else Kind.COPY
-        return Step(kind, function, (), logits.formula, _dense(logits))
-    if function in _RESHAPES and not any(isinstance(a, (Tensor, Logits)) for a in arguments):
+        layout = logits.layout.contiguous()
+        return Step(kind, function, (), logits.formula, layout, logits.class_axis)
+    if logits.class_axis != -1:  # as it is only on its way into a loss
+        return None
+    if function in ADDS:
+        return _sum(logits, only)
+    has_tensors = any(isinstance(a, (Tensor, Logits)) for a in arguments)
+    if function in _PERMUTES and not has_tensors:
+        return _permutation(logits, function, arguments)
+    if function in _RESHAPES and not has_tensors:
         return _reshape(logits, function, arguments)
     if function is Tensor.__getitem__:
         return _masking(logits, only) if isinstance(only, Tensor) else _slicing(logits, only)
     return None
 
 
-def _dense(logits: Logits, dtype: torch.dtype | None = None) -> Tensor:
-    return logits.layout.new_empty(logits.layout.shape, dtype=dtype)
+def _elementwise(
+    kind: Kind,
+    logits: Logits,
+    function: Any,
+    arguments: tuple[Any, ...],
+    formula: Formula,
+    dtype: torch.dtype | None = None,
+) -> Step:
+    layout = torch.empty_like(logits.layout, dtype=dtype)
+    return Step(kind, function, arguments, formula, layout, logits.class_axis)
 
 
 def _scaling(logits: Logits, function: Any, number: object) -> Step | None:
     if not isinstance(number, (int, float)) or not 0 < number < math.inf:
         return None
     formula = logits.formula.times(number if function in _MULTIPLIES else 1 / number)
-    return Step(Kind.SCALING, function, (number,), formula, _dense(logits))
+    return _elementwise(Kind.SCALING, logits, function, (number,), formula)
 
 
 def _cast(logits: Logits, to: object) -> Step | None:
@@ -89,7 +109,7 @@ def _cast(logits: Logits, to: object) -> Step | None:
     if to in (logits.plain.dtype, logits.plain.device):
         return Step(Kind.NOTHING, Tensor.to, (to,), logits.formula, logits.layout)
     if isinstance(to, torch.dtype) and to in (torch.float32, logits.formula.dtype):
-        return Step(Kind.SCALING, Tensor.to, (to,), logits.formula, _dense(logits, to))
+        return _elementwise(Kind.SCALING, logits, Tensor.to, (to,), logits.formula, to)
     return None
 
 
@@ -97,7 +117,8 @@ def _sum(logits: Logits, other: object) -> Step | None:
     formula, plain = logits.formula, logits.plain
     if isinstance(other, Logits):
         added = other.plain
-        fits = added.shape == plain.shape and other.formula.cap is None
+        fits = added.shape == plain.shape and other.formula.cap is None and other.class_axis == -1
+        fits = fits and len(other.formula.weights[0]) == len(formula.weights[0])
         if not fits or added.device != plain.device or not formula.may_add(other.formula.dtype):
             return None
         formula = formula.plus(other.formula)
@@ -107,7 +128,7 @@ def _sum(logits: Logits, other: object) -> Step | None:
     else:
         return None
     dtype = torch.promote_types(plain.dtype, added.dtype)
-    return Step(Kind.SUM, torch.add, (added,), formula, _dense(logits, dtype))
+    return _elementwise(Kind.SUM, logits, torch.add, (added,), formula, dtype)
 
 
 def _is_bias(tensor: Tensor, logits: Tensor) -> bool:
@@ -119,6 +140,16 @@ def _is_bias(tensor: Tensor, logits: Tensor) -> bool:
 def _is_plain_beside(tensor: Tensor, logits: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided
     return paths.is_plain(tensor) and is_dense and tensor.device == logits.device
+
+
+def _permutation(logits: Logits, function: Any, arguments: tuple[Any, ...]) -> Step:
+    layout, last = function(logits.layout, *arguments), logits.plain.dim() - 1
+    # Each axis of this tensor has its own number for a size.
+    order = function(torch.empty(*range(last + 1), device="meta"), *arguments).shape
+    rows = [axis for axis in order if axis != last]
+    formula = logits.formula.with_rows(lambda hidden: hidden.permute(*rows, last))
+    class_axis = -1 if order[-1] == last else [*order].index(last)
+    return Step(Kind.VIEW, function, arguments, formula, layout, class_axis)
 
 
 def _reshape(logits: Logits, function: Any, arguments: tuple[Any, ...]) -> Step | None:
@@ -141,13 +172,17 @@ def _slicing(logits: Logits, index: Any) -> Step | None:
         return None
     last = entries[-1]
     reaches_classes = any(entry is ... for entry in entries) or len(entries) >= logits.plain.dim()
-    takes_all = isinstance(last, slice) and last.start is last.stop is last.step is None
-    if reaches_classes and not (last is ... or takes_all):
-        return None
+    of_rows = index
+    if reaches_classes and last is not ...:
+        if not isinstance(last, slice) or last.start not in (None, 0) or last.step is not None:
+            return None
+        of_rows = *entries[:-1], slice(None)
     layout = logits.layout[index]
-    if layout.dim() < 2 or layout.shape[-1] != logits.plain.shape[-1]:
+    if layout.dim() < 2:
         return None
-    formula = logits.formula.with_rows(lambda hidden: hidden[index])
+    formula = logits.formula.with_rows(lambda hidden: hidden[of_rows])
+    if layout.shape[-1] != logits.plain.shape[-1]:
+        formula = formula.but(classes=layout.shape[-1])
     return Step(Kind.VIEW, Tensor.__getitem__, (index,), formula, layout)
 
 

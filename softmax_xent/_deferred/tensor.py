@@ -1,8 +1,8 @@
 """Logits that are not made until something other than the loss needs them.
 
-A patched model must differ from an unpatched one only in memory, and in `logits` being None. So the
-deferred tensor notes just the steps that a fused loss can take over. Any other use makes the
-logits, and then goes to the plain tensor.
+A program must differ from one with plain logits only in memory. So the deferred tensor notes just
+the steps that a fused loss can take over. Any other use makes the logits, and then goes to the
+plain tensor.
 
 To autograd the deferred tensor is a view of that plain one. So what takes it without a call of
 `__torch_function__`, as a model's own `autograd.Function` does, gets the right gradient too.
@@ -14,28 +14,37 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from softmax_xent._cross_entropy.functional import cross_entropy
+from softmax_xent._deferred import sharding, steps
+from softmax_xent._deferred.formula import Formula
+from softmax_xent._deferred.source import LazySource, Source, edits_while_compiled
+from softmax_xent._deferred.steps import Kind, Logits
+from softmax_xent._log_probs.functional import log_probs
+from softmax_xent._runtime import torch_private
+from softmax_xent._runtime.paths import DeferredLogits
 from softmax_xent._runtime.torch_private import swap_tensor_impl, tree_map_only
-from softmax_xent._transformers import steps
-from softmax_xent._transformers.call import running
-from softmax_xent._transformers.formula import Formula
-from softmax_xent._transformers.source import LazySource, Source, edits_while_compiled
-from softmax_xent._transformers.steps import Kind, Logits
 
-_PROPERTIES = "shape", "dtype", "device", "ndim", "is_cuda", "requires_grad"
+_LOSSES = functional.cross_entropy, cross_entropy, log_probs
+_BACKWARDS = Tensor.backward, torch.autograd.backward
+_PROPERTIES = (
+    "shape", "dtype", "device", "layout", "ndim", "is_cuda", "is_cpu", "is_nested", "requires_grad",
+)  # fmt: skip
 _NEEDS_NO_VALUES = (
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     Tensor.size,
     Tensor.dim,
     Tensor.numel,
+    Tensor.__len__,
     Tensor.is_floating_point,
     torch.is_floating_point,
 )
 
 
-class Deferred(Tensor):
+class Deferred(DeferredLogits):
     source: Source
     state: Logits
     edits: int  # which the compiler had counted when this was made
+    base: "Deferred | None" = None  # of which this is a view
 
     def is_as_noted(self) -> bool:
         """Whether its formula still holds, and one more operation can be deferred here."""
@@ -47,21 +56,28 @@ class Deferred(Tensor):
         self.source.make_real(cause)
         return self.state.plain
 
+    def operands(self) -> list[Tensor]:
+        """Returns tensors of which at least one gets a gradient wherever these logits would."""
+        layers = (tensor for layer in self.source.layers for tensor in layer)
+        tensors = self.state.plain, self.state.formula.bias, *layers
+        return [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
+
     def as_subclass(self, cls: Any) -> Any:
         """torch does not send this method to `__torch_function__`."""
-        return self.made_real(_use_by(Tensor.as_subclass)).as_subclass(cls)
+        return self.__torch_function__(Tensor.as_subclass, (), (self, cls))
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         keywords = keywords or {}
-        if function is functional.cross_entropy and running.calls:
-            call = running.calls[-1]
-            if call.drops_loss():
-                return unused_loss(arguments[0])
-            if call.loss is not None and call.loss.may_take_cross_entropy(call):
-                return call.loss.take_cross_entropy(call, *arguments, **keywords)
+        all_deferred: list[Deferred] = []
+        tree_map_only(Deferred, all_deferred.append, (arguments, keywords))
+        owners = [each.source.owner for each in all_deferred]
+        if function in _LOSSES and owners:
+            result = owners[0].take_loss(function, arguments, keywords)
+            if result is not None:
+                return result
         operands = arguments
         if function in steps.ADDS and len(arguments) == 2 and isinstance(arguments[1], Deferred):
             operands = arguments if isinstance(arguments[0], Deferred) else arguments[::-1]
@@ -69,10 +85,21 @@ class Deferred(Tensor):
         if isinstance(first, Deferred) and not first.source.is_real:
             if function in _NEEDS_NO_VALUES:
                 return function(first.state.plain, *operands[1:], **keywords)
+            if isinstance(first.source, LazySource) and not keywords:
+                # FSDP asks for these two of each module's output.
+                if function == torch_private.get_base:
+                    return first.base
+                if function is Tensor.register_hook and sharding.is_hook_of_fsdp(operands[1]):
+                    handles = [each.register_hook(operands[1]) for each in first.operands()]
+                    return handles[0]
             result = None if keywords else first._after(function, operands[1:])
             if result is not None:
                 return result
-        return cls._call_on_real_logits(function, arguments, keywords)
+        result = cls._call_on_real_logits(function, arguments, keywords)
+        if function is not log_probs and _may_pass_gradient(function, result):
+            for owner in owners:
+                owner.check_gradient_through(_name_of(function))
+        return result
 
     def _after(self, function: Any, arguments: Any) -> "Deferred | None":
         """Returns `function(self, *arguments)`, if that can be deferred."""
@@ -88,7 +115,11 @@ class Deferred(Tensor):
         if step is None or step.kind is Kind.NOTHING:
             return None if step is None else self
         plain = source.after_step(state.plain, step)
-        return stand_in_for(source, Logits(plain, step.layout, step.formula, state.head_call))
+        state = Logits(plain, step.layout, step.formula, state.head_call, step.class_axis)
+        result = stand_in_for(source, state)
+        if step.kind is Kind.VIEW:
+            result.base = self if self.base is None else self.base
+        return result
 
     @staticmethod
     def _call_on_real_logits(function: Any, arguments: Any, keywords: Any) -> Any:
@@ -98,6 +129,17 @@ class Deferred(Tensor):
 
 class _Lazy(Deferred):
     """The deferred tensor of an eager call. A compiler that meets it leaves it to Python."""
+
+    # In `logits.view(-1, logits.size(-1))` a graph ends with the method pending. If that were a
+    # built-in one, the compiler would start again for each new tensor.
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def view(self, *arguments: Any, **keywords: Any) -> Any:
+        return Tensor.view(self, *arguments, **keywords)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def reshape(self, *arguments: Any, **keywords: Any) -> Any:
+        return Tensor.reshape(self, *arguments, **keywords)
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -110,11 +152,12 @@ class _Lazy(Deferred):
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         """Handles an operation that is called from C++, which autograd has already recorded."""
-        arguments, keywords = tree_map_only(
-            Deferred,
-            lambda logits: logits.made_real(_use_by(function)).detach(),
-            (arguments, keywords or {}),
-        )
+
+        def take(logits: Deferred) -> Tensor:
+            logits.source.owner.check_gradient_through(_name_of(function))
+            return logits.made_real(_use_by(function)).detach()
+
+        arguments, keywords = tree_map_only(Deferred, take, (arguments, keywords or {}))
         return function(*arguments, **keywords)
 
     @staticmethod
@@ -168,22 +211,35 @@ def with_real_logits(value: Any, cause: str) -> Any:
     return tree_map_only(Deferred, lambda logits: logits.made_real(cause), value)
 
 
-def unused_loss(logits: Tensor) -> Tensor:
-    return torch.full((), torch.nan, device=logits.device)
-
-
-def formula_of(logits: Tensor) -> Formula | None:
-    """Returns the formula of logits that a fused loss may take here, or else None."""
+def formula_of(logits: Tensor, dim: int = -1) -> Formula | None:
+    """Returns the formula of logits that a fused loss may take here along `dim`, or else None."""
     if not isinstance(logits, Deferred) or not logits.is_as_noted():
+        return None
+    rank = logits.state.plain.dim()
+    if dim not in (logits.state.class_axis % rank, logits.state.class_axis % rank - rank):
         return None
     if isinstance(logits.source, LazySource):
         logits.source.check_weights()
     return logits.state.formula
 
 
-def _use_by(function: Any) -> str:
+def _may_pass_gradient(function: Any, result: object) -> bool:
+    """A result that is still a deferred tensor does not count, since its own uses are seen."""
+    # Within either, a result does not show that it will get a gradient.
+    is_hidden = torch_private.is_within_autograd_function() or torch_private.is_transformed()
+    if is_hidden or function in _BACKWARDS:
+        return True
+    tensors: list[Tensor] = []
+    tree_map_only(Tensor, tensors.append, result)
+    return any(not isinstance(each, Deferred) and each.requires_grad for each in tensors)
+
+
+def _name_of(function: Any) -> str:
     if torch.compiler.is_compiling():
-        return "an operation needed their values"
+        return "an operation"
     is_property = getattr(function, "__name__", None) == "__get__"
-    name = getattr(function.__self__ if is_property else function, "__name__", function)
-    return f"`{name}` needed their values"
+    return f"`{getattr(function.__self__ if is_property else function, '__name__', function)}`"
+
+
+def _use_by(function: Any) -> str:
+    return f"{_name_of(function)} needed their values"

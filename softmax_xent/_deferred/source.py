@@ -1,17 +1,18 @@
-"""The calls of a head within one forward, and the tensors that wait for their logits."""
+"""One call of a head, or those that LoRA adds up, and the tensors that wait for their logits."""
 
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from softmax_xent._deferred import placeholders
+from softmax_xent._deferred.formula import Formula, Layer, linear_in
+from softmax_xent._deferred.steps import Logits, Step
+from softmax_xent._deferred.weight_check import WeightCheck, version_of
 from softmax_xent._runtime import paths, torch_private
-from softmax_xent._transformers import placeholders
-from softmax_xent._transformers.formula import Formula, Layer, linear_in
-from softmax_xent._transformers.steps import Logits, Step
 
 
 def may_defer(*tensors: Any) -> bool:
@@ -26,7 +27,7 @@ def may_defer(*tensors: Any) -> bool:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _as_long_as_version(tensor: Tensor) -> Tensor:
-    return tensor.new_empty(_version(tensor) or 0)
+    return tensor.new_empty(version_of(tensor) or 0)
 
 
 def edits_while_compiled(logits: Tensor) -> int:
@@ -35,16 +36,46 @@ def edits_while_compiled(logits: Tensor) -> int:
     return len(_as_long_as_version(logits)) if torch.compiler.is_compiling() else 0
 
 
+class Owner(Protocol):
+    """Whoever has had a head defer its logits."""
+
+    outlives_forward: bool  # whether the logits may stay deferred once the model has returned
+    remedy: str  # for a weight that has changed
+
+    def take_loss(self, function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
+        """Computes a cross-entropy or log-probabilities, or returns None for the usual function."""
+
+    def were_made(self, cause: str) -> None: ...
+
+    def check_gradient_through(self, use: str) -> None:
+        """May refuse a use of the logits that can pass them a gradient."""
+
+
+class Status:
+    """What autograd's nodes know of a source. They outlive backward, and its tensors must not."""
+
+    def __init__(self) -> None:
+        self.is_real = False
+
+
+def new_source(owner: Owner, device: torch.device) -> "Source":
+    return Source(owner) if torch.compiler.is_compiling() else LazySource(owner, device)
+
+
 class Source:
     """The source under a compiler, which gets real logits and drops them if nothing uses them."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner: Owner) -> None:
+        self.owner, self.status = owner, Status()
         self.layers: list[Layer] = []  # the operands of each call of a head
         self.taken_by_loss: list[int] = []  # places in `layers`
-        self.is_real = False
         self.cause = ""  # why it was made real
         self._grad_modes = torch_private.grad_modes()
         self._graph = torch_private.compile_id() if torch.compiler.is_compiling() else None
+
+    @property
+    def is_real(self) -> bool:
+        return self.status.is_real
 
     def may_go_on(self, logits: Tensor) -> bool:
         """Whether one more operation on `logits` can be deferred here."""
@@ -73,7 +104,8 @@ class Source:
 
     def make_real(self, cause: str) -> None:
         if not self.is_real:
-            self.is_real, self.cause = True, cause
+            self.status.is_real, self.cause = True, cause
+            self.owner.were_made(cause)
 
 
 class _Operation(NamedTuple):
@@ -87,13 +119,13 @@ class _Operation(NamedTuple):
 class LazySource(Source):
     """The source of an eager call, which gets placeholders. It refers to them only weakly."""
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
+    def __init__(self, owner: Owner, device: torch.device) -> None:
+        super().__init__(owner)
         self._dispatch_modes = torch_private.dispatch_mode_count()
         self._inference = torch.is_inference_mode_enabled()
         self._stream = _current_stream(device)
         self._operations: list[_Operation] = []
-        self._weight_versions: list[int | None] = []
+        self._weight_checks: list[WeightCheck] = []
         self._stand_ins: list[weakref.ref[Tensor]] = []
 
     def may_go_on(self, logits: Tensor) -> bool:
@@ -103,11 +135,11 @@ class LazySource(Source):
     def _linear(self, dtype: torch.dtype, layer: Layer) -> tuple[Tensor, Tensor]:
         placeholder: Tensor = placeholders.DeferredLinear.apply(dtype, *layer)
         self._operations.append(_Operation(linear_in, (dtype, *layer), [weakref.ref(placeholder)]))
-        self._weight_versions.append(_version(layer[1]))
+        self._weight_checks.append(WeightCheck(layer[1], self.owner.outlives_forward))
         return placeholder, torch.empty(placeholder.shape, dtype=dtype, device="meta")
 
     def after_step(self, logits: Tensor, step: Step) -> Tensor:
-        results = placeholders.after_step(logits, step, self)
+        results = placeholders.after_step(logits, step, self.status)
         arguments = tuple(map(self._operation_for, (logits, *step.arguments)))
         self._operations.append(_Operation(step.function, arguments, [*map(weakref.ref, results)]))
         return results[0]
@@ -125,7 +157,7 @@ class LazySource(Source):
     def make_real(self, cause: str) -> None:
         if self.is_real:
             return
-        self.check_weights()
+        self.check_weights(may_wait=True)
         with self._as_at_the_head():
             made: dict[int, Tensor] = {}
             for operation in self._operations:
@@ -140,13 +172,14 @@ class LazySource(Source):
         """Ends the model's forward. Logits that it has kept must not wait for the next weights."""
         if any(reference() is not None for reference in self._stand_ins):
             self.make_real("the model kept them after its forward")
-        self.layers, self._operations = [], []  # autograd's nodes outlive backward, and hold this
 
-    def check_weights(self) -> None:
-        if [_version(weight) for _, weight, _ in self.layers] != self._weight_versions:
+    def check_weights(self, may_wait: bool = False) -> None:
+        with self._as_at_the_head():
+            has_changed = any(check.has_changed(may_wait) for check in self._weight_checks)
+        if has_changed:
             raise RuntimeError(
                 "the head's weight was edited in place before its logits were used, so they cannot "
-                "be made any more; pass skip_logits=False to softmax_xent.hf.patch"
+                f"be made any more. {self.owner.remedy}"
             )
 
     @contextlib.contextmanager
@@ -167,7 +200,3 @@ class LazySource(Source):
 
 def _current_stream(device: torch.device) -> torch.cuda.Stream | None:
     return torch.cuda.current_stream(device) if device.type == "cuda" else None
-
-
-def _version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else torch_private.version_of(tensor)
