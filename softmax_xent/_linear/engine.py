@@ -45,7 +45,7 @@ def forward(loss: Loss, saved: Saved, may_keep: bool) -> list[Tensor]:
     """With `may_keep`, it leaves backward either the gradients' sums or the first tile."""
     tiling, gemm = saved.tiling, saved.gemm
     sums = Sums(tiling) if may_keep and tiling.sums_in_forward else None
-    keeps = may_keep and tiling.keeps_first_tile
+    keeps = may_keep and tiling.keeps_first_tile and tiling.sizes.budget is None
     loss.begin_forward(saved)
     tiles = Tiles(loss.layer, tiling, saved.tokens, None, stores=keeps or sums is not None)
     step = 1 if sums is not None else -1  # in reverse, it ends on the tile that backward starts on

@@ -31,7 +31,8 @@ class Layer(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """A `memory_limit` that only lowers the default one. A call that cannot keep it goes over."""
+    """A `memory_limit` that only lowers the default one. A call that it would slow down too much
+    goes over. No tile is kept for backward, since another model's forward may come between."""
 
     size: int  # in bytes
 

@@ -256,11 +256,11 @@ def test_the_divergence(where, beta, share, count):
 @pytest.mark.parametrize("is_frozen", [False, True])
 def test_the_default_peak_is_no_higher_than_trls_and_a_limit_may_raise_it(where, is_frozen):
     rows, classes, chunk = (8192, 151_936, 32768) if where == "cuda" else (1024, 16_000, 4096)
-    dtype = torch.bfloat16 if where == "cuda" else torch.float32
-    hidden, weight = (torch.randn(count, 64, device=where).to(dtype) for count in (rows, classes))
+    dtype, size = (torch.bfloat16, 512) if where == "cuda" else (torch.float32, 64)
+    hidden, weight = (torch.randn(count, size, device=where).to(dtype) for count in (rows, classes))
     leaves = [hidden.requires_grad_(), weight.requires_grad_()][: 2 - is_frozen]
     weight.requires_grad_(not is_frozen)
-    targets, peaks = torch.randint(classes, (rows,), device=where), []
+    targets, peaks, held = torch.randint(classes, (rows,), device=where), [], []
     for options in None, {}, {"memory_limit": 1 << 31}:
         if options is not None:
             softmax_xent.trl.enable(**options)
@@ -268,8 +268,11 @@ def test_the_default_peak_is_no_higher_than_trls_and_a_limit_may_raise_it(where,
             results = utils._ChunkedLogProbFunction.apply(
                 hidden, weight, None, targets, 1.0, chunk, None, 1.0, ("log_probs", "entropy")
             )
+            held.append(meter.bytes)
             torch.autograd.grad(results[0].sum(), leaves)
         peaks.append(meter.peak)
+        del results
+    assert held[1] < 4 * hidden.numel() + 100 * rows  # DPO runs its reference model meanwhile
     assert peaks[1] <= peaks[0]
     assert peaks[2] > 2 * peaks[1]
 

@@ -7,15 +7,13 @@ from unittest import mock
 
 import pytest
 import torch
+from ranks import Ranks
 from torch import distributed as dist
 from torch import nn
 
 from softmax_xent import distributed
 
-pytestmark = [
-    pytest.mark.parametrize("ranks", [2], indirect=True),
-    pytest.mark.skipif(not find_spec("megatron"), reason="needs megatron-core"),
-]
+pytestmark = pytest.mark.skipif(not find_spec("megatron"), reason="needs megatron-core")
 HIDDEN, CLASSES, PADDED = 16, 53, 64
 
 
@@ -111,6 +109,14 @@ def _trains_alike(device, layout):
 
 
 @pytest.mark.parametrize("layout", ["data", "tensor", "sequence"])
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_the_buffers_get_what_megatrons_own_layer_gives(ranks, where, layout):
-    ranks.run(_trains_alike, where, layout)
+@pytest.mark.parametrize("ranks", [2], indirect=True)
+def test_the_buffers_get_what_megatrons_own_layer_gives(ranks, layout):
+    ranks.run(_trains_alike, "cpu", layout)
+
+
+@pytest.mark.cuda
+def test_on_a_gpu(tmp_path_factory):
+    """gloo lacks the coalesced sum of CUDA tensors, and NCCL needs a GPU for each rank."""
+    process = Ranks(1, tmp_path_factory, "nccl")
+    process.run(_trains_alike, "cuda", "data")
+    process.stop()

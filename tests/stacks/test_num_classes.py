@@ -29,7 +29,8 @@ def pad(tensor, dim, count):
 def step(function, tensors, **options):
     results = [plain(each) for each in tree_leaves(function(*tensors, **options))]
     leaves = [tensor for tensor in tensors if tensor.requires_grad]
-    total = sum((r * r.detach().cos()).sum() for r in results if r.requires_grad)
+    flat = torch.cat([result.flatten() for result in results if result.requires_grad])
+    total = (flat * torch.arange(len(flat), device=flat.device).cos()).sum()
     return results, torch.autograd.grad(total, leaves)
 
 
