@@ -28,8 +28,10 @@ def after_step(logits: Tensor, step: Step, status: Any) -> list[Tensor]:
 
 def _placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     # Not by `expand`, since autograd forbids editing a view that a Function returns.
-    strides = (0,) * len(shape)
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device).fill_(torch.nan)
+    placeholder = torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=device)
+    # `fill_` on the whole would write the one element once for each logit.
+    placeholder.as_strided([min(placeholder.numel(), 1)], [1]).fill_(torch.nan)
+    return placeholder
 
 
 def _result_of(step: Step, logits: Tensor) -> Tensor:

@@ -25,7 +25,19 @@ def pages_with(kind):
     return pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, kind)])
 
 
-@pages_with("python")
+ON_RANKS = "pre-training.md"
+
+
+@pytest.mark.parametrize("ranks", [2], indirect=True)
+def test_the_samples_that_need_several_processes_run(ranks):
+    ranks.run(_run_on_a_rank, "cpu")
+
+
+def _run_on_a_rank(device):
+    exec(compile("".join(blocks(ON_RANKS, "python")), ON_RANKS, "exec"), {})
+
+
+@pytest.mark.parametrize("name", [n for n in PAGES if blocks(n, "python") and n != ON_RANKS])
 def test_python_samples_run(name):
     namespace = {}
     for code in blocks(name, "python"):

@@ -15,6 +15,7 @@ from linear_oracle import noting_fp8
 from meter import Meter
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import softmax_xent as sx
@@ -113,6 +114,22 @@ def test_no_logits_are_allocated():
     with Meter() as meter:
         outside(model, tokens, tokens).backward()
     assert meter.peak < tokens.numel() * 20_000 * 4 / 4
+
+
+def test_no_kernel_walks_over_the_skipped_logits():
+    model, sizes = GPT(20_000, 8, 1, 64), []
+    sx.fuse(model.head)
+
+    class Writes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            if function._schema.is_mutable and not arguments[0].is_meta:
+                sizes.append(arguments[0].numel())
+            return function(*arguments, **keywords or {})
+
+    with Writes():
+        logits = model(torch.randint(20_000, (8, 64)))
+    assert "deferred" in sx.explain(model.head)
+    assert max(sizes) < logits.numel() / 100
 
 
 def test_gradient_accumulation_and_an_optimizer():
