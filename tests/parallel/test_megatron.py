@@ -90,8 +90,10 @@ def train(device, config, is_tied, is_ours):
 
 def _trains_alike(device, layout):
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
-    from megatron.core import parallel_state
-    from megatron.core.transformer import TransformerConfig
+    # Its last release for Python 3.11 names this on import, and torch 2.16 has removed it.
+    with mock.patch.object(torch.jit, "script", lambda function: function, create=True):
+        from megatron.core import parallel_state
+        from megatron.core.transformer import TransformerConfig
 
     size = 1 if layout == "data" else dist.get_world_size()
     config = TransformerConfig(

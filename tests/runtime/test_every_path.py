@@ -246,7 +246,8 @@ with_true_derivative = each_call(WITHOUT_A_TRUE_DERIVATIVE)
 
 def test_the_table_has_every_public_function():
     functions = {name for name in (*sx.__all__, *compat.__all__) if name.islower()}
-    assert {name.split("/")[0] for name in CALLS} == functions - {"check_labels", "compat"}
+    without_tensors = {"check_labels", "compat", "fuse", "unfuse", "explain"}
+    assert {name.split("/")[0] for name in CALLS} == functions - without_tensors
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
