@@ -169,6 +169,7 @@ class TopK {
   XENT_INLINE void sort_and_raise_bar() {
     const int count = shared_.count;
     count <= group_.size() ? sort_by_counting(count) : sort_bitonically(count);
+    // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): the binding has checked that k > 0.
     if (count >= problem_.k) bar_ = shared_.candidates[problem_.k - 1];
     group_.sync();
     if (group_.rank() == 0 && count > problem_.k) shared_.count = problem_.k;

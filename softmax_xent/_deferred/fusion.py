@@ -103,7 +103,7 @@ class Fusion:
         if not head.training:
             return None
         if not torch.is_grad_enabled():
-            if self.z_loss and torch_private.is_within_autograd_function():
+            if torch_private.is_within_autograd_function():
                 self.passed_by("it ran in an autograd.Function, as under a reentrant checkpoint")
             return None
         if torch.compiler.is_compiling() and is_exporting():
