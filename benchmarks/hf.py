@@ -13,7 +13,7 @@ from benchmarks import report, timing
 from benchmarks.hf_cases import CASES, Way
 from softmax_xent._self_check import hardware
 
-TURNS = 5
+TURNS = 3
 NEED_TRL = "sft", "dpo"
 
 

@@ -1,6 +1,7 @@
 """The linear form in torch's own operations, and ways to make ours cut its logits into tiles."""
 
 import contextlib
+import gc
 import math
 from functools import partial
 from unittest import mock
@@ -282,6 +283,7 @@ def workspace(*arguments, **options):
     torch.use_deterministic_algorithms(False)  # it has indexing sort first
     if input.is_cuda:
         step(*arguments, **options)  # cuBLAS keeps a workspace of its own
+        gc.collect()  # an earlier test's tensors, if freed meanwhile, would hide the step's
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         grads = step(*arguments, **options)
