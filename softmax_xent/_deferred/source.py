@@ -157,7 +157,7 @@ class LazySource(Source):
     def make_real(self, cause: str) -> None:
         if self.is_real:
             return
-        self.check_weights(may_wait=True)
+        self.check_weights()
         with self._as_at_the_head():
             made: dict[int, Tensor] = {}
             for operation in self._operations:
@@ -173,9 +173,9 @@ class LazySource(Source):
         if any(reference() is not None for reference in self._stand_ins):
             self.make_real("the model kept them after its forward")
 
-    def check_weights(self, may_wait: bool = False) -> None:
+    def check_weights(self) -> None:
         with self._as_at_the_head():
-            has_changed = any(check.has_changed(may_wait) for check in self._weight_checks)
+            has_changed = any(check.has_changed() for check in self._weight_checks)
         if has_changed:
             raise RuntimeError(
                 "the head's weight was edited in place before its logits were used, so they cannot "

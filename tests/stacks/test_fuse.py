@@ -216,10 +216,7 @@ def test_a_first_use_after_the_weight_has_changed_raises(planned_device, update)
     logits, loss = model(tokens, targets)
     loss.backward()
     update(model)
-    uses = [torch.argmax, print]
-    if planned_device == "cpu" or update is not through_data:  # a GPU is not waited for
-        uses.append(partial(loss_of, targets=targets))
-    for use in uses:
+    for use in torch.argmax, print, partial(loss_of, targets=targets):
         with pytest.raises(RuntimeError, match=r"Use them before optimizer\.step\(\)"):
             use(logits)
 
