@@ -60,8 +60,8 @@ __all__ = [
 ]
 __version__ = "0.4.0"
 
-# Pickles then name the public path, which leaves the private modules free to move. RowStats keeps
-# its module, since `torch.load` allows a class by the name that older files have for it.
+# With this, pickles name the public path, so the private modules are free to move. RowStats keeps
+# its module, because `torch.load` allows a class only by the name that older files store.
 for _name in set(__all__) & globals().keys() - {"RowStats", "compat"}:
     globals()[_name].__module__ = __name__
 

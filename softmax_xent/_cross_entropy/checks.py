@@ -182,7 +182,8 @@ def without_padding(input: Tensor, dim: int | None, num_classes: int) -> tuple[M
 def unpadded_like(
     target: Tensor, weight: Tensor | None, padded: Sequence[int], dim: int, classes: int
 ) -> tuple[Tensor, Tensor | None]:
-    """Probabilities and class weights may be padded as the logits are, whose shape is `padded`."""
+    """Removes the padding from probabilities or class weights, if they are padded as the logits
+    are. `padded` is the logits' shape."""
     if shapes_match(metadata("target", target)[0], padded) and target.is_floating_point():
         target = unpadded(target, dim, classes)
     if weight is not None and shapes_match(metadata("weight", weight)[0], (padded[dim],)):
@@ -285,7 +286,8 @@ def _check_extras(
 def _check_range(
     logit_scale: float, z_loss: float, dtype: torch.dtype, scale_name: str = "logit_scale"
 ) -> None:
-    """The kernels hold both numbers in `dtype`, and multiply them by up to 4."""
+    """Raises if the scale or the z-loss is too large. The kernels hold both in `dtype`, and
+    multiply them by up to 4."""
     info = torch.finfo(dtype)
     for name, value in (scale_name, logit_scale), ("z_loss", z_loss):
         if value > 1 / info.tiny:
@@ -299,9 +301,9 @@ def _cap_in_range(softcap: float, logit_scale: float, dtype: torch.dtype) -> flo
     normal numbers of `dtype`."""
     tiny = torch.finfo(dtype).tiny
     if softcap > 1 / tiny or logit_scale < softcap * tiny:
-        return 0.0  # it would change only logits that are near overflow themselves
+        return 0.0  # such a cap would change only logits that are near overflow
     if softcap < tiny or softcap < logit_scale * tiny:
-        return max(1.0, logit_scale) * tiny  # the logits are as good as 0 under either
+        return max(1.0, logit_scale) * tiny  # with either cap, all the logits are practically 0
     return softcap
 
 

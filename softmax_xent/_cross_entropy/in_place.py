@@ -1,4 +1,4 @@
-"""When `inplace_backward` may really overwrite the logits with their gradient."""
+"""Decides when `inplace_backward` may overwrite the logits with their gradient."""
 
 from collections.abc import Sequence
 
@@ -18,8 +18,8 @@ def may_overwrite(input: Tensor, *others: Tensor | None) -> bool:
 
 
 def output_for(input: Tensor, is_allowed: bool, upstreams: Sequence[Tensor | None]) -> Tensor:
-    """Returns where to write the gradient: over the logits, if `may_overwrite` has allowed that and
-    this backward pass is the last to read them."""
+    """Returns the buffer for the gradient. That is the logits themselves, if `may_overwrite`
+    allowed it and no later backward pass can read them."""
     if not is_allowed or torch_private.is_graph_retained() or _overlaps(input, upstreams):
         return torch.empty_like(input)
     torch.autograd.graph.increment_version(input)

@@ -18,12 +18,12 @@ from softmax_xent._runtime.shard import Shard
 
 
 class Extras(NamedTuple):
-    """The keywords of `_C.loss_on_logits` that most calls do without. Each tensor is contiguous,
-    and starts with the axes of the rows."""
+    """The optional tensors of `_C.loss_on_logits`. Each is contiguous, and starts with the axes of
+    the rows."""
 
     sample_weight: Tensor | None = None
-    temperature: Tensor | None = None  # of log-probabilities
-    mask: Tensor | None = None  # of a divergence
+    temperature: Tensor | None = None  # for log-probabilities
+    mask: Tensor | None = None  # for a divergence
 
     # What forward writes for each row, beside the loss.
     bare_loss: Tensor | None = None  # the loss before the sample weight
@@ -83,9 +83,9 @@ NO_EXTRAS = Extras()
 
 
 class PreparedCall(NamedTuple):
-    """All that follows from the input's shape and the options alone."""
+    """The parts of a kernel call that depend only on the input's shape and the options."""
 
-    run: Callable[..., None]  # `_C.loss_on_logits`, or what copies or cuts the tensors for it
+    run: Callable[..., None]  # `_C.loss_on_logits`, or a wrapper that copies or slices tensors
     settings: _C.Settings
     loss_shape: tuple[int, ...]
     state_shape: tuple[int]
@@ -123,7 +123,7 @@ def _run_without_padding(
     run: Callable[..., None], dim: int, num_classes: int, *, input: Tensor, **fields: Any
 ) -> None:
     if (output := fields.get("output")) is not None:
-        # Backward follows a guess with a pass of its own.
+        # After a guess, backward runs this again, and zeroes the padding then.
         if not fields.get("accumulate") and fields["which_pass"] != Pass.LOSS_AND_GUESS:
             zero_padding(output, dim, num_classes)
         fields["output"] = unpadded(output, dim, num_classes)
@@ -181,7 +181,8 @@ def backward(
     derivative: int = Derivative.LOGITS,
 ) -> Tensor:
     """Fills `output`, which has the input's shape, and returns it."""
-    # A reduced loss must keep to the kernel that made its guess, to give the same bits.
+    # Stats without a gradient need no work in backward. But a reduced loss must use the same kernel
+    # as its guess did, to give the same bits.
     if options.return_stats and options.reduction == NONE and not extras.has_upstreams:
         options = options._replace(return_stats=False)
     run, settings, _, _ = prepare(input.shape, options)
@@ -214,9 +215,10 @@ def sample_weight_gradient(bare_loss: Tensor, scale: Tensor) -> Tensor:
 def count_labels(
     like: Tensor, target: Tensor, weight: Tensor | None, normalizer: Tensor | None, options: Options
 ) -> Tensor:
-    """Reports a label out of range, and returns a state that holds only the reduction's factor.
+    """Counts the labels for the mean, and reports any that is out of range. Returns a state that
+    holds only the reduction's factor.
 
-    `like` gives the logits' shape and dtype. A slice of one class stands in for them.
+    `like` gives the logits' shape and dtype. Its values are not read.
     """
     classes, shape = like.shape[options.dim], list(like.shape)
     shape[options.dim] = min(classes, 1)

@@ -28,32 +28,38 @@ from softmax_xent._stats import BLANK_STATS
 
 @dataclass
 class Rows:
-    """What forward leaves for backward. Its arrays have a value for each kept row."""
+    """What forward saves for backward. Each array has a value for each row that was not skipped."""
 
     state: Any = None  # holds the mean's factor
-    records: Tensor | None = None  # of whole rows, unless each tile has its rows whole
+    # Each row's max and sums; None if backward can sum a tile's rows again.
+    records: Tensor | None = None
     bare_loss: Tensor | None = None
-    assumed: Tensor | None = None  # the upstream gradient of the sums in forward, unless that is 1
-    more: Any = None  # a subclass's
+    assumed: Tensor | None = None  # the upstream gradient that forward's sums assume; None means 1
+    more: Any = None  # whatever a subclass saves
 
 
 @functools.lru_cache(maxsize=256)
 def _demands(
     options: Options, target_bytes: int | None, has: tuple[bool, bool], needs: tuple[bool, bool]
 ) -> Demands:
-    """`target_bytes` are what a probability takes in copies, or None for labels. `has` is for the
-    class weights and the sample weights, and `needs` for the target and the class weights."""
+    """Describes cross-entropy to the planner.
+
+    `target_bytes` is the memory that copies of one probability take, or None for labels. `has` says
+    whether there are class weights and sample weights. `needs` says whether the target and the
+    class weights need a gradient.
+    """
 
     def workspace(tiling: Tiling) -> int:
         sizes, wide = tiling.sizes, tiling.wide.itemsize
-        # Labels and the kernels' scratch; then losses, weights, bounds and upstream values.
+        # Values for each row: the labels and scratch, then losses, weights, bounds and upstreams.
         values = 8 + 8 * has[1] + 14 * options.return_stats + 16 * (sizes.dtype == float16)
         values += _C.SLICE_RECORD_VALUES * (tiling.has_records + 2 * sizes.ranks)
         total = wide * (sizes.tokens * sizes.positions * values + 2 * _C.state_doubles(0)) + 1024
         total += sizes.all_classes * sizes.positions * wide * (2 + 3 * needs[1])
         return total + tiling.rows * tiling.most_width * ((target_bytes or 0) + wide * needs[1])
 
-    # Smoothing's gradient needs a cap's slope, which the epilogue's exponentials hide.
+    # With a cap, smoothing's gradient needs the cap's slope by itself. The epilogue stores only the
+    # slope times the exponential.
     has_epilogue = target_bytes is None and not (options.smoothing and options.softcap)
     has_stats, is_smoothed = options.return_stats, options.smoothing != 0
     values = _C.gemm_partial_values(is_smoothed, has_stats or options.gives_log_probs, has_stats)
@@ -66,19 +72,20 @@ def _demands(
 
 @functools.lru_cache(maxsize=256)
 def _for_tiles(options: Options, dtype: torch.dtype) -> tuple[Options, Options]:
-    """Returns the options for arrays of kept rows, and those that leave the losses unreduced."""
+    """Returns the options for a 2-D tile, and the same with `reduction="none"`."""
     options = options._replace(dim=1)
     return options, options._replace(reduction=NONE, loss_dtype=accumulator(dtype))
 
 
 class CrossEntropy:
-    """Its arrays of rows have the shape (kept tokens,), or (kept tokens, positions)."""
+    """Cross-entropy for the engine. An array with a value for each row has the shape (kept
+    tokens,), or (kept tokens, positions)."""
 
     _own: Rows
     _extras: Extras
-    _upstream: Tensor | None  # of the loss: 0-d, or an array of rows. None stands for 1.
+    _upstream: Tensor | None  # the loss's gradient: 0-d, one for each row, or None for 1
     _kept_labels: Any = None
-    _entries: Any = None  # the fields of `Extras` that only a gradient's kernels may get
+    _entries: Any = None  # the fields of `Extras` that are passed only to the gradient's kernels
     _grad_target: Tensor | None = None
     _grad_weight: Tensor | None = None
 
@@ -91,7 +98,7 @@ class CrossEntropy:
         self.ignore_index, self._needs = settings.options.ignore_index, needs
         self._options, self._unreduced = _for_tiles(settings.options, settings.dtype)
         self._labels: Any = None if target.is_floating_point() else target
-        self._inputs = {"sample_weight": sample_weight}  # those with a value for every row
+        self._inputs = {"sample_weight": sample_weight}  # the inputs that have a value for each row
         by_position = linear_weight.shape[1:-1]
         self._row_shape = *input.shape[:-1], *by_position
         self._positions = (by_position.numel(),) if by_position else ()
@@ -107,14 +114,14 @@ class CrossEntropy:
         if tiling.has_records:
             new = like.new_empty if is_fused else like.new_zeros
             own.records = new(*shape, _C.SLICE_RECORD_VALUES)
-        # Unless one launch sees every label before any gradient is made, the labels are counted
-        # first. That also reports a bad one with its true position.
+        # The mean's denominator is needed before any gradient. So the labels are counted first,
+        # unless one launch sees them all. Counting also reports a bad label's true position.
         sees_all = is_fused or (tiling.is_one_tile and not options.divergence)
         if not sees_all or saved.tokens.kept is not None or tiling.sums_in_forward:
             own.state = self._count_labels()
         if tiling.sums_in_forward and self.settings.dtype.itemsize == 2 and not is_fused:
-            # The labels' entries are nearly equal while their probabilities are small, so their
-            # rounding errors would add up. This makes them a power of two, which rounds exactly.
+            # While the labels' probabilities are small, their entries are nearly equal, and so
+            # their rounding errors add up. This scale makes them a power of two, which is exact.
             entry = own.state[0] * options.logit_scale * (1 - options.smoothing or 1)
             own.assumed = entry.frexp().mantissa.reciprocal().nan_to_num(1, 1, 1).clamp_(1, 2)
         saved.of_loss = own
@@ -182,7 +189,8 @@ class CrossEntropy:
     def begin_backward(self, saved: Saved, upstreams: Sequence[Any]) -> None:
         upstream, *of_stats = upstreams
         self._begin(saved, upstream)
-        if upstream is None:  # only the stats are used, and a mean over nothing must not spoil them
+        # Only the stats got a gradient. The mean's factor may be infinite, so it must not be used.
+        if upstream is None:
             self._upstream, self._options = torch.zeros((), device="cpu"), self._unreduced
         elif self._options.reduction == NONE:
             self._upstream = saved.tokens.of_kept(upstream, *self._positions)
@@ -196,7 +204,7 @@ class CrossEntropy:
             self._grad_weight = self.target.new_zeros(shape, dtype=self._unreduced.loss_dtype)
 
     def needs_logits(self, upstreams: Sequence[Any]) -> bool:
-        return len(upstreams) > 2 and upstreams[2] is not None  # the entropy's
+        return len(upstreams) > 2 and upstreams[2] is not None  # whether the entropy has a gradient
 
     def factor_on_sums(self) -> Tensor:
         factor, labels, assumed = self._upstream, self._kept_labels, self._own.assumed
@@ -297,8 +305,8 @@ class CrossEntropy:
 
     @functools.cached_property
     def _signed_masses(self) -> Tensor | None:
-        """Bounds Σ|q| for each row that may have a negative target mass q, and else gives 0. The
-        kernel bounds the gradient of any other row by its loss."""
+        """For float16's row scales: a bound on Σ|q| for each row whose target mass q may be
+        negative, and 0 for other rows. The kernel bounds the latter by their loss."""
         smoothing, weight, tiling = self._options.smoothing, self._weight, self._tiling
         weight = weight if weight is not None and weight.numel() else None
         if self._labels is not None and not (smoothing and weight is not None):
@@ -320,7 +328,8 @@ class CrossEntropy:
 
 
 def _share_scales(gradient: Tensor, scales: Tensor | None) -> Tensor | None:
-    """Gives all the positions of a token its largest scale, since they are one row of the tile."""
+    """Rescales all the positions of a token to their largest scale, because they share one row of
+    the tile. Returns that scale for each token."""
     if scales is None:
         return None
     largest = functional.pad(scales, (0, 1), value=torch.finfo(float32).tiny).amax(1)

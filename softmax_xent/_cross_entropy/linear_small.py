@@ -1,5 +1,5 @@
-"""A small layer as one GEMM and the loss kernel, with no tiles. Such a call takes only the host's
-time, which the engine would double."""
+"""Runs a small layer as one GEMM and the loss kernel, without tiles. Such a call is bound by the
+host, and the engine would double its time."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,9 +30,10 @@ def serves(settings: Settings, tensors: Tensors) -> bool:
     return bool(
         tokens * classes <= max(_MOST_WORK // hidden, _MOST_GPU_LOGITS * is_aligned)
         and (not may_lose_terms or all(is_safe(*sizes) for sizes in gemms))
-        and classes > 1  # torch would round a single column before it adds a bias
-        and (input.is_cuda or min(tokens, hidden) > 1)  # `multiply` guards a GEMM with a vector
-        and settings.dtype is not torch.float16  # whose gradient needs a scale for each row
+        and classes > 1  # for one class, torch rounds the logit before it adds the bias
+        # `multiply` works around a CPU fault at size 1.
+        and (input.is_cuda or min(tokens, hidden) > 1)
+        and settings.dtype is not torch.float16  # a float16 gradient needs a scale for each row
         and settings.memory_limit is None
         and settings.shard is None
         and not (settings.fp8_backward or settings.padding or settings.grad_dtype)
@@ -48,7 +49,7 @@ def forward(settings: Settings, tensors: Tensors) -> tuple[Tensor, tuple[Tensor,
     target, class_weight, _, normalizer = tensors[3:]
     logits = input.new_empty(*target.shape, weight.shape[0])
     out = logits if target.dim() == 1 else logits.view(-1, weight.shape[0])
-    # With `out`, autocast leaves a GEMM alone. The dtype was chosen at the call.
+    # Autocast ignores a GEMM that has `out`. The caller has already chosen the dtype.
     torch.addmm(out if bias is None else bias, input, weight.T, beta=int(bias is not None), out=out)
     call = logits, target, class_weight, normalizer, settings.options
     loss, state = kernels.forward(Pass.LOSS, *call)
@@ -64,7 +65,8 @@ def backward(
     grad = grad if grad.dim() == 2 else grad.view(-1, weight.shape[0])
     grads = [
         torch.mm(grad, weight, out=grad.new_empty(0)) if needs[0] else None,
-        # A NaN in an ignored row must not reach the weight's. One in another row does, in `grad`.
+        # A NaN in an ignored row of the input must not reach the weight's gradient. A NaN in any
+        # other row still reaches it, through `grad`.
         torch.mm(grad.T, input.nan_to_num(), out=grad.new_empty(0)) if needs[1] else None,
         torch.sum(grad, 0, out=grad.new_empty(0)) if needs[2] else None,
     ]

@@ -15,7 +15,7 @@ from softmax_xent._runtime.op import Forward, Tensors
 from softmax_xent._runtime.out_op import OutOp
 from softmax_xent._runtime.rows import accumulator
 
-_Options = tuple[bool, Options]  # `accumulate`, and the loss's
+_Options = tuple[bool, Options]  # `accumulate`, and the loss's options
 
 
 class LossAndGrad(OutOp[_Options]):

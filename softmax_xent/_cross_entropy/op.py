@@ -48,7 +48,8 @@ class CrossEntropy(Op[Options]):
         if may_keep and needs == _ONLY_INPUT and weight is None and sample_weight is None:
             run, settings, loss_shape, state_shape = kernels.prepare(input.shape, options)
             if options.reduction != NONE and not (options.return_stats or options.inplace_backward):
-                # The usual training call. The general code below costs a small one 10% more.
+                # A shortcut for the usual training call. On small inputs the general code below is
+                # 10% slower.
                 state = input.new_empty_strided(state_shape, (1,), dtype=torch.float64)
                 loss = input.new_empty_strided(loss_shape, (), dtype=options.loss_dtype)
                 reserved = guess.reserve(input)
@@ -96,7 +97,8 @@ class CrossEntropy(Op[Options]):
 
         upstream = upstreams[0]
         grad = grad_target = grad_weight = grad_sample_weight = None
-        if upstream is None:  # only the stats are used, and a mean over nothing must not spoil them
+        # Only the stats got a gradient. The mean's factor may be infinite, so it must not be used.
+        if upstream is None:
             upstream, options = state.new_zeros(()), options._replace(reduction=SUM)
         if needs[4]:
             assert bare_loss is not None
@@ -137,11 +139,12 @@ class CrossEntropy(Op[Options]):
 def plan_forward(
     options: Options, input: Tensor, needs_grad: bool, may_keep: bool, *others: Tensor | None
 ) -> tuple[int, Saved]:
-    """Returns forward's pass, and where the gradient will go. Backward reads `others` too."""
+    """Chooses forward's pass, and where backward will write the gradient. `others` are the other
+    tensors that backward reads, which the gradient must not overwrite."""
     inplace = options.inplace_backward and may_keep and in_place.may_overwrite(input, *others)
     if not needs_grad or options.reduction == NONE:
         return Pass.LOSS, Saved(None, inplace)
-    # The pass does not depend on whether there is a buffer, so neither do the loss's bits.
+    # The pass is the same with or without a buffer, so the loss has the same bits either way.
     guessed = guess.reserve(input) if may_keep and not inplace else None
     return Pass.LOSS_AND_GUESS, Saved(guessed, inplace)
 
@@ -150,7 +153,7 @@ def input_gradient(call: BackwardCall, saved: Saved, upstreams: Tensors) -> Tens
     if saved.guessed is None or (grad := saved.guessed.take()) is None:
         output = in_place.output_for(call[0], saved.inplace, upstreams)
         return kernels.backward(Pass.GRADIENT, *call, output)
-    has_more = call[-1].has_upstreams  # the guess is for the loss's gradient alone
+    has_more = call[-1].has_upstreams  # the guess leaves out any gradient through the stats
     return kernels.backward(
         Pass.GRADIENT if has_more else Pass.GRADIENT_UNLESS_GUESSED, *call, grad
     )

@@ -25,12 +25,12 @@ class Options(NamedTuple):
     softcap: float = 0.0  # 0 means no cap
     z_loss: float = 0.0
     return_stats: bool = False
-    num_classes: int | None = None  # of logits that may be padded; a linear form leaves it None
+    num_classes: int | None = None  # for padded logits; a linear form leaves it None
     inplace_backward: bool = False  # not in the schema, since a compiler plans its own memory
-    # The other families that run on these kernels set one of these, and have schemas of their own.
+    # Log-probabilities and divergences run on these kernels too, and each sets one of these fields.
     gives_log_probs: bool = False  # the results and their upstream gradients change sign
     divergence: Divergence | None = None  # the target is a teacher's logits
-    # Beside a support, only this many of a row's first ids have a result.
+    # With a support, the first `targets` ids of a row are its targets, and the others its support.
     targets: int | None = None
     append_rest: bool = False
 

@@ -33,7 +33,7 @@ def cross_entropy(
         counted = labels != options.ignore_index
         kept = one_hot.any(-1) & counted
         shares = (one_hot & kept.unsqueeze(-1)).to(dtype)
-        # Whatever a row that does not count holds, it must reach neither loss nor gradient.
+        # An ignored row may hold NaN, which must reach neither the loss nor the gradient.
         values = values.where(kept.unsqueeze(-1), 1)
         denominator = (shares * weight).sum()
         if options.smoothing:  # torch gives NaN here, since its label's term is 0/0
@@ -75,7 +75,7 @@ def log_softmax(
     peak = values.where(at_peak, 0).sum(-1, keepdim=True)
     zero_if_finite = peak.detach() * 0
     shifted, peak = (values - peak) * rate, peak * rate
-    if temperature is not None:  # a masked class must not give it a gradient of 0·inf
+    if temperature is not None:  # a masked class must not give the temperature a gradient of 0·inf
         masked, peak = shifted == -torch.inf, peak / temperature
         tempered = shifted.masked_fill(masked, 0) / temperature
         shifted = torch.where(masked, shifted / temperature.detach(), tempered)
@@ -94,7 +94,7 @@ def stats(logits: Tensor, logs: Tensor, logsumexp: Tensor, kept: Tensor) -> list
 
 def _rows(values: Tensor, mass: Tensor, kept: Tensor, options: Options) -> list[Tensor]:
     """Returns each row's loss, and then any stats."""
-    # A class without mass contributes nothing, even at a probability of 0.
+    # A class whose target mass is 0 contributes nothing, even if its probability is 0.
     if not options.from_logits:
         return [-(mass * values.masked_fill((mass == 0) & ~(values > 0), 1).log()).sum(-1)]
     logs, logsumexp = log_softmax(values, options.logit_scale, options.softcap)

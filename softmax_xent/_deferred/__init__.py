@@ -1,1 +1,1 @@
-"""Logits that a head has not made, and that a loss can take as its linear form."""
+"""Deferred logits: a head's output, computed only if something other than the loss needs it."""

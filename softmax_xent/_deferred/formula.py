@@ -31,7 +31,7 @@ class Formula(NamedTuple):
     under_autocast: bool
     scale: float = 1.0
     cap: float | None = None
-    classes: int | None = None  # if a slice has kept only this many of the first
+    classes: int | None = None  # set once a slice has kept only the first classes
 
     @staticmethod
     def of_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "Formula":
@@ -51,7 +51,8 @@ class Formula(NamedTuple):
         return self.but(hiddens=tuple(choose(hidden) for hidden in self.hiddens))
 
     def may_add(self, dtype: torch.dtype) -> bool:
-        """Whether a term of `dtype` can join x. Rounding to bfloat16 at least keeps its range."""
+        """Whether a term of `dtype` can be added to x. A float32 term may be rounded to bfloat16,
+        which has the same range, but not to float16."""
         is_rounded = self.dtype == torch.bfloat16 and dtype == torch.float32
         return self.cap is None and (dtype in (self.dtype, self.weights[0].dtype) or is_rounded)
 
@@ -71,14 +72,15 @@ class Formula(NamedTuple):
     def layer(self) -> Layer:
         """Returns x as one linear layer, for use under `autocast`.
 
-        Several terms stand side by side. Merged weights would round a small update away.
+        Several terms are concatenated along the hidden axis. Merging their weights instead would
+        round a small LoRA update away.
         """
         if len(self.weights) == 1:
             return self.hiddens[0], self.weights[0], self.bias
         return self.cast_layer()
 
     def cast_layer(self) -> Layer:
-        """The same in the GEMM's dtype, which needs no autocast."""
+        """Like `layer`, but cast to the GEMM's dtype, so that it needs no autocast."""
 
         def joined(parts: Sequence[Tensor]) -> Tensor:
             cast = [part.to(self.dtype) for part in parts]
@@ -89,7 +91,7 @@ class Formula(NamedTuple):
             return joined(self.hiddens), joined(self.weights), bias
 
     def autocast(self) -> torch.autocast:
-        """Autocast as it was at the head."""
+        """Returns a context with the autocast state that the head ran under."""
         device, casts = self.weights[0].device.type, self.under_autocast
         return torch.autocast(device, self.dtype if casts else None, casts)
 
@@ -99,7 +101,8 @@ class Formula(NamedTuple):
             return (x * (self.scale / self.cap)).tanh() * self.cap
         return x if self.scale == 1 else x * self.scale
 
-    # An autograd node saves the tensors apart from the rest, so that backward frees them.
+    # An autograd node saves the tensors with `save_for_backward`, so that backward frees them.
+    # These methods separate them from the other fields.
 
     def split(self) -> tuple[tuple[Any, ...], "Formula"]:
         rest = self.but(hiddens=(), weights=(), bias=None)

@@ -85,8 +85,8 @@ def fusion_of(head: nn.Module) -> "Fusion | None":
 
 
 class Fusion:
-    """A fused head's forward pre-hook, and the owner of its logits. Pickled heads name this class,
-    its module and its attributes. It does not refer to the head."""
+    """A fused head's forward pre-hook, and the `Owner` of its logits. It holds no reference to the
+    head. Pickled heads name this class, its module and its attributes."""
 
     outlives_forward = True
     remedy = (
@@ -109,7 +109,7 @@ class Fusion:
         if torch.compiler.is_compiling() and is_exporting():
             self._refuse_to_lose_z_loss("it is being exported")
             return None
-        # A graph must make whatever it returns, so the head runs between two graphs if it may.
+        # Logits that leave a compiled graph must be computed, so break the graph at the head.
         if torch.compiler.is_compiling() and not must_be_one_graph():
             return self._mark_uncompiled(head, arguments)  # type: ignore[no-any-return]
         return self._mark(head, arguments)
@@ -119,7 +119,7 @@ class Fusion:
             self.passed_by("it was not called with one positional argument")
         elif may_defer(arguments[0]):
             return (marking.mark(arguments[0], _Call(self, sharding.may_free_weight(head))),)
-        elif not isinstance(arguments[0], marking.Marked):  # as it is by hf.log_probs
+        elif not isinstance(arguments[0], marking.Marked):  # hf.log_probs may have marked it
             self.passed_by(marking.WATCHED)
         return None
 
@@ -138,11 +138,11 @@ class Fusion:
                 "to softmax_xent.cross_entropy instead, or detach logits that you only log"
             )
 
-    # The rest is what a Source asks of its Owner.
+    # The remaining methods implement `Owner`.
 
     def were_made(self, cause: str) -> None:
         self.outcome = f"made its logits, since {cause}"
-        # A compiler warns as it traces. Reading the flag would cost it a second graph.
+        # Under the compiler the warning comes while tracing. Reading the flag would recompile.
         if torch.compiler.is_compiling() or not self.has_warned:
             self.has_warned = True
             warn(f"A head that softmax_xent has fused {self.outcome}. That costs time and memory.")
@@ -171,7 +171,7 @@ class Fusion:
 
 
 class _Call:
-    """One call of a fused head, until it reaches `F.linear`."""
+    """The `Marker` for one call of a fused head."""
 
     def __init__(self, fusion: Fusion, copies_weight: bool) -> None:
         self.fusion, self.copies_weight = fusion, copies_weight

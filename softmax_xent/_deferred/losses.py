@@ -1,4 +1,4 @@
-"""A loss of deferred logits, as its linear form. Each returns None if it cannot be fused."""
+"""Runs a loss on deferred logits as its linear form. Each function returns None if it cannot."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -63,7 +63,7 @@ def fused_log_probs(logits: Any, target: Any, options: Options, of_head: Options
 
 
 def _can_fuse(logits: Any, dim: object, others: Sequence[object], options: Options) -> bool:
-    """Bad arguments go to the function on logits, whose errors describe them."""
+    """Returns False for bad arguments too, so that the function on logits raises for them."""
     if type(dim) is not int or not isinstance(logits, Deferred):
         return False
     tensors = [other for other in others if isinstance(other, Tensor)]
@@ -90,7 +90,7 @@ def _run(
     options: Options,
     of_head: Options,
 ) -> Any:
-    """`functions` are one on logits and its linear form."""
+    """Runs the linear form. `functions` is the pair of the function on logits and that form."""
     source, state = logits.source, logits.state
     formula = state.formula.times(options.get("logit_scale", 1.0))
     hidden, weight, bias = formula.layer()
@@ -121,9 +121,9 @@ def _floats_in(result: Any) -> list[Tensor]:
 
 
 class _ThroughRealLogits(torch.autograd.Function):
-    """Sends the results' gradient through the logits if they were made after all.
+    """Sends the loss's gradient through the logits, if something made them after the loss ran.
 
-    The model may then have hooked them, or its caller may ask for their gradient.
+    The model may have put a hook on them, or its caller may ask for their gradient.
     """
 
     @staticmethod
@@ -144,7 +144,7 @@ class _ThroughRealLogits(torch.autograd.Function):
             return None, None, None, None, *upstreams
         saved, create_graph = ctx.saved_tensors, torch.is_grad_enabled()
         with torch.enable_grad():
-            # Computed again, since the model may have edited its own since the loss.
+            # Compute the logits again, since the model may have edited its copy after the loss.
             logits = ctx.formula.with_tensors(saved[len(ctx.names) :]).logits(ctx.dtype)
             tensors = dict(zip(ctx.names, saved, strict=False))
             results = _floats_in(ctx.function(logits, **tensors, **ctx.numbers))

@@ -21,18 +21,18 @@ WATCHED = (
 
 
 class Marker(Protocol):
-    """Whoever has marked an input."""
+    """The code that marked a head's input, and that creates its deferred logits."""
 
     def defer(self, layer: Layer) -> Tensor:
         """Returns deferred logits."""
 
     def passed_by(self, cause: str) -> None:
-        """Is told why the head makes its logits after all."""
+        """Receives the reason why the head could not defer its logits."""
 
 
 class Marked(Tensor):
     plain: Tensor
-    marker: Marker | None  # until the head has used it, since a hook may keep its input
+    marker: Marker | None  # cleared once the head has used it, since a hook may keep the input
 
     @classmethod
     def __torch_function__(
@@ -59,7 +59,7 @@ class Marked(Tensor):
 
 
 class _MarkedEagerly(Marked):
-    """A compiler that meets it leaves it to Python."""
+    """The marked input of an eager call. torch.compile does not trace into it."""
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -82,7 +82,7 @@ def unmarked(input: Any) -> Any:
 
 
 def obstacle(input: Tensor, weight: Tensor, bias: Tensor | None) -> str:
-    """Returns a clause, which is empty if this layer can defer its logits here."""
+    """Returns why this layer cannot defer its logits, as part of a sentence, or "" if it can."""
     if not may_defer(input, weight, bias):
         return WATCHED
     # Operands that do not fit each other go to `F.linear`, which raises as it always would.

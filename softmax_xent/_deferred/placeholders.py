@@ -15,7 +15,7 @@ from softmax_xent._deferred.steps import Kind, Step
 
 
 def after_step(logits: Tensor, step: Step, status: Any) -> list[Tensor]:
-    """Returns the placeholder of the step's result, and then any alias that needs its values."""
+    """Returns the placeholder for the step's result, followed by any saved alias of it."""
     if step.kind is Kind.VIEW:
         return [step.function(logits, *step.arguments)]
     if step.kind is Kind.TANH:
@@ -39,7 +39,8 @@ def _result_of(step: Step, logits: Tensor) -> Tensor:
 
 
 class DeferredLinear(torch.autograd.Function):
-    """Here and below, the upstream gradient is None if only the fused loss used the logits."""
+    """The head's autograd node. In this and the following nodes, `upstream` is None if only the
+    fused loss used the logits."""
 
     @staticmethod
     def forward(ctx: Any, dtype: torch.dtype, hidden: Tensor, weight: Tensor, _: Any) -> Tensor:
@@ -104,7 +105,8 @@ class DeferredCopy(torch.autograd.Function):
 
 
 class DeferredTanh(torch.autograd.Function):
-    """Also returns the alias of its result that it has saved, which needs the values too."""
+    """Backward needs the tanh's result, so this also returns the alias that it saved. The source
+    fills that in when it makes the logits."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, step: Step, status: Any) -> tuple[Tensor, Any]:

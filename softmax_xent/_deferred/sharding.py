@@ -1,8 +1,8 @@
-"""Heads whose weight FSDP or DeepSpeed's ZeRO-3 frees after their forward.
+"""Supports heads whose weight FSDP or DeepSpeed's ZeRO-3 frees after their forward.
 
-The fused loss gets a copy of such a weight. Both libraries also watch each module's output, so as
-to gather its weight again for backward. Every gradient of the logits passes through the head's
-operands, so those are watched in the logits' place.
+The fused loss gets a copy of such a weight. Both libraries also put a backward hook on each
+module's output, to gather its weight again. We put that hook on the head's operands instead, since
+every gradient of the logits passes through them.
 """
 
 import functools

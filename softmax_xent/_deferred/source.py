@@ -1,4 +1,7 @@
-"""One call of a head, or those that LoRA adds up, and the tensors that wait for their logits."""
+"""A `Source` records a head's call and the operations after it, and makes the logits on demand.
+
+Under LoRA, one source covers all the linear layers whose results are added up.
+"""
 
 import contextlib
 import weakref
@@ -16,12 +19,14 @@ from softmax_xent._runtime import paths, torch_private
 
 
 def may_defer(*tensors: Any) -> bool:
-    """Whether an operation on `tensors` here is watched by nothing but autograd or the compiler."""
+    """Whether an operation on `tensors` can be deferred. That needs plain tensors, and no tracer,
+    transform or saved-tensor hook other than torch.compile."""
     path = paths.choose(tensors[0], tensors)
-    if torch.compiler.is_compiling():  # but not non-strict export, whose tensors are fake ones
+    # Non-strict export fails this test, since it has fake tensors.
+    if torch.compiler.is_compiling():
         return path is paths.TRACED and all(t is None or paths.is_plain(t) for t in tensors)
-    # A trace would miss a placeholder's values. A checkpoint runs its operations again, when the
-    # logits may be real, and expects the same ones.
+    # A tracer would not see a placeholder get its values. A checkpoint runs its operations again in
+    # backward, when the logits may be real, and needs the same operations then.
     return path is paths.EAGER and not torch_private.under_saved_tensor_hooks()
 
 
@@ -31,16 +36,19 @@ def _as_long_as_version(tensor: Tensor) -> Tensor:
 
 
 def edits_while_compiled(logits: Tensor) -> int:
-    """Counts edits in place. The compiler makes some, such as `logits[0] = 1` in torch 2.16,
-    without a call of `__torch_function__`. It keeps a version from us, but not a shape."""
+    """Returns the logits' version counter under torch.compile, and 0 otherwise.
+
+    The compiler runs some in-place edits, such as `logits[0] = 1` in torch 2.16, without calling
+    `__torch_function__`. Traced code cannot read a version, so it is passed as a tensor's length.
+    """
     return len(_as_long_as_version(logits)) if torch.compiler.is_compiling() else 0
 
 
 class Owner(Protocol):
-    """Whoever has had a head defer its logits."""
+    """The feature that made a head defer its logits: `fuse` or `hf.patch`."""
 
     outlives_forward: bool  # whether the logits may stay deferred once the model has returned
-    remedy: str  # for a weight that has changed
+    remedy: str  # the advice in the error for a weight that has changed
 
     def take_loss(self, function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         """Computes a cross-entropy or log-probabilities, or returns None for the usual function."""
@@ -48,11 +56,12 @@ class Owner(Protocol):
     def were_made(self, cause: str) -> None: ...
 
     def check_gradient_through(self, use: str) -> None:
-        """May refuse a use of the logits that can pass them a gradient."""
+        """Called for a use that can pass a gradient to the logits. It may raise."""
 
 
 class Status:
-    """What autograd's nodes know of a source. They outlive backward, and its tensors must not."""
+    """The part of a source that autograd's nodes refer to. The nodes outlive backward, so they must
+    not keep the source's tensors alive."""
 
     def __init__(self) -> None:
         self.is_real = False
@@ -63,13 +72,14 @@ def new_source(owner: Owner, device: torch.device) -> "Source":
 
 
 class Source:
-    """The source under a compiler, which gets real logits and drops them if nothing uses them."""
+    """The source under torch.compile. It traces the real logits, and the compiler removes them if
+    nothing uses them."""
 
     def __init__(self, owner: Owner) -> None:
         self.owner, self.status = owner, Status()
         self.layers: list[Layer] = []  # the operands of each call of a head
-        self.taken_by_loss: list[int] = []  # places in `layers`
-        self.cause = ""  # why it was made real
+        self.taken_by_loss: list[int] = []  # indices into `layers`
+        self.cause = ""  # why the logits were made
         self._grad_modes = torch_private.grad_modes()
         self._graph = torch_private.compile_id() if torch.compiler.is_compiling() else None
 
@@ -80,8 +90,8 @@ class Source:
     def may_go_on(self, logits: Tensor) -> bool:
         """Whether one more operation on `logits` can be deferred here."""
         if self._graph is not None and self._graph != torch_private.compile_id():
-            return False  # a graph that has ended has made them, and may have edited them unseen
-        # A compiler that takes over after the head knows only the first of the modes.
+            return False  # an earlier graph made the logits, and may have edited them
+        # Under the compiler `grad_modes` has only its first entry, so only that is compared.
         modes = zip(self._grad_modes, torch_private.grad_modes(), strict=False)
         return not self.is_real and all(then == now for then, now in modes) and may_defer(logits)
 
@@ -95,7 +105,7 @@ class Source:
         return Logits(*self._linear(formula.dtype, layer), formula, len(self.layers) - 1)
 
     def _linear(self, dtype: torch.dtype, layer: Layer) -> tuple[Tensor, Tensor]:
-        """Returns the plain tensor and its layout."""
+        """Returns the plain tensor, and a tensor with the real logits' shape, strides and dtype."""
         plain = linear_in(dtype, *layer)
         return plain, plain
 
@@ -117,7 +127,7 @@ class _Operation(NamedTuple):
 
 
 class LazySource(Source):
-    """The source of an eager call, which gets placeholders. It refers to them only weakly."""
+    """The source of an eager call. It returns placeholders, and refers to them weakly."""
 
     def __init__(self, owner: Owner, device: torch.device) -> None:
         super().__init__(owner)
@@ -129,7 +139,7 @@ class LazySource(Source):
         self._stand_ins: list[weakref.ref[Tensor]] = []
 
     def may_go_on(self, logits: Tensor) -> bool:
-        """A formula's operations on another stream would not wait for the head's operands."""
+        """Also needs the head's stream, since work on another would not wait for the operands."""
         return super().may_go_on(logits) and _current_stream(logits.device) == self._stream
 
     def _linear(self, dtype: torch.dtype, layer: Layer) -> tuple[Tensor, Tensor]:
@@ -169,7 +179,8 @@ class LazySource(Source):
         super().make_real(cause)
 
     def close(self) -> None:
-        """Ends the model's forward. Logits that it has kept must not wait for the next weights."""
+        """Called when the model's forward ends. Makes any logits that the model has kept, since the
+        weights may change before they are read."""
         if any(reference() is not None for reference in self._stand_ins):
             self.make_real("the model kept them after its forward")
 
@@ -184,7 +195,7 @@ class LazySource(Source):
 
     @contextlib.contextmanager
     def _as_at_the_head(self) -> Iterator[None]:
-        """Suspends the modes that the model has entered since the head. It suspends autograd too,
+        """Restores the modes and the stream that the head ran under. It also turns autograd off,
         since the placeholders already have their nodes."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch_private.without_modes(self._dispatch_modes))

@@ -26,15 +26,15 @@ ADDS = Tensor.add, Tensor.__add__, Tensor.__radd__, torch.add
 class Logits(NamedTuple):
     """What is known of a deferred tensor."""
 
-    plain: Tensor  # in an eager call a placeholder, until its source is made real
+    plain: Tensor  # in an eager call, a placeholder until the logits are made
     layout: Tensor  # has the real logits' shape, strides and dtype, perhaps on the meta device
     formula: Formula
-    head_call: int  # which call of a head they began with, among those of their source
+    head_call: int  # the index of the head's call in `Source.layers`
     class_axis: int = -1  # counted from the front, unless it is the last
 
 
 class Kind(enum.Enum):
-    """Each kind has its own derivative."""
+    """The kinds of deferred operation. Each has its own derivative in placeholders.py."""
 
     NOTHING = "returns the same tensor"
     SCALING = "multiplies by a number, or casts"
@@ -56,7 +56,8 @@ class Step(NamedTuple):
 
 
 def recognize(logits: Logits, function: Any, arguments: tuple[Any, ...]) -> Step | None:
-    """Returns None if the result has no formula. Other deferred tensors come as `Logits`."""
+    """Returns the step for `function(logits, *arguments)`, or None if it cannot be deferred. Any
+    other deferred tensors among the arguments are passed as `Logits`."""
     only = arguments[0] if len(arguments) == 1 else None
     if function in _MULTIPLIES + _DIVIDES:
         return _scaling(logits, function, only)
@@ -70,7 +71,7 @@ def recognize(logits: Logits, function: Any, arguments: tuple[Any, ...]) -> Step
         kind = Kind.NOTHING if logits.layout.is_contiguous() else Kind.COPY
         layout = logits.layout.contiguous()
         return Step(kind, function, (), logits.formula, layout, logits.class_axis)
-    if logits.class_axis != -1:  # as it is only on its way into a loss
+    if logits.class_axis != -1:  # once the classes have moved, only a loss may follow
         return None
     if function in ADDS:
         return _sum(logits, only)
@@ -144,7 +145,7 @@ def _is_plain_beside(tensor: Tensor, logits: Tensor) -> bool:
 
 def _permutation(logits: Logits, function: Any, arguments: tuple[Any, ...]) -> Step:
     layout, last = function(logits.layout, *arguments), logits.plain.dim() - 1
-    # Each axis of this tensor has its own number for a size.
+    # Axis i of this tensor has size i, so the permuted shape is the permutation.
     order = function(torch.empty(*range(last + 1), device="meta"), *arguments).shape
     rows = [axis for axis in order if axis != last]
     formula = logits.formula.with_rows(lambda hidden: hidden.permute(*rows, last))
@@ -161,7 +162,7 @@ def _reshape(logits: Logits, function: Any, arguments: tuple[Any, ...]) -> Step 
         return Step(Kind.NOTHING, function, arguments, logits.formula, layout)
     rows = layout.shape[:-1]
     formula = logits.formula.with_rows(lambda hidden: hidden.reshape(*rows, hidden.shape[-1]))
-    # A view that differs from torch's would lose or invent the effect of an edit in place.
+    # The result must be a view exactly where torch's is, or an in-place edit would act differently.
     shares = torch.compiler.is_compiling() or is_view(layout, before)
     return Step(Kind.VIEW if shares else Kind.COPY, function, arguments, formula, layout)
 

@@ -1,11 +1,11 @@
-"""Logits that are not made until something other than the loss needs them.
+"""The deferred tensor: logits that are not made until something other than the loss needs them.
 
-A program must differ from one with plain logits only in memory. So the deferred tensor notes just
-the steps that a fused loss can take over. Any other use makes the logits, and then goes to the
-plain tensor.
+A program must differ from one with plain logits only in memory. So the tensor records only the
+operations that a fused loss can take over. Any other operation makes the logits, and then runs on
+the plain tensor.
 
-To autograd the deferred tensor is a view of that plain one. So what takes it without a call of
-`__torch_function__`, as a model's own `autograd.Function` does, gets the right gradient too.
+To autograd, the deferred tensor is a view of that plain one. So code that bypasses
+`__torch_function__`, such as a model's own `autograd.Function`, gets the right gradient too.
 """
 
 from typing import Any
@@ -43,8 +43,8 @@ _NEEDS_NO_VALUES = (
 class Deferred(DeferredLogits):
     source: Source
     state: Logits
-    edits: int  # which the compiler had counted when this was made
-    base: "Deferred | None" = None  # of which this is a view
+    edits: int  # `edits_while_compiled` when this tensor was created
+    base: "Deferred | None" = None  # the tensor that this is a view of
 
     def is_as_noted(self) -> bool:
         """Whether its formula still holds, and one more operation can be deferred here."""
@@ -57,13 +57,13 @@ class Deferred(DeferredLogits):
         return self.state.plain
 
     def operands(self) -> list[Tensor]:
-        """Returns tensors of which at least one gets a gradient wherever these logits would."""
+        """Returns the tensors that the logits' gradient flows to, so that hooks can go on those."""
         layers = (tensor for layer in self.source.layers for tensor in layer)
         tensors = self.state.plain, self.state.formula.bias, *layers
         return [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
 
     def as_subclass(self, cls: Any) -> Any:
-        """torch does not send this method to `__torch_function__`."""
+        """Forwards to `__torch_function__`, which torch does not call for this method."""
         return self.__torch_function__(Tensor.as_subclass, (), (self, cls))
 
     @classmethod
@@ -128,10 +128,10 @@ class Deferred(DeferredLogits):
 
 
 class _Lazy(Deferred):
-    """The deferred tensor of an eager call. A compiler that meets it leaves it to Python."""
+    """The deferred tensor of an eager call. torch.compile does not trace into it."""
 
-    # In `logits.view(-1, logits.size(-1))` a graph ends with the method pending. If that were a
-    # built-in one, the compiler would start again for each new tensor.
+    # In `logits.view(-1, logits.size(-1))` the graph breaks while `view` is on the stack. With the
+    # built-in method there, the compiler would recompile for each new tensor.
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def view(self, *arguments: Any, **keywords: Any) -> Any:
@@ -172,7 +172,8 @@ class _Lazy(Deferred):
             return logits.state.plain
 
         def give_back(result: Any) -> Any:
-            """An autograd.Function would take the plain tensor for new, and replace its node."""
+            """Returns the deferred tensor for its plain one. An autograd.Function would treat the
+            plain one as a new output, and replace its autograd node."""
             return taken[id(result)][0] if id(result) in taken else result
 
         arguments, keywords = tree_map_only(Deferred, take, (arguments, keywords))
@@ -186,14 +187,14 @@ class _Lazy(Deferred):
 
 
 def _description(plain: Tensor) -> object:
-    """The properties in which a view does not follow its base, as after `detach_` or `t_`."""
+    """Returns the properties that `detach_` or `t_` change on a tensor, but not on its views."""
     return plain.is_leaf, plain.requires_grad, plain.shape, plain.stride(), plain.data_ptr()
 
 
 def _renew_view(logits: Deferred) -> None:
     with torch.inference_mode(False), torch.enable_grad():
         other = logits.state.plain.as_subclass(_Lazy)
-    vars(other).update(vars(logits))  # it takes over the old view, which autograd may have saved
+    vars(other).update(vars(logits))  # `other` gets the old view, which autograd may have saved
     swap_tensor_impl(logits, other)
 
 
@@ -224,8 +225,9 @@ def formula_of(logits: Tensor, dim: int = -1) -> Formula | None:
 
 
 def _may_pass_gradient(function: Any, result: object) -> bool:
-    """A result that is still a deferred tensor does not count, since its own uses are seen."""
-    # Within either, a result does not show that it will get a gradient.
+    """Whether a gradient can flow from `result` to the logits. A deferred result does not count,
+    since its own uses are checked."""
+    # In an autograd.Function or a transform, `requires_grad` does not show that.
     is_hidden = torch_private.is_within_autograd_function() or torch_private.is_transformed()
     if is_hidden or function in _BACKWARDS:
         return True

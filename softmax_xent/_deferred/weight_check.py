@@ -22,7 +22,7 @@ class WeightCheck:
         self._sample = self._columns().clone() if keeps_sample else None
 
     def has_changed(self) -> bool:
-        """With a sample, the host waits for a GPU."""
+        """Compares the version, and any sampled columns. The latter waits for the GPU."""
         weight = self._weight
         storage.check(["the head's weight"], [weight])
         if version_of(weight) != self._version:

@@ -36,7 +36,7 @@ def _demands(of_labels: Demands, teacher: Sizes) -> Demands:
 
 
 class Divergence(CrossEntropy):
-    """Its labels only tell the masked rows from the others."""
+    """A divergence for the engine. Its labels only mark which rows are masked."""
 
     def __init__(
         self, settings: Settings, teacher_dtype: torch.dtype, tensors: Any, needs: Sequence[bool]
@@ -97,13 +97,15 @@ class Divergence(CrossEntropy):
         return tile.matrix[:, : tile.width], self._held[1], self._extras_of(tile, for_gradient)
 
     def _scaled_gradient(self, tile: Tile) -> Tensor:
-        """The kernel cannot bound a row's gradient before it writes it, so a pass comes first."""
+        """Writes the float16 gradient, and returns its row scales. A scale needs a bound on the
+        row's gradient, which comes from the row's loss, so a pass for the losses runs first."""
         (logits, teacher, extras), options = self._on_logits(tile), self._unreduced
         stats = extras.with_results(logits, logits.shape[:1], False, options.return_stats)
         losses = kernels.forward(Pass.LOSS, logits, teacher, None, None, options, stats)[0]
         upstream = self._upstream_of(tile).to(losses.device, torch.float64)
         upstream = kernels.row_scale(upstream, self._own.state, self._options)
-        # By Pinsker's inequality. A KL(T‖S) may be infinite, but its gradient is at most 1.
+        # The bound is from Pinsker's inequality. KL(T‖S) may be infinite, but its gradient is at
+        # most 1.
         losses = losses.double().clamp(min=_LEAST_DIVERGENCE)
         bounds = 2 * losses + (2 * losses).sqrt()
         is_forward_kl = self.settings.options.divergence.beta == 0

@@ -25,7 +25,7 @@ class Settings(NamedTuple):
 
 
 class LinearDistillation(engine.LinearOp[Settings]):
-    """The results are the loss and then any stats. The teacher has no padding."""
+    """The results are the loss and then any stats. The caller has removed the teacher's padding."""
 
     name = "linear_distillation_loss"
     tensor_schema = (

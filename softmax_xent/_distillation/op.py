@@ -20,7 +20,8 @@ SCHEMA = (
     "bool return_stats, float beta, float teacher_logit_scale, float teacher_softcap"
 )
 
-# A divergence has one value of each of these, but for the last, which a compiler plans for itself.
+# The options that the schema leaves out. They are constant for a divergence, except for
+# `inplace_backward`, which does not apply under a compiler.
 UNRECORDED = (
     "ignore_index",
     "smoothing",
@@ -92,7 +93,8 @@ class Distillation(Op[Options]):
         input, teacher, mask, _ = tensors
         extras = Extras(mask=kernels.contiguous(mask)).with_upstreams(upstreams[1:])
         upstream = upstreams[0]
-        if upstream is None:  # only the stats are used, and a mean over nothing must not spoil them
+        # Only the stats got a gradient. The mean's factor may be infinite, so it must not be used.
+        if upstream is None:
             upstream, options = state.new_zeros(()), options._replace(reduction=SUM)
         call = input, teacher, None, upstream, state, options, extras
         return loss.input_gradient(call, saved or loss.Saved(), upstreams), None, None, None

@@ -24,7 +24,7 @@ def distillation_loss(
     )
     kept = values.new_full(values.shape[:-1], 1 if values.shape[-1] else 0, dtype=torch.bool)
     kept = kept if mask is None else kept & mask
-    # Whatever a masked row holds, it must reach neither loss nor gradient.
+    # A masked row may hold NaN, which must reach neither the loss nor the gradient.
     values, teacher = (logits.where(kept.unsqueeze(-1), 1) for logits in (values, teacher))
     logs, logsumexp = reference.log_softmax(values, options.logit_scale, options.softcap)
     teacher_logs, _ = reference.log_softmax(teacher, teacher_scale, teacher_cap)
@@ -56,7 +56,8 @@ def _mixture_terms(logs: Tensor, teacher_logs: Tensor, beta: float) -> Tensor:
     terms = -from_teacher * _log_mixed(log_ratio, 1 - beta)
     if logs.shape[-1] == 0:
         return terms
-    # In a saturated row, log(M/S) counts from its limit, whose sum over S is a constant.
+    # Where the teacher gives almost nothing to the student's top class, log(M/S) is near log(1 −
+    # β). That part sums to a constant over S, so it is detached to keep the gradient precise.
     log_odds = math.log(beta / (1 - beta)) - log_ratio
     is_saturated = log_odds.gather(-1, logs.argmax(-1, keepdim=True)) < -math.log(16)
     from_limit = from_student * functional.softplus(log_odds, threshold=40)

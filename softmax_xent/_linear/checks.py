@@ -20,7 +20,7 @@ _WIDE_DTYPES = torch.float32, torch.float64
 def check_memory_options(
     memory_limit: int | None, skip_ignored: bool, fp8_backward: bool = False
 ) -> int | None:
-    """Checks all three, and returns the first."""
+    """Checks all three options, and returns `memory_limit`."""
     checks.check_flags(skip_ignored=skip_ignored, fp8_backward=fp8_backward)
     return None if memory_limit is None else checks.as_integer("memory_limit", memory_limit)
 
@@ -36,7 +36,8 @@ def check_settings(
     shard: Shard | None = None,
     reduce_input_grad: bool = True,
 ) -> Settings:
-    """`logits` describes the classes that count, of all shards, and `options` are the loss's."""
+    """Returns the call's `Settings`. `logits` describes the unpadded classes of all shards
+    together, and `options` are the loss's."""
     budget = None
     if isinstance(memory_limit, Budget):
         budget, memory_limit = memory_limit.size, None

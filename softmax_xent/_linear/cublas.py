@@ -1,4 +1,4 @@
-"""The linear forms' calls of torch's GEMM, kept clear of its known faults."""
+"""The linear forms' calls of torch's GEMM, with workarounds for its known faults."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ _FEW_BLOCKS = 4
 
 @functools.lru_cache(maxsize=256)
 def safe_multiple(length: int) -> int:
-    """Returns what must divide a summed axis of this length, in a GEMM of 16-bit floats."""
+    """Returns what a summed axis of this length must be a multiple of, in a 16-bit GEMM."""
     return 1 if length <= _LONGEST_UNSPLIT else 64
 
 
@@ -108,7 +108,7 @@ def multiply(
 
 
 def count_flops(rows: int, length: int, columns: int) -> None:
-    """Shows an active `FlopCounterMode` a GEMM that runs out of its sight."""
+    """Reports one of our own GEMMs to an active `FlopCounterMode`, which cannot see it."""
     if dispatch_mode_count() and torch_private.has_dispatch_mode_from(_FLOP_COUNTER):
         torch.empty(rows, length, device="meta").mm(torch.empty(length, columns, device="meta"))
 
@@ -116,14 +116,15 @@ def count_flops(rows: int, length: int, columns: int) -> None:
 def _apart_from_flop_counter(
     left: Tensor, right: Tensor
 ) -> contextlib.AbstractContextManager[None]:
-    """Before torch 2.14, the counter raises on a GEMM whose result has another dtype."""
+    """Hides a GEMM from `FlopCounterMode`. Before torch 2.14, that raises if the result's dtype
+    differs from the operands'."""
     count_flops(left.shape[0], *right.shape)
     return torch_private.without_dispatch_modes_from(_FLOP_COUNTER)
 
 
 @contextlib.contextmanager
 def _float32_accumulation() -> Iterator[None]:
-    """With `allow_fp16_accumulation`, torch refuses a float32 result. The setting is global."""
+    """Turns the global `allow_fp16_accumulation` off, since it forbids a float32 result."""
     settings = torch.backends.cuda.matmul
     with _setting_lock:
         allowed, settings.allow_fp16_accumulation = settings.allow_fp16_accumulation, False

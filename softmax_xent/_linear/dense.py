@@ -15,7 +15,7 @@ from softmax_xent._linear.tiling import OFFSET_ROWS, Tiling, column_runs
 
 
 class DenseGradient(NamedTuple):
-    """It is scales·(matrix + offsets), with one number of each for a row."""
+    """A tile's gradient as scales·(matrix + offsets), with a scale and an offset for each row."""
 
     matrix: Tensor  # in the GEMMs' dtype, and 0 in ignored rows
     scales: Tensor | None = None
@@ -50,20 +50,24 @@ class DenseGradient(NamedTuple):
 
     def _add_over_tokens(self, sums: SumOverTokens, tiling: Tiling, tile: Tile) -> None:
         (matrix, scales, offsets), out, (rows, _) = self, sums.of(tile), tile.input.shape
-        # Zeros pad the tokens, since a GEMM for the last few would pass over all the sums again.
+        # The tokens are padded with zeros. A second GEMM for the last few would read and write all
+        # the sums again.
         length = rows if offsets is None else rows + OFFSET_ROWS
         length = safe_length(length) if tiling.sizes.pads else length
         if scales is not None:
             right = _scaled_input(tile.input, scales, length, sums, out)
         elif sums.is_bias:
             right = tile.input.new_full((length, out.shape[1]), 1 / out.shape[1])
-        else:  # a NaN in an ignored row must not reach the sums; one in another row is in `matrix`
+        else:
+            # A NaN in an ignored row must not reach the sums. Any other NaN is in `matrix` too.
             right = tile.input.nan_to_num() if tiling.may_hold_nans else tile.input
             right = functional.pad(right, (0, 0, 0, length - rows)) if length > rows else right
         if length > rows:
             matrix = matrix.as_strided((length, matrix.shape[1]), matrix.stride())
             matrix[rows:].zero_()
-        if offsets is not None:  # every class gets their total, as the sum of two 16-bit floats
+        # Every class gets the sum of offsets·input. Two extra rows hold it, split into two 16-bit
+        # floats for precision.
+        if offsets is not None:
             total = offsets.new_zeros(right.shape[1]).addmv_(right[:rows].float().T, offsets)
             right[rows].copy_(total)
             right[rows + 1].copy_(total.sub_(right[rows]))
@@ -87,7 +91,8 @@ def weighted_total(matrix: Tensor, factors: Tensor | None) -> Tensor:
 def _scaled_input(
     input: Tensor, scales: Tensor, length: int, sums: SumOverTokens, out: Tensor
 ) -> Tensor:
-    """Returns `length` rows. In float16 it also brings `out` to their divisor."""
+    """Returns scales·input, padded to `length` rows. In float16 it is also divided by a common
+    divisor to stay in range, and the earlier sums in `out` are rescaled to match."""
     result, largest, divisors = input.new_empty(length, out.shape[1]), None, None
     if input.dtype is float16:
         divisors = scales.new_empty(2)
@@ -98,6 +103,6 @@ def _scaled_input(
         last_divisor=sums.divisor, divisors=divisors,
     )  # fmt: skip
     if divisors is not None and sums.divisor is not None:
-        round_into(out, out, divisors[1])  # a GPU returns at once if that is 1
+        round_into(out, out, divisors[1])  # the kernel returns at once if the factor is 1
     sums.divisor = None if divisors is None else divisors[0]
     return result

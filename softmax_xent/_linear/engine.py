@@ -20,35 +20,37 @@ from softmax_xent._linear.tiling import Tiling
 from softmax_xent._linear.tokens import Tokens
 from softmax_xent._runtime.op import Forward, Gradients, Op, Options, Tensors
 
-# A call takes the first that serves it.
+# A call uses the first backend that serves it.
 GEMMS: tuple[type[Gemm], ...] = HopperGemm, TorchGemm
 
-# A traced call never waits for the GPU, so it skips no rows. The rest are for eager calls.
+# The settings that the operators' schemas leave out. A traced call skips no rows, because that
+# waits for the GPU. The other settings exist only in eager calls.
 UNRECORDED = "skip_ignored", "shard", "grad_dtype", "main_grad_of", "reduce_input_grad", "budget"
 
 
 @dataclass
 class Saved:
-    """What forward leaves for backward. It must hold no operand: a compiler may reuse an operand's
-    memory after forward, and compute it again for backward."""
+    """What forward saves for backward. It must not refer to an operand, because a compiler may
+    reuse an operand's memory after forward, and compute it again for backward."""
 
     tiling: Tiling
     tokens: Tokens
     gemm: Gemm
     of_loss: Any = None
-    # Backward consumes these two. Without them it repeats forward's steps, to the same bits.
+    # Backward consumes these two. If they are missing, it repeats forward and gets the same bits.
     first_tile: Buffers | None = None
     sums: Sums | None = None
 
 
 def forward(loss: Loss, saved: Saved, may_keep: bool) -> list[Tensor]:
-    """With `may_keep`, it leaves backward either the gradients' sums or the first tile."""
+    """Computes the results. With `may_keep`, it saves the gradients' sums or the first tile."""
     tiling, gemm = saved.tiling, saved.gemm
     sums = Sums(tiling) if may_keep and tiling.sums_in_forward else None
     keeps = may_keep and tiling.keeps_first_tile and tiling.sizes.budget is None
     loss.begin_forward(saved)
     tiles = Tiles(loss.layer, tiling, saved.tokens, None, stores=keeps or sums is not None)
-    step = 1 if sums is not None else -1  # in reverse, it ends on the tile that backward starts on
+    # In reverse, the last tile is the one that backward needs first.
+    step = 1 if sums is not None else -1
     for classes, rows in itertools.product(tiling.class_ranges[::step], tiling.row_ranges[::step]):
         tile = tiles.cut(rows, classes)
         if sums is not None:
@@ -105,7 +107,7 @@ def sizes_of(loss: Loss, needs: Sequence[bool]) -> Sizes:
 
 
 class LinearOp(Op[Options]):
-    """An Op whose first three tensors are a Layer. A subclass gives `loss` for its kernels."""
+    """An Op whose first three tensors are a `Layer`. A subclass sets `loss` to its `Loss` class."""
 
     loss: Callable[[Options, Tensors, Sequence[bool]], Loss]
     gradient_format = torch.contiguous_format
@@ -141,7 +143,8 @@ class LinearOp(Op[Options]):
         if loss.settings.fp8_backward and loss.needs_logits(upstreams):
             warn_unserved("the entropy gets a gradient. That takes forward a second time")
             usual: Any = loss.settings._replace(fp8_backward=False)
-            # Every rank must repeat forward, or none, whatever its GPU.
+            # Forward's FP8 tile is of no use now, so forward runs again. In a sharded call all
+            # ranks repeat it, even those without FP8, to keep their collectives in step.
             if saved is not None and (type(saved.gemm) is Fp8Gemm or usual.shard):
                 saved.first_tile = saved.sums = None
                 saved = None

@@ -39,7 +39,8 @@ def why_unserved(layer: Layer, settings: Settings) -> str:
 
 
 class TailGradient(NamedTuple):
-    """It is scales·(tail + exact + offsets·class weights), with a scale and an offset in a row."""
+    """A tile's gradient as scales·(tail + exact + offsets·class weights), with one scale and one
+    offset for each row."""
 
     tail: Any  # the keywords that describe it to a kernel
     exact: SparseRows
@@ -48,7 +49,7 @@ class TailGradient(NamedTuple):
     class_weights: Tensor | None  # of the tile's classes
 
     def add_to(self, sums: Sums, tile: Tile) -> None:
-        """The input's comes first, so that the weight's can take the converted weight's memory."""
+        """The input's gradient comes first, so the weight's can reuse the FP8 weight's memory."""
         if sums.tiling.sizes.needs_input:
             self._add_to_input(sums, tile)
         if tile.rows.stop == sums.tiling.kept:
@@ -81,7 +82,8 @@ class TailGradient(NamedTuple):
         (rows, hidden), left, right = tile.input.shape, None, None
         out = sums.of(tile)[: tile.width]
         if self.offsets is not None:
-            counted = tile.input.masked_fill(self.scales[:, None] == 0, 0)  # others may hold NaN
+            # Ignored rows may hold NaN.
+            counted = tile.input.masked_fill(self.scales[:, None] == 0, 0)
             left, right = self._weights(), weighted_total(counted, self.scales * self.offsets)
             del counted
         count_flops(tile.width, rows, true_hidden)
@@ -115,7 +117,7 @@ class Fp8Gemm:
     def __init__(self, tiling: Tiling, like: Tensor) -> None:
         self._tiling = tiling
         count = _C.tail_exponents(tiling.rows, tiling.classes)
-        self._exponents = like.new_empty(count, dtype=float32)  # of the latest tile that is stored
+        self._exponents = like.new_empty(count, dtype=float32)  # those of the latest stored tile
 
     @staticmethod
     def serves(layer: Layer, settings: Settings, demands: Demands) -> bool:

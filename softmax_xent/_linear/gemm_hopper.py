@@ -1,7 +1,7 @@
-"""Our own GEMM computes the loss in its epilogue, and stores exponentials in the place of logits.
+"""The backend for our own GEMM, which computes the loss in its epilogue and stores exponentials.
 
-A row's gradient is a multiple of them, but for a few entries. So nothing passes over the tile (see
-csrc/core/gemm/problem.h).
+Apart from a few entries, a row's gradient is a multiple of its exponentials. So no kernel has to
+pass over the tile (see csrc/core/gemm/problem.h).
 """
 
 import functools
@@ -48,7 +48,7 @@ class HopperGemm:
 
     @staticmethod
     def serves(layer: Layer, settings: Settings, demands: Demands) -> bool:
-        """The answer is the same on every rank of a sharded call."""
+        """Whether this backend can run the call. All ranks of a sharded call agree on that."""
         (input, weight, _), shard = layer, settings.shard
         return (
             settings.dtype is torch.bfloat16
@@ -66,7 +66,7 @@ class HopperGemm:
 
     def forward(self, tile: Tile, loss: Loss, is_kept: bool) -> None:
         rows, values = tile.input.shape[0], self._tiling.sizes.demands.partial_values
-        # The first slice comes last, when most is known of each row's max.
+        # Forward reaches the first slice last, so the other slices' maxima are known by then.
         writes_shifts = self._tiling.needs_gradient and tile.classes.start == 0
         count_flops(rows, self._tiling.sizes.hidden, tile.width)
         _C.gemm_forward(
@@ -82,8 +82,10 @@ class HopperGemm:
         tiling, rows, of_loss = self._tiling, tile.input.shape[0], loss.epilogue(tile, False)
         source = Source.KEPT if is_kept else Source.RECOMPUTED
         if needs_logits := of_loss["entropy_upstream"] is not None:
-            # The log of an exponential gives its logit to 2⁻⁹, unless it includes a cap's slope.
-            # That serves the tile that forward keeps, even where a later pass makes it again.
+            # The entropy's gradient needs the logits. In the first tile they come from the log of
+            # the stored exponentials, which is good to 2⁻⁹, even if that tile had to be made again.
+            # Other tiles, and exponentials that include a cap's slope, need the GEMM to store the
+            # gradient.
             is_first = tiling.keeps_first_tile and tile.rows.start == tile.classes.start == 0
             source = source if is_first and not of_loss["settings"].softcap else Source.EXACT
         if source != Source.KEPT:
@@ -104,7 +106,7 @@ class HopperGemm:
 
 
 class HopperLogitsGemm(HopperGemm):
-    """Its epilogue stores the float32 logits beside the loss's partial records."""
+    """The backend for a top-k. Its epilogue stores float32 logits and their partial records."""
 
     tile_dtype: Any = float32
 

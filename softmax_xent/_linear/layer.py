@@ -15,7 +15,7 @@ class Layer(NamedTuple):
     bias: Tensor | None
 
     def without(self, padding: int) -> "Layer":
-        """Drops the last classes."""
+        """Returns the layer without its last `padding` classes."""
         input, weight, bias = self
         classes = weight.shape[0] - padding
         return Layer(input, weight[:classes], None if bias is None else bias[:classes])
@@ -31,8 +31,8 @@ class Layer(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """A `memory_limit` that only lowers the default one. A call that it would slow down too much
-    goes over. No tile is kept for backward, since another model's forward may come between."""
+    """A soft `memory_limit`. It can only lower the default workspace, and a call exceeds it rather
+    than slow down too much. Forward keeps no tile, since another model may run before backward."""
 
     size: int  # in bytes
 
@@ -41,13 +41,14 @@ class Settings(NamedTuple):
     dtype: torch.dtype  # of the GEMMs' operands
     memory_limit: int | None
     skip_ignored: bool
-    options: Any  # the loss's own
+    options: Any  # the loss's options
     shard: Shard | None = None
     fp8_backward: bool = False
     padding: int = 0  # how many of the weight's last classes do not count
-    grad_dtype: torch.dtype | None = None  # the weight's, if that is wider than the weight
+    # The weight's `grad_dtype`, if that is wider than the weight.
+    grad_dtype: torch.dtype | None = None
     main_grad_of: Any = None  # the weight itself, if its gradient is added to its `main_grad`
-    reduce_input_grad: bool = True  # over the shards
+    reduce_input_grad: bool = True  # whether to all-reduce the input's gradient over the shards
     budget: int | None = None
 
 

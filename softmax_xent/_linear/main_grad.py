@@ -63,13 +63,15 @@ def gradient_for_autograd(weight: Any, filled: Tensor) -> Tensor | None:
         return None
 
     def signal(total: Tensor) -> None:
-        """With another part, such as a tied embedding's, the signal could make DDP drop that."""
+        """Tells DDP that `main_grad` is up to date. If the weight also has an ordinary gradient, as
+        a tied embedding does, that flag could make DDP drop it, so it is not set."""
         handle.remove()
         if torch_private.is_zero_tensor(total) or getattr(weight, "zero_out_wgrad", False):
             weight.grad_added_to_main_grad = True
 
     handle = weight.register_hook(signal)
-    # DDP's hook needs some gradient. These zeros take no memory, and nothing can be added to them.
+    # DDP's hook runs only if the weight gets a gradient, so it gets a tensor of zeros that takes no
+    # memory. Autograd cannot add to such a tensor, so an earlier one is removed first.
     if weight.grad is not None and torch_private.is_zero_tensor(weight.grad):
         weight.grad = None
     dtype = weight.grad_dtype or weight.dtype

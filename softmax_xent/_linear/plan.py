@@ -13,25 +13,27 @@ from softmax_xent._linear.sums import Sums
 from softmax_xent._linear.tiles import Tiles
 from softmax_xent._linear.tiling import Tiling
 
-# With this many rows in a tile, adding to the float32 weight gradient hides behind its GEMM.
+# With this many rows in a tile, the GEMM hides the memory traffic of the float32 weight
+# gradient.
 _GPU_TILE_ROWS = 4096
 _CPU_TILE_ROWS = 1024
-# A loss with a tile of its own takes this many sixteenths of those rows. With 8, it is 3% slower.
+# A loss that holds a second tile, as a divergence does, takes this many sixteenths of those rows.
+# With 8, it is 3% slower.
 _SIXTEENTHS_OF_TWO_TILES = 11
 # With few classes a tile takes more rows, or launches would take longer than the GEMMs.
 _SMALLEST_GPU_TILE_BYTES = 256 << 20
 _SMALLEST_CPU_TILE_BYTES = 128 << 20
-# With no memory_limit, the workspace takes at most a GPU's memory over this.
+# With no memory_limit, the workspace is at most the GPU's memory divided by this.
 _PARTS_OF_A_GPU = 16
 
-# A tile's side of this length makes the traffic of its float32 sums cost as much as one GEMM.
+# If a tile's side is this short, reading and writing the float32 sums takes as long as one GEMM.
 _BREAK_EVEN_SIDE = 512
 
-# A side is a multiple of the first of these that fits, so that the GEMMs' own tiles are full.
+# A tile's side is a multiple of the first of these that fits, so that the GEMMs waste no work.
 _ROW_MULTIPLES = 256, 128, ALIGNMENT, 1
 _CLASS_MULTIPLES = 768, 128, ALIGNMENT, 1
 
-# The host's time for one tile, and the loss's for one logit, as multiply-adds of a GEMM.
+# Fixed costs, in multiply-adds of a GEMM: the host's time for a tile, and the loss's for a logit.
 _GPU_TILE_OVERHEAD = 1 << 37
 _CPU_TILE_OVERHEAD = 1 << 26
 _LOGIT_OVERHEAD = 64
@@ -48,7 +50,7 @@ def cost(tiling: Tiling) -> float:
 
 
 def estimated_time(tiling: Tiling) -> float:
-    """In multiply-adds. A call's fixed cost is about that of two more tiles."""
+    """Returns the time in multiply-adds. A call's fixed cost is about that of two more tiles."""
     sizes = tiling.sizes
     tiles = math.ceil(tiling.kept / tiling.rows) * math.ceil(sizes.classes / tiling.classes)
     logits = tiling.kept * sizes.classes * sizes.positions
@@ -57,7 +59,8 @@ def estimated_time(tiling: Tiling) -> float:
 
 
 def workspace(tiling: Tiling) -> int:
-    """A bound on the bytes that either pass allocates, beyond what `memory_limit` exempts."""
+    """Returns a bound on the bytes that either pass allocates, as `memory_limit` counts
+    them."""
     sizes = tiling.sizes
     total = sum(part.workspace(tiling) for part in (Tiles, Sums, sizes.gemm, sizes.demands))
     if not sizes.gpu_bytes:
@@ -70,7 +73,8 @@ def workspace(tiling: Tiling) -> int:
 
 
 def with_allocator_rounding(total: int, gradients: int) -> int:
-    """A GPU rounds each tensor up to 512 bytes, and may add up to 1 MiB to a larger one."""
+    """Adds the allocator's overhead. On a GPU it rounds each tensor up to 512 bytes, and may add up
+    to 1 MiB to a large one."""
     return total + (32 << 10) + min((total + gradients) >> 20, 8) * (1 << 20)
 
 
@@ -96,7 +100,7 @@ def warn_if_slow(sizes: Sizes, limit: int) -> None:
 
 
 def _with_copies(sizes: Sizes) -> Sizes:
-    """A call that skips rows copies the others."""
+    """Counts the copy of the input that a call makes if it skips rows."""
     return sizes._replace(copies_input=sizes.copies_input or sizes.may_skip)
 
 
@@ -106,7 +110,7 @@ def _least_limit(sizes: Sizes) -> int:
     sizes = _with_copies(sizes)
     shapes = (1, min(_class_multiples(sizes)[-1], classes)), (1, classes), (tokens, classes)
     least = min(workspace(Tiling(sizes, tokens, *shape)) for shape in shapes)
-    # Backward may have to take the backend that this one replaces.
+    # FP8's backward may fall back to the usual backend, so that must fit too.
     return least if sizes.gemm.replaces is None else max(least, _least_limit(_on_replaced(sizes)))
 
 
@@ -157,7 +161,8 @@ def _usual(whole: Tiling) -> Tiling:
         return whole
     if not usual.keeps_first_tile:
         return usual
-    # Tiling by classes needs no float32 weight gradient either, so backward finds more logits kept.
+    # Tiling by classes needs no float32 weight gradient either, so more logits fit, and backward
+    # recomputes fewer.
     return min([usual, *_widest_within(workspace(usual), whole, whole.rows)], key=cost)
 
 

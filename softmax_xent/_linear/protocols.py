@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 
 
 class Tile(NamedTuple):
-    """Some rows and classes of the logits, with their operands, which may end in zeros."""
+    """A block of the logits, with its operands. Those may be padded with zeros."""
 
-    rows: slice  # among the kept tokens
+    rows: slice  # counted among the tokens that were not skipped
     classes: slice
-    width: int  # a column for each position of each class
+    width: int  # the number of columns: classes × positions
     input: Tensor
-    weight: Tensor  # with a row for each column
+    weight: Tensor  # one row for each column
     bias: Tensor | None
     matrix: Any  # rows × pitch, in memory that the tiles share; None if nothing is stored
 
@@ -31,29 +31,34 @@ class Gradient(Protocol):
     in all its tiles, and an ignored row has 0."""
 
     def add_to(self, sums: "Sums", tile: Tile) -> None:
-        """Multiplies it by the tile's operands."""
+        """Multiplies this gradient by the tile's operands, and adds the products to `sums`."""
 
 
 class Demands(NamedTuple):
-    """What the choice of tiles needs to know of a loss."""
+    """What the planner needs to know about a loss."""
 
     workspace: Callable[["Tiling"], int]  # the bytes that the loss itself allocates
     is_reduced: bool
-    may_sum_in_forward: bool = True  # whether the gradient is known but for the upstream's factor
-    has_own_gradients: bool = False  # for which backward needs the logits too
+    # Whether forward can compute the gradient, up to the upstream factor.
+    may_sum_in_forward: bool = True
+    # Whether a target or class weight needs a gradient, which takes the logits.
+    has_own_gradients: bool = False
     ignores_rows: bool = True
-    partial_values: int = 0  # the floats in a partial record of its epilogue, if it has one
-    has_offsets: bool = False  # in its epilogue's gradient
-    exact_entries: int = 0  # how many it gives its epilogue for each row, beyond the label
+    # The floats in one partial record; 0 if our GEMM cannot compute this loss.
+    partial_values: int = 0
+    has_offsets: bool = False  # whether the gradient has an offset for each row, as with smoothing
+    exact_entries: int = 0  # how many entries of a row the loss computes itself, beside the label's
     is_exact: bool = False  # no logit may be rounded, and a fused GEMM must sum in a fixed order
-    has_second_tile: bool = False  # it holds a tile of its own
+    has_second_tile: bool = False  # whether the loss holds another tile, such as a teacher's
     needs_whole_rows: bool = False
-    reads_logits: bool = False  # even from a fused GEMM; such a loss has no gradient
+    # Whether the loss needs stored logits, as a top-k does; it then has no gradient.
+    reads_logits: bool = False
 
 
 class Loss(Protocol):
-    """One pass of a loss. The engine calls a `begin`, the backend's choice of the methods that take
-    a tile, and an `end`. Forward takes a row's slices from the last to the first."""
+    """One pass of a loss. The engine calls a `begin_` method, the backend calls the methods that
+    take a tile, and the engine then calls an `end_` method. Forward visits the slices of a row from
+    the last to the first."""
 
     layer: Layer
     settings: Settings
@@ -62,47 +67,52 @@ class Loss(Protocol):
     ignore_index: int
 
     def begin_forward(self, saved: "Saved") -> None:
-        """Leaves what backward needs in `saved.of_loss`."""
+        """Starts forward. What backward needs goes in `saved.of_loss`."""
 
     def end_forward(self) -> list[Tensor]:
-        """Returns the results. Until a backward pass begins, the first has an upstream of 1."""
+        """Returns the results. Gradients computed in forward assume that the first result has an
+        upstream gradient of 1."""
 
     def begin_backward(self, saved: "Saved", upstreams: Sequence[Any]) -> None: ...
 
     def needs_logits(self, upstreams: Sequence[Any]) -> bool:
-        """Whether the gradient takes more than the epilogue's exponentials."""
+        """Whether the gradient needs the logits themselves, and not only their exponentials."""
 
     def factor_on_sums(self) -> Tensor:
-        """Returns what turns forward's gradients into backward's: 0-d, or one for each token."""
+        """Returns the factor by which backward multiplies the gradients that forward summed. It is
+        0-d, or has a value for each token."""
 
     def entries_beside_sums(self) -> "SparseRows | None":
-        """Returns the entries of backward's gradient in whose places forward's had zeros."""
+        """Returns the entries that forward's gradient left at 0, for backward to add."""
 
     def end_backward(self) -> list[Tensor | None]:
         """Returns the gradients of the tensors that follow the layer's."""
 
     def forward(self, tile: Tile) -> None:
-        """Takes a tile of logits."""
+        """Adds a tile of logits to the results."""
 
     def gradient(self, tile: Tile, out: Tensor) -> Tensor | None:
-        """Writes a Gradient's T to `out`, which lies over the logits. Returns its scales."""
+        """Writes the T of a `Gradient` to `out`, which shares the logits' memory. Returns its r."""
 
     def forward_and_gradient(self, tile: Tile, out: Tensor) -> Tensor | None: ...
 
     def epilogue(self, tile: Tile, is_forward: bool) -> dict[str, Any]:
-        """Returns the loss's arguments of a GEMM that computes it in its epilogue."""
+        """Returns the loss's keywords for a GEMM that computes it in its epilogue."""
 
     def after_epilogue(self, tile: Tile) -> None: ...
 
 
 class Gemm(Protocol):
-    """A backend makes a tile's logits, and has the loss turn them into a Gradient. One object
-    serves both passes of a call. It must hold no operand."""
+    """A backend computes a tile's logits, and calls the loss to turn them into a `Gradient`. One
+    object serves both passes of a call, so like `Saved` it must not refer to an operand."""
 
-    is_fused: bool  # the loss is its epilogue, and it reads only aligned operands
-    pitch_multiple: int  # of a tile's row stride; 0 if it takes any
-    tile_dtype: Any  # or None, where the operands' dtype or the loss decides
-    replaces: Any  # a backend whose default workspace it must not exceed, or None
+    # Whether the loss runs in the GEMM's epilogue; such a GEMM needs aligned operands.
+    is_fused: bool
+    pitch_multiple: int  # what a tile's row stride must be a multiple of; 0 for any stride
+    # None if the operands' dtype or the loss decides it.
+    tile_dtype: Any
+    # The backend that this one is an alternative to, whose default workspace it must fit.
+    replaces: Any
 
     def __init__(self, tiling: "Tiling", like: Tensor) -> None: ...
 
@@ -113,7 +123,7 @@ class Gemm(Protocol):
     def workspace(tiling: "Tiling") -> int: ...
 
     def forward(self, tile: Tile, loss: Loss, is_kept: bool) -> None:
-        """With `is_kept`, backward will find the tile's matrix as this leaves it."""
+        """Computes a tile. With `is_kept`, it leaves the tile's matrix ready for backward."""
 
     def gradient(self, tile: Tile, loss: Loss, is_kept: bool) -> Gradient: ...
 

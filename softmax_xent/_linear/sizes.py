@@ -1,4 +1,4 @@
-"""All that the choice of tiles depends on."""
+"""The sizes and flags of a call from which the planner chooses its tiles."""
 
 import functools
 import math
@@ -27,7 +27,7 @@ def memory_of(device: torch.device) -> int:
 
 
 def is_usable(operand: Tensor, dtype: torch.dtype, is_fused: bool) -> bool:
-    """Whether a GEMM can read an operand where it lies."""
+    """Whether a GEMM can read an operand without a copy."""
     is_dense = operand.dtype is dtype and operand.is_contiguous() and not operand.is_neg()
     return is_dense and not (is_fused and operand.data_ptr() % (ALIGNMENT * operand.itemsize))
 
@@ -44,9 +44,9 @@ class Sizes(NamedTuple):
     dtype: torch.dtype
     tile_dtype: torch.dtype
     input_dtype: torch.dtype
-    weight_dtype: torch.dtype  # of its gradient
+    weight_dtype: torch.dtype  # the dtype of the weight's gradient
     has_main_grad: bool
-    is_main_grad_usable: bool  # by a GEMM, where it lies
+    is_main_grad_usable: bool  # whether a GEMM can add to `main_grad` without a copy
     gpu_bytes: int  # 0 on the CPU
     budget: int | None
     upcasts: bool  # whether a float32 result takes float32 copies of a GEMM's operands

@@ -17,16 +17,16 @@ from softmax_xent._runtime.shard import Shard
 
 
 class Sums:
-    """The tiles must come in order. Each sum is allocated when it is first needed, so that it can
-    reuse memory."""
+    """The three gradients' running sums. Tiles must be added in order. Each sum is allocated when
+    it is first needed, so that it can reuse freed memory."""
 
     def __init__(self, tiling: Tiling) -> None:
         self.tiling, sizes = tiling, tiling.sizes
         self.weight = SumOverTokens(tiling, False) if sizes.needs_weight else None
         self.bias = SumOverTokens(tiling, True) if sizes.needs_bias else None
-        self.of_classes: dict[str, Tensor] = {}  # what a gradient derives from a slice's weight
+        self.of_classes: dict[str, Tensor] = {}  # values cached for the current slice of the weight
         self._input: Tensor | None = None
-        self._scales: dict[int, Tensor] = {}  # by a range's first row
+        self._scales: dict[int, Tensor] = {}  # row scales, keyed by the tile's first row
 
     @staticmethod
     def workspace(tiling: Tiling) -> int:
@@ -37,7 +37,7 @@ class Sums:
         if sizes.needs_weight:
             total += width * hidden * tiling.weight_sums_dtype.itemsize * tiling.sums_weight_apart
         if sizes.needs_input:
-            # `memory_limit` exempts a float32 copy, which is half of float64 sums.
+            # `memory_limit` exempts a float32 copy of the input's gradient, or half a float64 one.
             is_apart = sizes.may_skip or sizes.input_dtype != sizes.dtype
             per_token = (hidden - sizes.hidden) * wide + hidden * (wide - 4) * is_apart
             total += sizes.tokens * per_token
@@ -89,7 +89,8 @@ class Sums:
         self, sums: Tensor, tokens: Tokens, scale: Tensor | None, shard: Shard | None
     ) -> Tensor:
         sizes = self.tiling.sizes
-        if shard:  # scaled before the sum over ranks, since each rank has its own scales
+        # Each rank has its own scales, so they are applied before the all-reduce.
+        if shard:
             sums, scale = shard.all_reduce(round_into(sums, sums, scale)), None
         shape, dtype = (sizes.tokens, sizes.hidden), sizes.input_dtype
         if tokens.kept is None and (sums.shape, sums.dtype) == (shape, dtype):
@@ -99,7 +100,7 @@ class Sums:
 
 
 class SumOverTokens:
-    """The weight's gradient, or the parts of the bias's."""
+    """A gradient that sums over the tokens: the weight's, or the bias's in several columns."""
 
     def __init__(self, tiling: Tiling, is_bias: bool) -> None:
         sizes = tiling.sizes
@@ -111,14 +112,16 @@ class SumOverTokens:
         rows = (sizes.classes + sizes.padding) * sizes.positions
         self._shape = rows, parts if is_bias else sizes.hidden
         self._result: Tensor | None = None
-        self._keeps_result = False  # it holds earlier gradients
+        # Whether the result already holds gradients, as `main_grad` does.
+        self._keeps_result = False
         self.adds = False  # whether the latest tile must add to its sums, or overwrite them
         self._slice = slice(None)  # the result's rows that the sums stand for
         self._sums: Tensor | None = None
-        self.divisor: Tensor | None = None  # of the sums' terms, in float16
+        self.divisor: Tensor | None = None  # in float16, what the sums' terms were divided by
 
     def add_to(self, result: Tensor) -> None:
-        """Takes the place of a new gradient. Call it before backward's first tile."""
+        """Adds to `result` instead of a new tensor. Call it before backward's first
+        tile."""
         self._result, self._keeps_result = result.view(self._shape), True
 
     def of(self, tile: Tile) -> Tensor:
@@ -138,7 +141,8 @@ class SumOverTokens:
         return self._sums
 
     def finish(self, factor: Tensor | None) -> Tensor:
-        """Only whole rows are summed in forward, so no earlier slice lacks the `factor`."""
+        """Returns the gradient times `factor`. Only the last slice is multiplied, which is enough:
+        a call with a factor summed in forward, and so has one slice."""
         assert self._sums is not None
         result = self._result
         result = self._sums.new_empty(self._shape, dtype=self._dtype) if result is None else result

@@ -14,7 +14,8 @@ from softmax_xent._linear.tokens import Tokens
 
 
 class Buffers(NamedTuple):
-    """What the latest tile has that is no operand's memory."""
+    """The memory that the latest tile allocated. It holds no operand, so forward may save
+    it."""
 
     memory: Tensor | None
     weight_copy: Tensor | None
@@ -40,8 +41,8 @@ def take_tokens(tensor: Tensor, batch_rank: int, tokens: slice | Tensor) -> Tens
 
 
 class Tiles:
-    """Each tile overwrites the one before. Forward and backward cut the same tiles, since GEMMs
-    of other shapes may round a logit the other way."""
+    """Cuts a layer into tiles, which reuse one buffer. Forward and backward cut the same tiles,
+    since a GEMM of another shape may round a logit differently."""
 
     def __init__(
         self,
@@ -51,7 +52,7 @@ class Tiles:
         kept: Buffers | None,
         stores: bool = True,
     ) -> None:
-        """The first tile takes the `kept` buffers. Only a fused GEMM can do without `stores`."""
+        """`kept` has the buffers that forward saved. Without `stores`, a fused GEMM gets none."""
         self._layer, self._kept = layer, tokens.kept
         self._tiling, self._sizes = tiling, tiling.sizes
         memory, weight_copy = kept or Buffers(None, None)
@@ -70,7 +71,7 @@ class Tiles:
         if sizes.copies_input or tiling.kept < sizes.tokens:
             itemsize = max(sizes.dtype.itemsize, sizes.input_dtype.itemsize)
             total += tiling.rows * (2 * sizes.padded_hidden * itemsize + 64)
-        # Only a weight of an odd width is padded for its bias, and that may be the last.
+        # With a bias, an odd slice gets a padded copy of the weight. The last slice may be odd.
         may_be_odd = sizes.positions > 1 or sizes.classes % ALIGNMENT or tiling.classes < WIDE
         pads_for_bias = sizes.has_bias and not is_fused and may_be_odd
         if sizes.copies_weight or tiling.pads_classes or pads_for_bias:
@@ -112,8 +113,8 @@ class Tiles:
                 self.buffers = self.buffers._replace(weight_copy=self._weight)
 
     def _as_operand(self, operand: Tensor, rows: int) -> Tensor:
-        """Returns a matrix of the GEMMs' dtype and hidden size. Each pass checks the operand again,
-        since a compiler may give backward a copy."""
+        """Returns `operand` in the GEMMs' dtype and padded hidden size. Each pass decides anew
+        whether that needs a copy, since a compiler may give backward other strides."""
         sizes = self._sizes
         shape = rows, sizes.padded_hidden
         if operand.shape == shape and is_usable(operand, sizes.dtype, sizes.gemm.is_fused):

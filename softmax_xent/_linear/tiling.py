@@ -18,16 +18,20 @@ OFFSET_ROWS = 2
 
 
 def fewest_classes(dtype: torch.dtype) -> float:
-    """The fewest classes for a rounded gradient in forward, which cannot have torch's roundings.
-    The labels' entries, 1/C − 1 on flat rows, must then be near enough to −1 to round to it."""
+    """Returns the fewest classes with which forward may sum a 16-bit gradient on torch's GEMM.
+
+    Forward does not know the upstream gradient, so it rounds the entries differently from torch.
+    That is accurate only if the labels' entries, 1/C − 1 on flat rows, round to −1.
+    """
     return 16 / torch.finfo(dtype).eps
 
 
 class Tiling:
-    """Tiles come one range of classes after another, and the first is the largest."""
+    """A choice of tile size. Tiles go by classes and then by rows, and the first is the largest."""
 
     def __init__(self, sizes: Sizes, kept: int, rows: int, classes: int) -> None:
-        """`kept` counts the tokens that are multiplied."""
+        """`kept` counts the tokens that are not skipped. `rows` and `classes` are a tile's
+        sides."""
         self.sizes, self.kept, self.rows, self.classes = sizes, kept, rows, classes
         demands, width = sizes.demands, sizes.classes * sizes.positions
         self.is_sliced = classes < sizes.classes
@@ -50,35 +54,37 @@ class Tiling:
         self.widest_pitch = max(pitch_of(each, sizes.pads, multiple) for each in widths)
         # Whether a tile on torch's GEMM may have ignored rows, which may hold NaN.
         self.may_hold_nans = demands.ignores_rows and not sizes.may_skip
-        # A sum over tokens may take some more rows after the last.
+        # The weight's GEMM may need extra rows in the tile, for offsets and for padding.
         self.has_offsets = demands.has_offsets and sizes.gemm.is_fused
         length = rows + OFFSET_ROWS * self.has_offsets
         self.padded_rows = safe_length(length) if sizes.pads and self.sums_tokens else length
 
-        # The weight's gradient is not summed in float32 where one unscaled GEMM gives it.
+        # If one GEMM gives the weight's final gradient, it needs no float32 sums.
         is_one_gemm = rows >= kept and not self.sums_in_forward and sizes.dtype != torch.float16
         is_rounded_once = is_one_gemm and sizes.weight_dtype == sizes.dtype
         is_rounded_once &= not sizes.has_main_grad
         self.weight_sums_dtype = sizes.dtype if is_rounded_once else self.wide
         is_padded = self.pads_classes or sizes.padded_hidden > sizes.hidden
         self.sums_weight_apart = is_padded or sizes.weight_dtype != self.weight_sums_dtype
-        if sizes.has_main_grad:  # which can take no sums that are still to be scaled
+        # Sums that backward still has to scale cannot be added straight to `main_grad`.
+        if sizes.has_main_grad:
             is_scaled = self.sums_in_forward or sizes.dtype == torch.float16
             self.sums_weight_apart |= is_scaled or not sizes.is_main_grad_usable
         # The size of the weight's gradient, if that is allocated after the tile is freed.
         is_late = sizes.needs_weight and self.sums_weight_apart and not self.is_sliced
         is_late &= not sizes.has_main_grad
         self.reused_bytes = is_late * width * sizes.hidden * sizes.weight_dtype.itemsize
-        # At least the widest pitch, and unlike that it never falls as the classes grow.
+        # An upper bound on the pitch that grows with the classes, as the search for a limit needs.
         padding = multiple or PITCH_MULTIPLE * (sizes.pads or widths[0] >= WIDE)
         self.most_width = max(widths[0], 2) + padding
 
     def _may_sum_in_forward(self) -> bool:
-        """Forward may sum the gradients, for backward to scale. That saves a GEMM."""
+        """Whether forward may sum the gradients, for backward to scale. That saves a GEMM."""
         sizes, demands = self.sizes, self.sizes.demands
         if not self.has_whole_rows or demands.has_own_gradients or not demands.may_sum_in_forward:
             return False
-        # One tile is kept instead, unless the loss would have to read two again.
+        # A single tile can be kept for backward instead. That is not worth it for a reduced loss
+        # that would have to read two tiles again.
         if self.is_one_tile and not (demands.has_second_tile and demands.is_reduced):
             return False
         if not demands.is_reduced:
@@ -106,8 +112,8 @@ def pitch_of(width: int, pads: bool, multiple: int) -> int:
 
 @lru_cache(maxsize=256)
 def column_runs(tiling: Tiling, width: int, is_summed: bool = False) -> list[slice]:
-    """Returns the columns that each GEMM takes of a tile, so that a large one is aligned.
-    `is_summed` says that the GEMMs sum over the columns."""
+    """Splits a tile's columns between GEMMs, so that the large one has an aligned size. `is_summed`
+    says that the GEMMs sum over the columns."""
     if tiling.pads_classes:
         return [slice(0, tiling.widest_pitch)]
     multiple = max(ALIGNMENT, safe_multiple(width) if is_summed and tiling.sizes.pads else 1)

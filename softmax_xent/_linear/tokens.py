@@ -16,19 +16,20 @@ from torch import Tensor
 from softmax_xent._linear.sizes import Sizes
 from softmax_xent._runtime.op import Forward
 
-# A fused GEMM takes ignored rows as they lie. Gathering the others pays only from this share on.
+# A fused GEMM handles ignored rows in place. Gathering the other rows pays only if at least this
+# share is ignored.
 _LEAST_SHARE_TO_SKIP = 0.02
 
-# A wrong guess costs a forward pass, so each makes the next wait for a run this many times as long.
+# A wrong guess costs a forward pass, so the run needed for the next guess grows by this factor.
 _BACKOFF = 8
 
-# For each head: how many of its latest calls skipped nothing, and how many a guess waits for.
+# For each head: how many calls in a row have skipped nothing, and how many are needed for a guess.
 _histories: dict[tuple[int, int], tuple[int, int]] = collections.defaultdict(lambda: (0, 2))
 
 
 class Tokens(NamedTuple):
     total: int
-    kept: Tensor | None  # those that are multiplied, unless all are
+    kept: Tensor | None  # the indices of the tokens that are multiplied; None for all
 
     def of_kept(self, values: Tensor, *axes: int) -> Tensor:
         """Returns the kept tokens' values, in the shape (kept, *axes)."""
@@ -36,7 +37,8 @@ class Tokens(NamedTuple):
         return values.contiguous() if self.kept is None else values.index_select(0, self.kept)
 
     def of_all(self, values: Tensor, blank: int, shape: tuple[int, ...]) -> Tensor:
-        """The inverse. It returns no view, since autograd forbids editing one of a Function's."""
+        """The inverse of `of_kept`. It returns no view, since autograd forbids editing a view that
+        a Function returns."""
         if self.kept is None:
             return values if values.shape == shape else values.view(shape).clone()
         whole = values.new_full(shape, blank)
@@ -47,7 +49,7 @@ class Tokens(NamedTuple):
 def run_on_kept(
     run: Callable[[Tensor | None], Forward], target: Tensor, ignore_index: int, sizes: Sizes
 ) -> Forward:
-    """Waits for the target, and returns `run(kept)`."""
+    """Reads the target on the host to find the tokens that count, and returns `run(kept)`."""
     # Ranks must keep the same rows, even if their GPUs or their histories differ.
     tolerates = sizes.gemm.is_fused and not sizes.ranks
     marks = target.long()

@@ -131,7 +131,7 @@ def check_top_arguments(
     softcap: float | None,
     append_rest: bool,
 ) -> tuple[Options, Tensor | None]:
-    """Like `check_arguments`. `logits` must have lost its padding."""
+    """Like `check_arguments`, for a top-k. `logits` must describe the unpadded classes."""
     dim = loss_checks.check_logits(logits, checks.as_integer("dim", dim))
     labels = torch.empty((), dtype=torch.int64, device=logits[2]).expand(row_shape(logits[0], dim))
     options, temperatures = check_arguments(

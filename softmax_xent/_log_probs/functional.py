@@ -230,20 +230,22 @@ def linear_op_for(options: Options) -> LinearLogProbs:
 
 
 def with_adjacent_classes(input: Tensor, dim: int) -> Tensor:
-    """Copies logits whose last axis is strided, since another kernel would sum in another order."""
+    """Copies logits whose last axis is strided. Another kernel would take those, and its order of
+    summing would give other bits."""
     if dim < input.dim() - 1 or input.stride(dim) == 1:
         return input
     return input.contiguous()
 
 
 def all_ids(target: Tensor, support: Tensor | None, rank: int, options: Options) -> Tensor:
-    """Returns the target of a subset's Op: its ids on the last axis, and then the support's."""
+    """Returns the target ids followed by the support's, on the last axis, for a subset's Op."""
     if not options.has_subset():
         return target
     ids = target.movedim(options.dim, -1) if target.dim() == rank else target.unsqueeze(-1)
     if support is None:
         return ids
-    counts = (ids.long() != options.ignore_index).any(-1, keepdim=True)  # else the row is not read
+    # A row without a target is not read, whatever its support.
+    counts = (ids.long() != options.ignore_index).any(-1, keepdim=True)
     support = support.movedim(options.dim, -1).long().where(counts, options.ignore_index)
     return torch.cat([ids.long(), support], -1)
 
@@ -255,7 +257,8 @@ def with_ids_last(
     rank: int,
     options: Options,
 ) -> Sequence[Tensor]:
-    """Runs an Op, which takes several ids on the last axis, and a lone id on none."""
+    """Runs an Op with the target as it expects it: K ids on the last axis, or one id with no
+    axis."""
     dim = options.dim
     if options.has_subset():
         result, *stats = run(all_ids(target, support, rank, options))

@@ -17,7 +17,7 @@ _MOST_UNSORTED = 256
 
 
 def choose_labels(ids: Tensor, all_classes: int, options: Options) -> Tensor:
-    """Returns the id that stands for each row in the loss's kernels. `ids` is (*rows, K)."""
+    """Picks one id in each row to act as its label in the loss's kernels. `ids` is (*rows, K)."""
     labels = ids.new_empty(ids.shape[:-1])
     nothing = ids.new_empty(*labels.shape, 0, dtype=torch.float32)
     _run_step(
@@ -35,8 +35,8 @@ class Ids(NamedTuple):
 
     @classmethod
     def of(cls, ids: Tensor, dtype: torch.dtype, is_sharded: bool) -> "Ids":
-        # No kernel writes the logit of an ignored id, or of one that another rank has. Yet ranks
-        # add up all of them, and a sort moves all of them.
+        # No kernel writes the logit of an ignored id, or of an id that another rank holds. An
+        # all-reduce or a sort reads them all, so then they start at 0.
         are_all_read = is_sharded or ids.shape[-1] > _MOST_UNSORTED
         return cls(ids, (ids.new_zeros if are_all_read else ids.new_empty)(ids.shape, dtype=dtype))
 
@@ -44,11 +44,12 @@ class Ids(NamedTuple):
         return Ids(self.ids[rows], self.id_logits[rows])
 
     def gather(self, logits: Tensor, labels: Tensor, options: Options, extras: Extras) -> None:
-        """Notes the logits of the ids in one slice."""
+        """Copies the logits of those ids that lie in this slice."""
         _run_step(IdStep.GATHER, logits, labels, options, **self._asdict(), **extras._asdict())
 
     def log_probs(self, logits: Tensor, labels: Tensor, options: Options, extras: Extras) -> Tensor:
-        """Gathers from `logits` first. The records in `extras` must be those of whole rows."""
+        """Gathers the ids' logits, and returns their log-probabilities. The records in `extras`
+        must cover whole rows."""
         results = torch.empty_like(self.id_logits)
         fields = self._asdict() | extras._asdict()
         _run_step(IdStep.LOG_PROBS, logits, labels, options, id_values=results, **fields)

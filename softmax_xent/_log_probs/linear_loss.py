@@ -21,7 +21,7 @@ from softmax_xent._linear.tiling import Tiling
 from softmax_xent._log_probs.ids import Ids, choose_labels
 from softmax_xent._log_probs.temperature import LOGITS_AT_A_TIME, Results, check_values
 
-# What the variance holds for each logit of a slice, and for each element of that slice's weight.
+# Bytes that the entropy's variance needs for each logit of a slice, and each element of its weight.
 _BYTES_PER_VARIANCE_LOGIT = 48
 
 
@@ -34,7 +34,8 @@ def _demands(of_one_id: Demands, ids: int | None, itemsize: int) -> Demands:
 
 
 class LogProbs(CrossEntropy):
-    """With several ids, one of them stands in as the row's label (see csrc/core/ids.h)."""
+    """Log-probabilities for the engine. With several ids in a row, one acts as the label (see
+    csrc/core/ids.h)."""
 
     def __init__(self, settings: Settings, tensors: Sequence[Any], needs: Sequence[bool]) -> None:
         *layer, target, self._temperature = tensors
@@ -49,7 +50,8 @@ class LogProbs(CrossEntropy):
             ids, all_classes = self.target.long().contiguous(), saved.tiling.sizes.all_classes
             self._labels = choose_labels(ids, all_classes, self._options)
             self._ids = self._prepare_ids(saved.tokens.of_kept(ids, self._count), saved)
-            if saved.tiling.sums_in_forward:  # the ids' entries must wait for backward
+            # Forward leaves the ids' entries at 0, for backward to add.
+            if saved.tiling.sums_in_forward:
                 ids, zeros = self._ids.ids, torch.zeros_like(self._ids.id_logits)
                 self._set_entries(ids.masked_fill(ids == self.ignore_index, -1).int(), zeros)
         if self._temperature is not None:
@@ -63,7 +65,7 @@ class LogProbs(CrossEntropy):
             self._ids.of_rows(tile.rows).gather(logits, labels, self._options, extras)
 
     def after_epilogue(self, tile: Tile) -> None:
-        if self._ids is not None:  # no logit is stored, so a dot product gives each id's
+        if self._ids is not None:  # the GEMM stores no logits, so the ids' come from dot products
             first = tile.classes.start + (
                 self.settings.shard.first_class if self.settings.shard else 0
             )

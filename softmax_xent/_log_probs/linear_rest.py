@@ -1,5 +1,5 @@
-"""Log-probabilities with the rest, as a loss of the linear engine. Its tiles and records are those
-of the classes that a row's ids leave out, and the ids' logits are apart."""
+"""Log-probabilities with `append_rest`, as a loss of the linear engine. The tiles and records cover
+only the classes that a row's ids do not name. The ids' logits are computed separately."""
 
 import functools
 from collections.abc import Sequence

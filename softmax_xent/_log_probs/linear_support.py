@@ -18,7 +18,7 @@ from softmax_xent._log_probs.linear_op import LinearSubsetLogProbs
 from softmax_xent._log_probs.sorted_ids import SortedIds
 from softmax_xent._runtime.op import Forward, Gradients, Tensors
 
-# The most that is held at a time, in values of the results' dtype.
+# The peak workspace for each id and each token, in values of the results' dtype.
 _VALUES_PER_ID, _VALUES_PER_TOKEN = 14, 16
 
 

@@ -27,7 +27,7 @@ SCHEMA = (
 )
 SUBSET_SCHEMA = "SymInt? targets, bool append_rest"
 
-# Log-probabilities have one value of each of these.
+# The options that the schema leaves out, since they are constant for log-probabilities.
 UNRECORDED = "smoothing", "reduction", "from_logits", "z_loss", *loss_options.UNRECORDED
 
 
@@ -68,7 +68,7 @@ class Settings(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """It holds none of the call's tensors, whose memory a compiler may reuse after forward."""
+    """What forward saves. It holds no argument of the call, whose memory a compiler may reuse."""
 
     records: Tensor
     inplace: bool
@@ -109,7 +109,8 @@ class LogProbs(Op[Settings]):
         extras = own_slice.with_results(input, rows, False, options.return_stats)
         result, _ = kernels.forward(Pass.LOSS, input, labels, None, None, options, extras)
         if shard:
-            whole = extras._replace(first_class=0)  # for a slice of no classes
+            # `join_slices` runs on an empty slice at class 0.
+            whole = extras._replace(first_class=0)
             call = input.dtype, labels, None, None, options, whole
             result, _ = kernels.join_slices(records, shard, shard.all_classes, *call)
         if ids is not None:
@@ -191,7 +192,7 @@ def slice_of(
 def slices_of(
     input: Tensor, temperature: Tensor, options: Options
 ) -> Callable[[], Sequence[Tensor]]:
-    """Returns the `slices` of a temperature's gradient."""
+    """Returns the `slices` argument of `temperature.gradient`, for logits that exist."""
     width = max(LOGITS_AT_A_TIME // max(temperature.numel(), 1), 1)
     logits = unpadded(input, options.dim, options.num_classes)
     return lambda: logits.movedim(options.dim, -1).split(width, -1)

@@ -22,7 +22,7 @@ def log_probs(
     valid = counted & (ids >= 0) & (ids < classes)
     kept = valid.any(-1) & (valid == counted).all(-1)
 
-    # Whatever a row that does not count holds, it must reach neither a result nor a gradient.
+    # An ignored row may hold NaN, which must reach neither a result nor a gradient.
     values, places = values.where(kept.unsqueeze(-1), 1), ids.where(valid, 0)
     if temperature is not None:
         temperature = temperature.where(kept, 1)
@@ -53,7 +53,8 @@ def log_probs(
 
 
 def _rest(logs: Tensor, is_named: Tensor) -> Tensor:
-    """Where the rest has most of the probability, its log is precise only from the ids' share."""
+    """Returns the log-probability of the unnamed classes. If they have most of the probability,
+    log1p of the ids' share is the more precise formula."""
     of_ids = logs.exp().where(is_named, 0).sum(-1, keepdim=True)
     others = logs.masked_fill(is_named, -torch.inf)
     is_empty = (others == -torch.inf).all(-1, keepdim=True)  # it would have a NaN gradient

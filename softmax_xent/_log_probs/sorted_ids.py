@@ -20,7 +20,7 @@ from softmax_xent._runtime.rows import accumulator
 def checked_row_labels(
     ids: Tensor, temperature: Tensor | None, all_classes: int, options: Options
 ) -> Tensor:
-    """Returns the id that stands for each row, once any bad id or temperature is reported."""
+    """Reports any bad id or temperature, and returns the id that acts as each row's label."""
     labels = choose_labels(ids.long().contiguous(), all_classes, options)
     like = labels.new_empty((), dtype=torch.float32).expand(*labels.shape, all_classes)
     kernels.count_labels(like, labels, None, None, options._replace(dim=labels.dim()))
@@ -29,19 +29,20 @@ def checked_row_labels(
 
 
 class Gradient(NamedTuple):
-    """The first two are for the kernel that gives the rest's gradient. `extras` has the entries."""
+    """`upstream` and `extras` are for the kernel that computes the rest's gradient. `extras` also
+    holds the ids' entries."""
 
     upstream: Tensor
     extras: Extras
-    of_temperature: Tensor | None  # beside a rest, it lacks the entropy's part
+    of_temperature: Tensor | None  # with `append_rest`, the caller must add the entropy's part
 
 
 class SortedIds(NamedTuple):
-    """Each is contiguous, and starts with the axes of the rows. Wherever its methods take `extras`,
-    the records there are those of the whole rest, or None for a support."""
+    """Each row's ids in ascending order. The tensors are contiguous, and start with the axes of the
+    rows. In every method, the records in `extras` are those of the rest, or None for a support."""
 
     labels: Tensor
-    ids: Tensor  # an ignored one is the number of all classes
+    ids: Tensor  # an ignored id is replaced by the number of classes
     order: Tensor | None  # each id's place before the sort
     id_logits: Tensor
 
@@ -57,7 +58,7 @@ class SortedIds(NamedTuple):
         return Ids(self.ids, self.id_logits)
 
     def log_probs(self, options: Options, extras: Extras) -> Tensor:
-        """Returns them in the order before the sort. It also writes any stats in `extras`."""
+        """Returns the log-probabilities in the ids' original order, and writes any stats."""
         columns = self._targets(options) + options.append_rest
         values = self.id_logits.new_empty(*self.labels.shape, columns)
         self._run(IdSoftmaxStep.LOG_PROBS, options, extras, values=values)
@@ -71,7 +72,7 @@ class SortedIds(NamedTuple):
         needs_temperature: bool,
         output: Tensor | None = None,
     ) -> Gradient:
-        """Also writes the entries to `output`, which is a gradient of logits."""
+        """Computes the ids' gradients. It also writes them to `output`, the logits' gradient."""
         (upstream, *of_stats), new, rows = upstreams, self.id_logits.new_empty, self.labels.shape
         if upstream is None:
             upstream = new(*rows, self._targets(options)).zero_()

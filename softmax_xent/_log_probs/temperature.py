@@ -1,8 +1,8 @@
 """A temperature for each row: the check of its values, and its gradient.
 
-With z the tempered logits and H the entropy, T·d/dT is −(log p + H) of a log-probability,
-−(logsumexp − H) of the logsumexp, and the variance of z under the softmax of the entropy. So only
-the entropy's needs another pass over the logits.
+Let z be the tempered logits and H the entropy. T times the derivative by T is −(log p + H) for a
+log-probability, and −(logsumexp − H) for the logsumexp. For the entropy it is the variance of z
+under the softmax. So only the entropy needs another pass over the logits.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -24,7 +24,8 @@ def is_usable(temperature: Tensor) -> Tensor:
 
 
 def check_values(temperature: Tensor | None, labels: Tensor, ignore_index: int) -> None:
-    """A GPU cannot raise without a wait, so there such a row's results are NaN."""
+    """Raises on the CPU for a bad temperature. On a GPU that would need a wait, so the row's
+    results are NaN instead."""
     if temperature is None or not temperature.is_cpu:
         return
     bad = temperature.masked_select(~is_usable(temperature) & (labels.long() != ignore_index))
@@ -54,7 +55,8 @@ class Results(NamedTuple):
         slices: Callable[[], Iterable[Tensor]],
         shard: Shard | None,
     ) -> Tensor:
-        """`slices()` yields this rank's logits in parts, with the classes on the last axis."""
+        """Returns the temperature's gradient. `slices()` yields this rank's logits in parts, with
+        the classes on the last axis."""
         of_log_probs, of_logsumexp = upstreams[:2]
         total = torch.zeros_like(temperature)
         if of_log_probs is not None:

@@ -29,7 +29,7 @@ from softmax_xent._runtime.rows import row_shape
 
 
 def _new_top(labels: Tensor, options: Options) -> SortedIds:
-    """No label is ignored, and none is read."""
+    """Allocates the ids and logits of a top-k. The labels give only the shape of the rows."""
     shape: Any = *labels.shape, options.targets
     logits = labels.new_empty(shape, dtype=options.loss_dtype)
     return SortedIds(labels, labels.new_empty(shape), None, logits)
@@ -77,7 +77,7 @@ class TopLogProbs(_OnlyForward, SubsetLogProbs):
 def _demands(of_one_id: Demands, k: int) -> Demands:
     def workspace(tiling: Tiling) -> int:
         of_tile = tiling.rows * count_segments(tiling.classes) * _C.segment_values(False)
-        # The logits of the top k; then a copy of both results, which takes the batch's shape.
+        # For each token: the top k logits, and a copy of both results in the batch's shape.
         of_tokens = tiling.sizes.tokens * (4 + 4 * k)
         return of_one_id.workspace(tiling) + (of_tile + of_tokens) * tiling.wide.itemsize
 
@@ -130,7 +130,7 @@ class LinearTopLogProbs(_OnlyForward, LinearSubsetLogProbs):
         return _empty_results(settings.options, logits)
 
     def reference(self, settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
-        # Rounded logits would tie, and so choose other classes.
+        # The GEMM runs in the wide dtype, since rounded logits would tie and give other classes.
         operands: Any = [each if each is None else each.to(settings.dtype) for each in tensors[:3]]
         kind = tensors[0].device.type
         with torch.autocast(kind, enabled=False) if under_autocast(kind) else nullcontext():

@@ -1,1 +1,1 @@
-"""What opens the files that users stored with an earlier release. Nothing else calls it."""
+"""Opens the files that users stored with an earlier release. No other code depends on it."""

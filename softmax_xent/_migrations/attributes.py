@@ -1,4 +1,4 @@
-"""A module pickled by a release up to 0.4.0 lacks these attributes, and finds them on its class."""
+"""Class-level defaults for the attributes that a module pickled by 0.3.0 or 0.4.0 lacks."""
 
 from softmax_xent._cross_entropy.linear_module import LinearCrossEntropyLoss
 from softmax_xent._cross_entropy.module import CrossEntropyLoss

@@ -48,7 +48,8 @@ class _Patch:
     def new_loss(self) -> _Loss:
         return _Loss(self.shifts, self.skip_logits, self.label_smoothing, self.z_loss)
 
-    # The rest serves whatever else in the pickle refers to this object, such as a later wrapper.
+    # Other objects in the pickle may refer to this one, such as a later wrapper of `forward`. The
+    # remaining methods keep those working.
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self._forward()(*arguments, **keywords)

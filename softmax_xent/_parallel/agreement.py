@@ -1,8 +1,8 @@
-"""Makes the ranks of a sharded call agree that it is sound, before they exchange any records.
+"""Checks that all the ranks of a sharded call agree, before they exchange any records.
 
 A rank that raised alone would leave the others waiting in a collective, and a collective whose
-sizes differ between ranks aborts the process. So each rank first sends the same few integers,
-whatever its arguments, and all ranks judge them alike.
+sizes differ between ranks aborts the process. So each rank first sends a fixed number of integers,
+whatever its arguments, and every rank runs the same checks on them.
 """
 
 import math
@@ -22,7 +22,8 @@ from softmax_xent._runtime.shard import Shard
 
 _Result = TypeVar("_Result")
 _MESSAGE_BYTES = 1024
-# A checksum first adds up elements that lie this far apart. It is a prime, and so no row's length.
+# A checksum first adds up elements that lie this far apart. It is a prime, so that it is unlikely
+# to be a row's length.
 _CHECKSUM_PERIOD = 4093
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -71,7 +72,7 @@ _PLAIN_BESIDE_DTENSOR = (
 
 
 class Call(NamedTuple):
-    """What the ranks must agree on, as one rank has it."""
+    """One rank's view of what all ranks must agree on."""
 
     shard: Shard
     logits: Tensor  # this rank's, or a stand-in

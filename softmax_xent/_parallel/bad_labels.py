@@ -15,10 +15,10 @@ from softmax_xent._runtime.rows import NONE
 def warning_of_bad_labels(
     run: Callable[[Tensor], Sequence[Tensor]], logits: Tensor, target: Tensor, options: Options
 ) -> Sequence[Tensor]:
-    """Returns `run(target)`. An error on one rank would leave the others in a collective, so a
-    label out of range gives a warning, and on the CPU too the NaN loss that it gives on a GPU.
+    """Returns `run(target)`, with a warning and a NaN loss for a label out of range, on the CPU
+    too. An error on one rank would leave the others waiting in a collective.
 
-    `logits` and `target` have their whole shapes.
+    `logits` and `target` have their unsharded shapes.
     """
     try:
         if logits.is_cuda:
@@ -34,7 +34,8 @@ def warning_of_bad_labels(
             nans = torch.where(bad & (labels != options.ignore_index), torch.nan, 0).to(loss.dtype)
             if options.reduction != NONE:
                 return loss + torch.nan, *stats
-            if options.has_subset():  # whose results are not one for each id
+            # With a rest or a support, the results do not have the ids' shape.
+            if options.has_subset():
                 nans = nans.sum(-1, keepdim=True)
             if type(loss) is not Tensor:  # a DTensor
                 nans = type(loss).from_local(nans, loss.device_mesh)  # type: ignore[attr-defined]
@@ -45,6 +46,6 @@ def warning_of_bad_labels(
 def warning_of_bad_ids(
     run: Callable[[Tensor], Sequence[Tensor]], target: Tensor, classes: int, options: Options
 ) -> Sequence[Tensor]:
-    """The same for log-probabilities. To the check, each id is a row of its own."""
+    """Like `warning_of_bad_labels`, for log-probabilities. It checks each id as a row."""
     logits = target.new_empty((), dtype=torch.float32).expand(*target.shape, classes)
     return warning_of_bad_labels(run, logits, target, options._replace(dim=target.dim()))

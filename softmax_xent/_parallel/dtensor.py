@@ -35,7 +35,7 @@ _NOT_IN_COLLECTIVES = torch.int16, torch.uint16, torch.uint32, torch.uint64
 
 
 class _SumOverRanks(torch.autograd.Function):
-    """Every rank gets the sum, and its upstream gradient is the same on all."""
+    """An all-reduce whose backward is the identity, since all ranks have the same upstream."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, group: Any) -> Tensor:
@@ -98,8 +98,8 @@ class Layout:
         elif tensor.device_mesh != self._mesh:
             raise ValueError(f"a DTensor is on {tensor.device_mesh}, and another on {self._mesh}")
         placements = self._placements(axes)
-        # Ranks with other rows have other parts of the gradient. Those with other classes add up
-        # their parts within the loss.
+        # Ranks that hold other rows each get a partial gradient. Ranks that hold other classes do
+        # not, since the loss has already summed over them.
         of_grad = [
             Partial() if placement == Replicate() and split in self.row_axes else placement
             for placement, split in zip(placements, self._splits, strict=True)
@@ -143,7 +143,7 @@ class Layout:
         return warning_of_bad_labels(on_all_ranks, self._logits, target, options)
 
     def _probabilities(self, target: Tensor) -> Tensor:
-        """They have no padding, but must be split where the logits are."""
+        """Returns this rank's probabilities, which are split where the padded logits are."""
         dim, axes = self._options.dim, range(target.dim())
         padding = self._held - target.shape[dim]
         if self._of_classes is not None and padding:
@@ -178,7 +178,7 @@ class Layout:
         ]
 
     def as_dtensor(self, result: Tensor) -> Tensor:
-        """Takes a scalar, or a result that starts with this rank's rows."""
+        """Wraps a scalar, or a result whose first axes are this rank's rows."""
         rows = self.row_shape if result.dim() else ()
         shape = torch.Size([*rows, *result.shape[len(rows) :]])
         strides = torch.empty(shape, device="meta").stride()
@@ -223,9 +223,10 @@ def cross_entropy(options: Options, tensors: Tensors) -> Sequence[Tensor]:
 def layout_of_layer(
     mesh: Any, input: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings
 ) -> tuple[Layout, tuple[Tensor, Tensor, Tensor | None]]:
-    """Also returns this rank's parts of the three tensors."""
+    """Returns the layout, and this rank's parts of the three tensors."""
     dim = settings.options.dim
-    # A split of the classes wins over one of the tokens, as a sequence-parallel input needs.
+    # If a mesh axis splits both, the classes stay split and the tokens are gathered. That is what a
+    # sequence-parallel input needs.
     splits = [
         dim if of_weight == 0 else None if of_input == dim else of_input
         for of_input, of_weight in zip(

@@ -42,7 +42,7 @@ def log_probs(settings: Settings, tensors: Tensors) -> Sequence[Tensor]:
     layout = Layout(mesh, split_axes(input, mesh), input, options)
     logits, target = layout.local(input, range(input.dim())), whole(target)
     temperature = layout.local(temperature, layout.row_axes)
-    # The ranks' check wants several ids in the class axis's place.
+    # The check between ranks expects K ids in the class axis's place.
     described = target.movedim(-1, options.dim) if target.dim() == input.dim() else target
     shard = layout.shard(
         logits.shape[options.dim],
@@ -141,7 +141,7 @@ def _layout_of_rows(mesh: Any, input: Tensor, logits: Tensor, options: Options) 
 def _normalizer(
     layout: Layout, options: Options, mask: Tensor | None, normalizer: Tensor | None
 ) -> Any:
-    """The mean is that of the whole batch."""
+    """Returns the mean's denominator, which counts the rows of all ranks."""
     if normalizer is not None or options.reduction != MEAN:
         return whole(normalizer)
     count = torch.tensor(math.prod(layout.row_shape)) if mask is None else whole(mask).sum()

@@ -104,7 +104,7 @@ def of_layer(
 
 
 def _check_temperature(temperature: Tensor | None, target: Tensor, options: Options) -> None:
-    """The Op checks this too, but by then other ranks are waiting."""
+    """Checks the temperature early, since the Op's own check would leave other ranks waiting."""
     if temperature is not None:
         has_ids = target.dim() > temperature.dim()
         check_values(

@@ -68,7 +68,7 @@ class ShardedCrossEntropy(Op[_Options]):
 
 
 class _Sharded:
-    """For an Op that exchanges the records itself, if its settings have a shard."""
+    """A mixin for Ops that exchange their records themselves when their settings have a shard."""
 
     name = ""
 
@@ -82,12 +82,13 @@ class ShardedLinearCrossEntropy(_Sharded, LinearCrossEntropy):
 
 @functools.cache
 def sharded_form_of(op: Op[Any]) -> Any:
-    """For the Ops of log-probabilities."""
+    """Returns the sharded counterpart of a log-probability Op."""
     return type(f"Sharded{type(op).__name__}", (_Sharded, type(op)), {})()
 
 
 def describe_linear_call(operands: Operands, settings: Settings) -> agreement.Call:
-    """Describes this rank's collectives, and raises what its forward would raise on it alone."""
+    """Describes this rank's call for the check between ranks. It also raises any error that forward
+    would raise on this rank alone."""
     assert settings.shard is not None
     if settings.main_grad_of is not None:
         main_grad.check(settings.main_grad_of)

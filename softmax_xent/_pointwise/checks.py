@@ -1,4 +1,4 @@
-"""Checks of the tensors that stand beside a pointwise loss's input."""
+"""Checks a pointwise loss's other tensors against its input."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ def check_real(name: str, dtype: torch.dtype) -> None:
 
 
 def beside(name: str, tensor: Tensor, input: Tensor) -> Tensor:
-    """As in torch, a 0-d tensor on the CPU may stand beside tensors on a GPU. This moves it."""
+    """Checks `tensor` against `input`. As torch does, it accepts a 0-d CPU tensor, and moves it."""
     if isinstance(tensor, Tensor) and tensor.dim() == 0 and tensor.is_cpu:
         checks.metadata(name, tensor)
         return tensor.to(input.device, non_blocking=True)

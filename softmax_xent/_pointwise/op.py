@@ -69,7 +69,7 @@ class Pointwise(Op[Options]):
 
 
 class Focal(Pointwise):
-    """It has operators of its own, since the schema of the others has room for one number."""
+    """The focal loss has its own operators, since the shared schema holds only one number."""
 
     name = "focal"
     options_schema = FOCAL_SCHEMA

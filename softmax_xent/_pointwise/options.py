@@ -27,5 +27,5 @@ FOCAL_SCHEMA = (
 
 
 def focal_options(reduction: int, loss_dtype: torch.dtype, *numbers: float) -> Options:
-    """From the values of `FOCAL_SCHEMA`."""
+    """Builds the options from the values of `FOCAL_SCHEMA`."""
     return Options(_C.Function.FOCAL, reduction, loss_dtype, 0.0, None, *numbers)

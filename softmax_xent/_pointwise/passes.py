@@ -34,7 +34,7 @@ def backward_pass(guessed: guess.Guess | None, tensor: Tensor) -> tuple[int, Ten
 
 
 def fold_upstream(upstream: Tensor, weight: Tensor | None, input: Tensor) -> Tensor:
-    """An unreduced loss has the gradient of a sum with this weight."""
+    """Returns upstream·weight. An unreduced loss has the gradient of a sum with that weight."""
     return upstream if weight is None else upstream.to(accumulator(input.dtype)) * weight
 
 

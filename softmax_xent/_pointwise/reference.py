@@ -22,7 +22,7 @@ def pointwise_loss(
     dtype = accumulator(input.dtype)
     logits, target = input.to(dtype), target.to(dtype)
     kept = target != (math.nan if options.ignore_index is None else float(options.ignore_index))
-    # Whatever an ignored element holds, it must reach neither loss nor gradient.
+    # An ignored element may hold NaN, which must reach neither the loss nor the gradient.
     logits = logits.where(kept, 0)
     if options.function == _HINGE:
         losses = (options.margin - logits * target).relu()
@@ -36,20 +36,21 @@ def pointwise_loss(
 
 
 def _binary(logits: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
-    """Avoids `logsigmoid`, whose backward DTensor lacks, and `abs`, whose slope at 0 is 0."""
+    """The binary loss, without `logsigmoid`, whose backward DTensor lacks, or `abs`, whose slope at
+    0 is 0."""
     below = logits < 0
     size, opposing = torch.where(below, -logits, logits), positive.where(below, negative)
     tail = (-size).exp().log1p()
-    # An outcome without mass contributes nothing, even where it is impossible.
+    # An outcome whose target mass is 0 contributes nothing, even at an infinite logit.
     size = size.masked_fill((opposing == 0) & (size == math.inf), 0)
     return (positive + negative) * tail + opposing * size
 
 
 def _focal(options: Options, logits: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
-    # The sigmoid is flat at an infinite logit, but an infinite loss would make that slope NaN.
+    # At an infinite logit the sigmoid's slope is 0, and 0 times an infinite loss would be NaN.
     gated = logits.where(logits.abs() < math.inf, logits.detach())
     miss = positive * (-gated).sigmoid() + negative * gated.sigmoid()
-    # At 0, a power below 1 has an infinite slope, where the loss has none.
+    # x^γ has an infinite slope at 0 if γ < 1, but the loss's slope there is finite.
     smallest = torch.finfo(miss.dtype).tiny
     miss = miss.masked_fill(miss.abs() < smallest, smallest)
     weight = options.positive_weight * positive + options.negative_weight * negative

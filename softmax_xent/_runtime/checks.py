@@ -39,7 +39,7 @@ def cached(check: Callable[..., _Result]) -> Callable[..., _Result]:
         if not is_compiling():
             try:
                 return remembered(*arguments)
-            except TypeError:  # a symbolic size has no hash; the check's own error recurs below
+            except TypeError:  # a symbolic size has no hash; a TypeError of the check recurs below
                 pass
         return check(*arguments)
 
@@ -47,7 +47,7 @@ def cached(check: Callable[..., _Result]) -> Callable[..., _Result]:
 
 
 def metadata(name: str, tensor: Tensor) -> Metadata:
-    """Every tensor argument passes through this before anything reads it."""
+    """Returns a tensor's `Metadata`. Every tensor argument is checked here before it is read."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a Tensor, not {type(tensor).__name__}")
     if tensor.is_nested:
@@ -150,7 +150,7 @@ def as_float(name: str, value: object) -> float:
 
 
 def as_constant(name: str, value: object) -> float:
-    """Like `as_float`, but refuses a tensor, whose owner might expect a gradient."""
+    """Like `as_float`, but refuses a tensor, since the caller might expect a gradient for it."""
     if isinstance(value, Tensor):
         raise TypeError(f"{name} must be a Python number, not a Tensor: it gets no gradient")
     return value if type(value) is float else as_float(name, value)

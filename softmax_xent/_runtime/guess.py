@@ -1,16 +1,16 @@
 """The buffer in which forward writes the gradient for a guessed upstream value.
 
-A device keeps only one large buffer waiting, so that several heads or micro-batches do not hold one
-each. A call that gets none makes backward read the logits a second time.
+Only one large buffer on each device may wait for its backward, so that several heads or
+micro-batches do not hold one each. A call without a buffer reads the logits again in backward.
 """
 
 import weakref
 
 from torch import Tensor, empty_like
 
-# Smaller buffers are always granted, and never count against a later call.
+# Smaller buffers are always granted, and do not block a later call.
 LARGE_BYTES = 16 << 20
-# Nor does a buffer count against a call that is this many times as large.
+# A waiting buffer does not block a call whose own is this many times as large.
 _MUCH_LARGER = 4
 
 
@@ -25,10 +25,10 @@ class Guess:
         self._is_abandoned = False
 
     def take(self) -> Tensor | None:
-        """Gives the buffer up, since autograd clones a gradient that anything else refers to."""
+        """Hands the buffer over, since autograd clones a gradient that has other references."""
         if self._holder is not None and (holder := self._holder()) is not None:
-            # A later loss is being differentiated first. If the holder is still waiting at the
-            # next call, it was probably kept only for its value.
+            # This later loss is being differentiated before the holder. If the holder has still not
+            # run backward by the next call, it was probably kept only for its value.
             holder._is_abandoned = True
         grad, self.grad = self.grad, None
         return grad

@@ -51,7 +51,8 @@ def may_overlap(a: Tensor, b: Tensor) -> bool:
     gap = b.data_ptr() - a.data_ptr()
     if gap >= span(a, a_steps) or -gap >= span(b, b_steps):
         return False
-    # Interleaved views, such as two column ranges of a matrix, are disjoint within each period.
+    # Interleaved views, such as two column ranges of a matrix, overlap in their address ranges.
+    # They are still disjoint if their offsets differ modulo a stride.
     for period in {stride for stride, _ in a_steps + b_steps if stride}:
         a_span = span(a, [step for step in a_steps if step[0] % period])
         b_span = span(b, [step for step in b_steps if step[0] % period])

@@ -85,7 +85,7 @@ class Op(Generic[Options]):
     # A subclass overrides the next six only where their defaults do not fit.
 
     def has_kernels(self, input: Tensor) -> bool:
-        """If not, the reference serves the device of `input`, within the operators too."""
+        """Whether the input's device has kernels. If not, even the operators run the reference."""
         return True
 
     def flatten_options(self, options: Any) -> Sequence[Any]:
@@ -93,11 +93,12 @@ class Op(Generic[Options]):
         return (*options[: self._option_count],)
 
     def state_size(self, options: Options) -> int:
-        """How many of the state's first values backward cannot do without."""
+        """Returns how many values at the start of the state a traced backward must be given."""
         return 0
 
     def tensors_to_save(self, tensors: Tensors, results: Sequence[Tensor]) -> Tensors:
-        """Each tensor's place must hold one with the shape and dtype of its gradient."""
+        """Returns the tensors that backward gets. Each must have the shape and dtype of the
+        gradient in its position."""
         return tensors
 
     def check_labels(self, options: Options, tensors: Tensors) -> Tensors:
@@ -110,7 +111,8 @@ class Op(Generic[Options]):
         """Like `backward`, in torch operations that can be differentiated or batched."""
         create_graph = is_grad_enabled()
         with torch.enable_grad():
-            # Each gets its own view, or a target computed from the input would be counted twice.
+            # Each tensor gets its own view. Otherwise the gradient through a target that was
+            # computed from the input would be counted twice.
             views = [t if t is None else t.view_as(t) for t in tensors[: len(needs)]]
             pairs = zip(self.reference(options, views), upstreams, strict=True)
         used = [(result, up) for result, up in pairs if up is not None and result.requires_grad]
@@ -168,7 +170,7 @@ class Op(Generic[Options]):
     def _backward_path(
         self, tensors: Tensors, needs: Sequence[bool], upstreams: Tensors
     ) -> paths.Path:
-        """The reference serves a second derivative, batched upstreams and any transform."""
+        """Chooses backward's path. Second derivatives, vmap and transforms take the reference."""
         storage.check(self.saved_names or self._names, tensors, upstreams)
         if is_grad_enabled() or (self.kernel_gradients and any(needs[self.kernel_gradients :])):
             return paths.REFERENCE
@@ -235,8 +237,8 @@ class Op(Generic[Options]):
             return None, *self.run_backward_operator(options, tensors, state, needs, upstreams)
         return None, *self._run_reference_backward(options, tensors, needs, upstreams)
 
-    # The traced path. The forward operator returns the results and then the state. What else
-    # forward keeps is stashed on that state, out of the compiler's sight.
+    # The traced path. The forward operator returns the results and then the state. Anything else
+    # that forward keeps is stashed on that state, where the compiler does not see it.
 
     def _define_operators(self) -> None:
         self.forward_operator = Operator(
@@ -256,7 +258,7 @@ class Op(Generic[Options]):
             self.forward_operator.register(key, self._forward_with_autograd)
 
     def _check_schema(self) -> None:
-        """Raises if a traced call would lose an option without a word."""
+        """Raises if the schema lacks an option, since a traced call would silently drop it."""
         values = [object() for _ in range(self._option_count)]
         options, name = self.make_options(*values), type(self).__name__
         lost = {field for field, value in _fields_of(options) if value not in values}
@@ -273,13 +275,14 @@ class Op(Generic[Options]):
         return self.make_options(*arguments[count:]), arguments[:count]
 
     def _run_traced(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
-        # The graph records no needs, since an exported program may be run in any grad mode.
+        # `needs` is empty in the graph, since an exported program may be run in any grad mode.
         outputs: list[Tensor] = self.forward_operator([], *tensors, *self.flatten_options(options))
         return outputs[:-1]
 
     def _forward_with_autograd(self, needs: list[bool], *arguments: Any) -> list[Tensor]:
-        """Fills in `needs` where autograd records the call. A compiler's forward graph is traced
-        below this, so it keeps them although it runs with no grad."""
+        """The forward operator's autograd kernel, which fills in `needs`. A compiler traces its
+        forward graph below this kernel, so that graph keeps `needs` although it runs with no
+        grad."""
         if not self.has_gradient:  # a decomposed program has lost the caller's `detach`
             arguments = tuple(a.detach() if isinstance(a, Tensor) else a for a in arguments)
         options, tensors = self._parse(arguments)
@@ -327,7 +330,8 @@ class Op(Generic[Options]):
         options, tensors = self._parse(arguments)
         input = tensors[0]
         storage.check(self._names, tensors)
-        if not self.has_kernels(input):  # in inference mode, which passes autograd by
+        # Inference mode skips the autograd kernel, which handles this otherwise.
+        if not self.has_kernels(input):
             pairs = zip(self.fake(options, tensors), self.reference(options, tensors), strict=True)
             laid_out = [empty.copy_(result) for empty, result in pairs]
             return [*laid_out, self._unused_state(options, tensors)]

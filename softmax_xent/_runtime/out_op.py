@@ -28,12 +28,13 @@ class OutOp(Op[Options]):
             self.forward_operator.register(key, self._without_autograd)
 
     def _without_autograd(self, *arguments: Any) -> Any:
-        """An exported program may be run with grad, and must still give plain results."""
+        """Runs with no grad, so that an exported program gives plain results in any grad mode."""
         with torch_private.below_autograd():
             return self.forward_operator(*arguments)
 
     def _run_reference(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
-        if torch_private.is_jit_tracing():  # which cannot follow a reference that uses torch.func
+        # Jit.trace cannot follow the reference, which uses torch.func.
+        if torch_private.is_jit_tracing():
             return self._run_traced(options, tensors)
         return super()._run_reference(options, tensors)
 

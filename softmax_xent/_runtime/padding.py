@@ -1,4 +1,4 @@
-"""`num_classes`: the classes from there on only pad a head, and no kernel reads them."""
+"""Support for `num_classes`. The classes beyond it are padding, which no kernel reads."""
 
 import torch
 from torch import Tensor

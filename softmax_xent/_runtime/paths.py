@@ -31,8 +31,8 @@ PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 
 class DeferredLogits(Tensor):
-    """The base of a fused head's output. A function that gets one passes its whole call to
-    `__torch_function__`, which fuses it or makes the logits."""
+    """The base class of a fused head's output. A public function that gets one forwards its call to
+    `__torch_function__`, which runs the linear form or makes the logits."""
 
 
 # torch.jit.trace warns of every check of a shape. torch silences its own checks in the same way.

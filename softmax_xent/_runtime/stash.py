@@ -15,14 +15,14 @@ _PACK_BYTES = 16
 
 
 def is_allowed(input: Tensor) -> bool:
-    """False in a compiler's CUDA graph, which must see all that it allocates. Those graphs never
-    run on the default stream."""
+    """Whether a stash is safe. It is not under `mode="reduce-overhead"`, whose CUDA graphs must see
+    all allocations. Those never run on the default stream, which is how this tells."""
     device = input.device
     return not input.is_cuda or cuda.current_stream(device) == cuda.default_stream(device)
 
 
 def put(state: Tensor, saved: object, input: Tensor, needs: Sequence[bool]) -> None:
-    # Only the state's length, since the tensor itself would keep its own storage alive.
+    # Store only the state's length. The tensor itself would keep its own storage alive.
     vars(state.untyped_storage())[_ATTRIBUTE] = saved, len(state), _key(input, needs)
 
 
@@ -36,5 +36,6 @@ def take(state: Tensor | None, input: Tensor, needs: Sequence[bool]) -> tuple[Te
 
 
 def _key(input: Tensor, needs: Sequence[bool]) -> object:
-    """What decides the plan. Backward may get a copy of the input, so its address is no part."""
+    """Returns what the kernel's plan depends on. That leaves out the input's address, since
+    backward may get a copy."""
     return input.shape, input.stride(), input.dtype, input.data_ptr() % _PACK_BYTES, tuple(needs)

@@ -23,7 +23,7 @@ def is_symbolic(number: float) -> bool:
 
 
 def as_tensor(number: float, device: torch.device | str) -> Tensor:
-    """Returns a 0-d float64 tensor. A number stays symbolic only as the operand of a tensor."""
+    """Returns a 0-d float64 tensor. Multiplying a tensor keeps a symbolic number symbolic."""
     if is_symbolic(number):
         return torch.ones((), dtype=torch.float64, device=device) * number
     return torch.scalar_tensor(number, dtype=torch.float64, device=device)

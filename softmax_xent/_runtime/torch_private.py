@@ -72,7 +72,8 @@ def is_recording_graph() -> bool:
 
 
 def sees_only_operators() -> bool:
-    """Whether a mode is active that would miss a call into `_C`, or has no memory to give it."""
+    """Whether a tracing or fake mode is active. Those see only operators, so a call must not use
+    `_C` directly."""
     keys = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.FUNCTIONAL
     return is_recording_graph() or any(torch._C._get_dispatch_mode(key) for key in keys)
 
@@ -131,7 +132,8 @@ def is_graph_break_an_error() -> bool:
 
 
 def is_within_autograd_function() -> bool:
-    """Its forward has no grad, but autograd still links its results to its inputs."""
+    """Whether an autograd.Function's forward is running. Grad mode is off there, but its results
+    still get gradients."""
     if torch.compiler.is_compiling():
         return False
     return not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -150,7 +152,7 @@ def will_accumulate_grad(leaf: Tensor) -> bool:
     """Whether the running backward pass will add to the leaf's `.grad`."""
     try:
         return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(leaf).node)
-    except RuntimeError:  # which is its answer for one of the inputs of torch.autograd.grad
+    except RuntimeError:  # torch raises this for a leaf that is an input of torch.autograd.grad
         return False
 
 
@@ -165,13 +167,14 @@ def is_view(result: Tensor, input: Tensor) -> bool:
 
 
 def set_data(tensor: Tensor, values: Tensor) -> None:
-    """In inference mode, the check of the two types would call a subclass's dispatch."""
+    """Sets `tensor.data`, without the subclass dispatch that inference mode would run."""
     with torch._C._DisableTorchDispatch():
         tensor.data = values
 
 
 def grad_modes() -> tuple[bool, ...]:
-    """The last one tells an autograd.Function's forward from plain `no_grad`."""
+    """Returns the grad, inference and forward-grad modes. The last tells an autograd.Function's
+    forward from plain `no_grad`."""
     if torch.compiler.is_compiling():
         return (torch.is_grad_enabled(),)
     inference = torch.is_inference_mode_enabled()
@@ -201,7 +204,7 @@ def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
 
 
 def remove_forward_pre_hook(module: torch.nn.Module, hook: object) -> None:
-    """Needs no handle, which a copy of the module would lack."""
+    """Removes a hook without its handle, which a copied module does not have."""
     for key in [key for key, own in module._forward_pre_hooks.items() if own is hook]:
         del module._forward_pre_hooks[key]
 

@@ -75,7 +75,7 @@ def _normalized(input: Tensor, dim: int, dtype: torch.dtype | None, log: bool) -
         return torchs_own(input, dim, dtype)
     dtype = dtype or _default_dtype(input)
     if dtype is not input.dtype:
-        # torch makes this one conversion within its kernel, which saves more than ours would.
+        # torch fuses this one conversion into its kernel, which beats a cast followed by ours.
         if input.is_cuda and input.dtype is torch.float16 and dtype is torch.float32:
             return torchs_own(input, dim, dtype)
         input = input.to(dtype)
@@ -83,7 +83,7 @@ def _normalized(input: Tensor, dim: int, dtype: torch.dtype | None, log: bool) -
 
 
 def _suits_kernels(input: Tensor, dim: object) -> bool:
-    """False for bad arguments too, so that their errors are torch's."""
+    """Whether our kernels take the call. Bad arguments give False, so that torch raises."""
     if not isinstance(input, Tensor) or input.is_nested:
         return False
     _, dtype, _, layout = metadata("input", input)  # torch's functions would not check its storage

@@ -126,7 +126,7 @@ def _settings(function: int, dim: int) -> _C.Settings:
 
 
 def _like_result(tensor: Tensor) -> Tensor:
-    """The result is contiguous, as torch's is, and a kernel is fast only if its arrays match."""
+    """Makes the last axis contiguous like the result's. The kernels are fast only if they match."""
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 

@@ -19,10 +19,12 @@ def is_checkpointed() -> bool:
 
 class Call:
     def __init__(self, loss: Any = None) -> None:
-        self.loss = loss  # the patch's, which takes the model's own `F.cross_entropy`
+        # The patch's `_Loss`, which also replaces the model's own `F.cross_entropy`.
+        self.loss = loss
         self.read_model: nn.Module | None = None  # the model whose logits the caller will read
         self.heads: list[nn.Module] = []  # the linear layers that may defer in this call
-        self.in_zero3: list[nn.Module] = []  # they and the modules around them, under ZeRO-3
+        # Under ZeRO-3, the heads and the modules that hold them.
+        self.in_zero3: list[nn.Module] = []
         self.copies_weight = False
         self.obstacle = ""  # why a head could not defer
         self.sources: list[Source] = []
@@ -31,16 +33,17 @@ class Call:
         self.is_checkpointed = is_checkpointed()
 
     def drops_loss(self) -> bool:
-        """A reader of the logits has no use for the model's loss, which may then be anything."""
+        """Whether the model's own loss goes unused, as when `hf.log_probs` reads its logits."""
         return self.read_model is not None
 
     def is_in_own_grad_mode(self) -> bool:
-        """A reentrant checkpoint changes the mode, and runs again after this call has ended."""
+        """Whether the grad mode is still that of the call's start. It is not within a reentrant
+        checkpoint, whose code runs again after the call has ended."""
         modes = zip(self.grad_modes, torch_private.grad_modes(), strict=False)
         return all(then == now for then, now in modes)
 
     def defer(self, layer: Layer) -> Tensor:
-        """Heads share a source where they can, since LoRA adds up the results of two."""
+        """Returns deferred logits. Layers share a source if they can, since LoRA adds two."""
         kind = Source if torch.compiler.is_compiling() else LazySource
         last = self.sources[-1] if self.sources else None
         if last is None or type(last) is not kind or not last.may_go_on(layer[0]):
@@ -56,7 +59,7 @@ class Call:
                 source.close()
 
     def why_logits_were_made(self) -> str:
-        """Returns a clause, which is empty if they were skipped."""
+        """Returns the reason as part of a sentence, or "" if the logits were skipped."""
         if self.obstacle or not self.sources:
             return self.obstacle or "its forward did not call its head"
         for source in self.sources:
@@ -70,7 +73,7 @@ class _Running(threading.local):
 
     def __init__(self) -> None:
         self.calls: list[Call] = []
-        self.around_forward: Any = None  # what is to start the next call, for a reader of logits
+        self.around_forward: Any = None  # a wrapper for the next forward, set by `read_logits`
 
 
 running = _Running()
@@ -81,7 +84,7 @@ def unused_loss(logits: Tensor) -> Tensor:
 
 
 class _Owner:
-    """Owns the logits of all calls. Each call reports on its own, once the model has returned."""
+    """The `Owner` for all patched models. It reports nothing, since each call does when it ends."""
 
     outlives_forward = False
     remedy = "Pass skip_logits=False to softmax_xent.hf.patch"

@@ -14,7 +14,7 @@ from softmax_xent._transformers.call import Call, running
 from softmax_xent._transformers.head import class_count, find_heads, hook_heads
 from softmax_xent._transformers.loss import TakingCrossEntropy, _Loss
 
-_NAMES_OF_LOGITS = "logits", "prediction_logits"  # the second in BERT's pre-training output
+_NAMES_OF_LOGITS = "logits", "prediction_logits"  # the second is in BERT's pre-training output
 
 
 def _forward(model: Any, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -87,10 +87,10 @@ def _reason_to_keep_logits(model: Any, loss: _Loss) -> str:
 
 
 def _needs_watching(model: Any, call: Call) -> bool:
-    """Whether to look at every operation for the model's own `F.cross_entropy`.
+    """Whether to inspect every operation, to find the model's own `F.cross_entropy`.
 
-    A deferred tensor finds that call for free. But options that change the loss must not rely on it
-    before it has been seen to get there.
+    A deferred tensor finds that call at no cost. But smoothing and z-loss must not be lost, so they
+    rely on that only after a call has shown that the deferred tensor reaches the loss.
     """
     loss = call.loss
     if not loss.has_own_loss:

@@ -24,11 +24,12 @@ _mark_input.__module__ = "softmax_xent.hf"  # pickled models name it there
 
 
 def marked_for_call(head: Any, input: Tensor) -> Tensor | None:
-    """Returns None outside a call, or for a module to which a quantiser has copied the hook."""
+    """Marks a head's input. Returns None outside a call, or if a quantiser has copied the hook to
+    another module."""
     call = running.calls[-1] if running.calls else None
     if call is None or not any(own is head for own in call.heads):
         return None
-    input = marking.unmarked(input)  # of a head that is fused too
+    input = marking.unmarked(input)  # `fuse` may have marked it already
     if not call.is_in_own_grad_mode():
         call.obstacle = "its head ran in another grad mode, as under a reentrant checkpoint"
     elif obstacle := marking.obstacle(input, head.weight, head.bias):
@@ -64,18 +65,19 @@ def find_heads(call: Call, model: Any, outer: nn.Module) -> None:
 
 
 def is_fsdp1(module: nn.Module) -> bool:
-    """Unlike FSDP2, it wraps a module in another."""
+    """Whether `module` is FSDP1's wrapper. FSDP2 has none."""
     return type(module).__name__ == "FullyShardedDataParallel"
 
 
 def class_count(head: Any) -> int | None:
-    """An adapter's first linear layer is the one that it adapts."""
+    """Returns the head's class count. In an adapter, the first linear layer is the adapted one."""
     linears = [] if head is None else [m for m in head.modules() if isinstance(m, nn.Linear)]
     return _width(linears[0] if linears else head)
 
 
 def _width(layer: Any) -> int | None:
-    """A new weight leaves `out_features` as it was. A packed or sharded one tells nothing."""
+    """Returns a layer's output size. The weight's shape comes first, since `out_features` is stale
+    once the weight is replaced. A packed or sharded weight has another shape, and is not used."""
     weight = getattr(layer, "weight", None)
     is_whole = isinstance(weight, Tensor) and weight.dim() == 2 and weight.shape[1] > 1
     if isinstance(layer, nn.Linear) and is_whole and layer.weight.is_floating_point():
@@ -84,7 +86,8 @@ def _width(layer: Any) -> int | None:
 
 
 def is_watched(module: nn.Module) -> bool:
-    """Whatever wraps or hooks a head may change its output, or free its weight after the call."""
+    """Whether something wraps or hooks the module. That may change its output, or free its weight
+    after the call."""
     return "forward" in vars(module) or has_foreign_hooks(module)
 
 
@@ -124,7 +127,7 @@ def add_hook(head: nn.Module) -> None:
 
 
 def hook_heads(call: Call) -> list[nn.Module]:
-    """Gives the call's heads the hook, which a compiler cannot do. Returns those that lacked it."""
+    """Adds our pre-hook to the heads, which compiled code cannot. Returns those that lacked it."""
     bare = [h for h in call.heads if not any(f is _mark_input for f in torch_private.hooks_of(h))]
     if bare and torch.compiler.is_compiling():
         call.obstacle = "the compiler met its head before hf.patch or an eager call did"

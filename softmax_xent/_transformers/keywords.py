@@ -39,7 +39,8 @@ def caches_in(inputs: dict[str, Any]) -> list[str]:
 
 
 def _takes(module: nn.Module, name: str) -> bool:
-    """torch's own layers name their tensors `input` or `weight`, and get no keywords."""
+    """Whether the module's forward names this parameter. torch's own layers do not count, since a
+    model passes them no keywords."""
     forward = type(module).forward
     is_layer = forward.__module__.startswith("torch.")
     return not is_layer and name in inspect.signature(forward).parameters

@@ -14,7 +14,7 @@ from softmax_xent._transformers.call import OWNER, Call, is_checkpointed, runnin
 
 
 class Step:
-    """What the calls without labels since the last backward pass share."""
+    """State shared by all the calls without labels since the last backward pass."""
 
     used_loss = False
 
@@ -23,7 +23,7 @@ class _Loss:
     """A patched model's `loss_function`, which also holds the patch's options and what it has seen.
     It does not refer to the model, so copies may share it."""
 
-    __module__ = "softmax_xent.hf"  # pickled models name it there, and these attributes
+    __module__ = "softmax_xent.hf"  # pickled models store this module's name, and these attributes
 
     step: Step | None = None
 
@@ -41,8 +41,10 @@ class _Loss:
         self.has_own_loss = False  # the model's code may call `F.cross_entropy`
         # torch.compile puts a criterion that forward constructs straight into its graph.
         self.is_hidden_by_compiler = False
-        self.meets_deferred_logits = False  # that call was seen to get a deferred tensor
-        self.was_used = False  # since the last backward pass of a call without labels
+        # Whether a deferred tensor has reached the model's own loss.
+        self.meets_deferred_logits = False
+        # Whether the loss ran since the last backward of a call without labels.
+        self.was_used = False
         self.explanation = ""
         self.warned: set[str] = set()
 
@@ -50,7 +52,7 @@ class _Loss:
         return bool(self.label_smoothing or self.z_loss)
 
     def note_use(self) -> None:
-        if torch.is_grad_enabled():  # an evaluation does not vouch for the next step
+        if torch.is_grad_enabled():  # a use in evaluation does not show that training uses the loss
             self.was_used = True
 
     def __call__(
@@ -81,12 +83,12 @@ class _Loss:
             "loss_dtype": torch.float32,
         }
         loss = self._loss(logits.reshape(-1, vocab_size), labels, options)
-        # DataParallel's count has axes, and dividing by it would give them to the loss.
+        # Under DataParallel the count has an axis, and the model's own loss would have it too.
         return loss.reshape(count.shape) if isinstance(count, Tensor) and count.dim() else loss
 
     def may_take_cross_entropy(self, call: Call) -> bool:
-        """After `loss_function` it is some other term. A checkpoint would run it again after the
-        call has ended, when it is torch's."""
+        """Whether the model's `F.cross_entropy` may be replaced here. A call after `loss_function`
+        is some other term. One inside a checkpoint would run again in backward, as torch's own."""
         if call.used_loss_function or not call.is_in_own_grad_mode():
             return False
         return call.is_checkpointed or not is_checkpointed()

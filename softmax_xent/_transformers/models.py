@@ -52,7 +52,7 @@ def names_in_code(model_class: type) -> set[str]:
 
 
 def is_encoder_decoder(model: Any) -> bool:
-    """A model for images may say so only in the config of its language model."""
+    """Also checks the text config, since a vision-language model may say so only there."""
     configs = model.config, getattr(model.config, "text_config", None)
     return any(getattr(config, "is_encoder_decoder", False) for config in configs)
 
@@ -65,6 +65,6 @@ def is_causal(model: Any) -> bool:
     # XLNet predicts each position's own token, in any order.
     if any(name.endswith(("ForMaskedLM", "ForPreTraining", "XLNetLMHeadModel")) for name in names):
         return False
-    # XLM's and Flaubert's one class is of either kind.
+    # XLM and Flaubert have one class for both causal and masked models.
     is_either = any(name.endswith("WithLMHeadModel") for name in names)
     return bool(getattr(model.config, "causal", True)) if is_either else True

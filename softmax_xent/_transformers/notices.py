@@ -1,6 +1,6 @@
-"""What a patched model tells its user where the patch is passed by, and its explanations.
+"""The warnings, errors and explanations for a model or trainer that bypasses the patch.
 
-That is a warning if it costs only speed or memory, and an error if the loss lacks an option.
+It is a warning if only speed or memory is lost, and an error if the loss would lack an option.
 """
 
 import functools
@@ -39,7 +39,7 @@ def no_effect(name: str, cause: str) -> str:
 
 
 def _warn_once(loss: _Loss, topic: str, message: str) -> None:
-    if torch.compiler.is_compiling():  # reading the set would cost a second graph
+    if torch.compiler.is_compiling():  # reading the set would cause a recompile
         warn(message)
     elif topic not in loss.warned:
         loss.warned.add(topic)
@@ -84,9 +84,9 @@ def after_unlabelled_call(model: nn.Module, loss: _Loss, output: Any) -> None:
 
 
 class _BackboneHook:
-    """Sees a trainer that calls the model's backbone, and never the model's forward."""
+    """Detects a trainer that calls the model's backbone, and never the model's forward."""
 
-    __module__ = "softmax_xent.hf"  # pickled models name it there, and these attributes
+    __module__ = "softmax_xent.hf"  # pickled models store this module's name, and these attributes
 
     def __init__(self, loss: _Loss, name: str) -> None:
         self.loss, self.name = loss, name
@@ -99,7 +99,7 @@ class _BackboneHook:
 
 
 def _report_in_backward(loss: _Loss, name: str, cause: str, output: Any) -> None:
-    """Only backward shows that a call was part of a training step."""
+    """Reports in backward, since only that shows that the call was part of a training step."""
     message = f"softmax_xent has no effect on this step of {name}: "
     message += cause.format(lost=_lost_options(loss))
     if not torch.compiler.is_compiling():
@@ -109,7 +109,7 @@ def _report_in_backward(loss: _Loss, name: str, cause: str, output: Any) -> None
     elif loss.changes_the_loss():
         _watch_backward_uncompiled(loss, message, output)
     else:
-        warn(message)  # now, since a compiled hook cannot
+        warn(message)  # warn now, since a compiled hook cannot
 
 
 def _watch_backward(loss: _Loss, message: str, output: Any) -> None:

@@ -20,7 +20,8 @@ from softmax_xent._transformers.notices import _BackboneHook
 
 
 def why_no_effect(model: Any) -> str:
-    """Returns a clause, which is empty if the patch can reach the model's loss."""
+    """Returns why the patch cannot reach the loss, as part of a sentence, or "" if it
+    can."""
     from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
     own_loss = model.loss_function
@@ -60,14 +61,14 @@ def apply(model: Any, loss: _Loss) -> None:
     if model.base_model is not model:
         hook = _BackboneHook(loss, type(model).__name__)
         attributes["_softmax_xent_hook"] = model.base_model.register_forward_hook(hook)
-    if loss.skip_logits:  # now, since a compiler cannot
+    if loss.skip_logits:  # hook the heads now, since compiled code cannot
         call = Call()
         find_heads(call, model, model)
         hook_heads(call)
 
 
 def remove(model: Any) -> None:
-    """A forward of ours that something has wrapped since stays beneath that, and does nothing."""
+    """Removes the patch. If our forward has since been wrapped, it stays inside as a no-op."""
     attributes = vars(model)
     loss = attributes.pop("_softmax_xent_loss", None)
     if loss is None:
@@ -94,7 +95,8 @@ def _unpatched_class(model_class: type) -> Any:
 
 @functools.cache
 def _patched_class(base: Any) -> Any:
-    """Has the name and the module of `base`, by which transformers saves and looks up a model."""
+    """Returns a subclass of `base` with our forward. It has the name and module of `base`, which
+    transformers uses to save and look up a model."""
 
     @functools.wraps(base.forward)
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -104,7 +106,7 @@ def _patched_class(base: Any) -> Any:
     vars(forward)["__signature__"] = inspect.signature(vars(forward).pop("__wrapped__"))
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        """pickle cannot find this class by its name."""
+        """Pickles the model by its base class, since pickle cannot find this one by name."""
         reduced = base.__reduce_ex__(self, protocol)
         return (_new_model, (base,), *reduced[2:]) if type(self) is patched else reduced
 
@@ -132,5 +134,5 @@ def _around_method(function: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
-# Pickled models name these two there.
+# Pickled models name these two functions as attributes of that module.
 _new_model.__module__ = _forward.__module__ = "softmax_xent.hf"

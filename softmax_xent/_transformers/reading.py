@@ -115,7 +115,8 @@ def _forward_or_read(forward: Callable[..., Any], /, *arguments: Any, **keywords
 
 
 def _as_returned(output: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
-    """DDP may need the gradient to pass through what it returns, but FSDP may have rounded that."""
+    """Returns the results as the wrapper returned them, since DDP may need their gradient to pass
+    through its output. Where FSDP has cast one to another dtype, it returns the original."""
     pairs = zip(output, results, strict=True)
     return [returned if returned.dtype == own.dtype else own for returned, own in pairs]
 

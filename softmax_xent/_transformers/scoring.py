@@ -46,7 +46,8 @@ class Task:
             labels = labels.where(counts if labels.dim() == 2 else counts[..., None], IGNORED)
         self.labels, self.inputs, self._batch = labels[:, self.shift :], batch.inputs, batch
         if models.is_encoder_decoder(self.model) and labels.dim() == 2:
-            self.inputs = inputs | {"labels": labels}  # from which it makes its decoder's inputs
+            # The model makes its decoder's inputs from the labels.
+            self.inputs = inputs | {"labels": labels}
 
     def shifted_support(self, support: object) -> Tensor:
         shape = [len(self.labels), self.labels.shape[1] + self.shift]
@@ -111,7 +112,8 @@ def _check_labels(model: Any, labels: object, inputs: dict[str, Any], takes_ids:
 def _of_logits(
     logits: Formula | Tensor, functions: Any, ids_or_k: Any, of_head: dict[str, Any], **options: Any
 ) -> Any:
-    """`functions` are one on logits and its linear form, whose own keywords are `of_head`."""
+    """Runs a loss on logits or on a formula. `functions` is the pair of the function on logits and
+    its linear form, and `of_head` has the keywords that only the latter takes."""
     if not isinstance(logits, Formula):
         return functions[0](logits, ids_or_k, **options)
     hidden, weight, bias = logits.layer()
@@ -211,7 +213,7 @@ def _divergence(
 
 
 def _shared_classes(student: Formula, teacher: Formula, num_classes: int | None) -> int:
-    """Either model may have sliced its own padding off."""
+    """Returns the class count for both models. Either may already have sliced its padding off."""
     own, other = (len(f.weights[0]) if f.classes is None else f.classes for f in (student, teacher))
     counts = f"the teacher has {other} classes, {{}} the student has {own}"
     if num_classes is None and own != other:

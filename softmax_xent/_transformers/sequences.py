@@ -28,16 +28,18 @@ _PER_TOKEN = re.compile(
 )
 _NOT_PER_TOKEN = re.compile(r"(pixel_|encoder_|qformer_|input_features).*|.*(grid_thw|sizes)")
 _OF_PACKING = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"
-_WORST_PADDING = 2  # a larger batch than this many times the packed one is worth a warning
+_WORST_PADDING = 2  # warn if unpacking makes the batch more than this many times as large
 
 
 class Arranged(NamedTuple):
-    """The last two have the shape (B, T) of the given batch."""
+    """A rearranged batch. The last two fields have the original batch's shape, (B, T)."""
 
     inputs: dict[str, Any]
     shape: tuple[int, ...]  # of the tokens in `inputs`
-    is_predicted: Tensor | None = None  # by a token of its own sequence; None if all are
-    predictors: Tensor | None = None  # flat places in `inputs`; None if no token has moved
+    # Whether a token of the same sequence predicts it; None if all are.
+    is_predicted: Tensor | None = None
+    # The flat index in `inputs` that predicts each token; None if none moved.
+    predictors: Tensor | None = None
 
 
 def arrange(wrapper: Any, model: Any, inputs: dict[str, Any], shape: torch.Size) -> Arranged:
@@ -63,7 +65,7 @@ def arrange(wrapper: Any, model: Any, inputs: dict[str, Any], shape: torch.Size)
     is_token, is_moved = is_token.flatten()[order], is_moved.flatten()[order]
     starts = _starts(moved, is_token)
     is_packed = starts is not None and bool(starts.any())
-    # A compiled call moves its padding unseen, since looking would break the graph.
+    # A compiled call always rearranges, since checking for padding would break the graph.
     if not is_packed and (unknown or not torch.compiler.is_compiling()) and not is_moved.any():
         return Arranged(inputs, shape)
     if unknown:
@@ -82,7 +84,7 @@ def arrange(wrapper: Any, model: Any, inputs: dict[str, Any], shape: torch.Size)
             # transformers looks for restarts only where there is neither a mask nor a cache.
             moved = moved | {"attention_mask": None, "use_cache": False}
         else:
-            if is_counted:  # alone, a sequence would get the model's own, which may start at 2
+            if is_counted:  # let the model number the positions, since some start at 2
                 del moved["position_ids"]
             moved, places = _one_in_each_row(model, moved, is_first, is_token)
             new_shape = moved["attention_mask"].shape
@@ -130,7 +132,7 @@ def _take(inputs: dict[str, Any], shape: torch.Size, places: Tensor) -> dict[str
 
 @torch_private.constant_when_compiled
 def _is_per_token(name: str) -> bool | None:
-    """Returns None for a name that we do not know."""
+    """Whether the input of this name has a value for each token, or None if we do not know it."""
     if name == "position_ids" or _PER_TOKEN.fullmatch(name):
         return True
     return False if _NOT_PER_TOKEN.fullmatch(name) else None
@@ -162,7 +164,7 @@ def _keeps_sequences_apart(wrapper: Any, model: Any, rows: int) -> bool:
 def _one_in_each_row(
     model: Any, inputs: dict[str, Any], is_first: Tensor, is_token: Tensor
 ) -> tuple[dict[str, Any], Tensor]:
-    """Also returns each token's new flat place."""
+    """Gives each sequence a row of its own. Returns the inputs, and each token's new flat index."""
     inputs = {name: value for name, value in inputs.items() if name not in _OF_PACKING}
     name = type(model).__name__
     for key, value in inputs.items():

@@ -22,7 +22,7 @@ from softmax_xent._runtime import paths
 
 OPTIONAL_OUTPUTS = "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
 _PADDING = -1  # in TRL's lists of ids
-# TRL's tiles. A divergence has two, each of 32768 float32 in a row.
+# The sizes of TRL's own tiles. Its divergence holds two, each with 32768 float32 in a row.
 _TILE_ROWS, _DIVERGENCE_ROW_BYTES = 4096, 2 * 32768 * 4
 
 # The keywords of `trl.enable`.
@@ -74,7 +74,8 @@ def log_probs(
         within = functools.partial(score, support=support_ids, fp8_backward=False)
         chosen = within(targets)
         scores = None if score_ids is None else _scores_within(within, score_ids, support_ids)
-        if wants_stats:  # TRL's are those of all classes
+        # TRL's stats cover all classes, even with a support.
+        if wants_stats:
             stats = score(targets, return_stats=True)[1]
 
     extras = dict.fromkeys(OPTIONAL_OUTPUTS)
@@ -94,8 +95,10 @@ def log_probs(
 
 
 def _scores_within(within: Callable[[Tensor], Any], ids: Tensor, support: Tensor) -> Tensor:
-    """TRL divides by the support's sum alone, so an id outside it must not join that sum."""
-    ids = torch.cat([ids, support.amax(1, keepdim=True)], 1)  # the last lies inside
+    """Returns the ids' log-probabilities under a support. TRL normalises by the support's sum
+    alone, whereas our support also includes the ids, so those outside it need a correction."""
+    # One more id, known to be in the support.
+    ids = torch.cat([ids, support.amax(1, keepdim=True)], 1)
     is_inside = (ids[:, :, None] == support[:, None]).any(2) | (ids == _PADDING)
     inside, joined = within(ids.where(is_inside, _PADDING)), within(ids)
     scores: Tensor = inside.where(is_inside, joined + (inside - joined)[:, -1:])
@@ -166,7 +169,8 @@ def divergence(
 
 
 def _memory_limit(rows: int, row_bytes: int, weight: Tensor) -> Any:
-    """By default it is TRL's own workspace: its tile, and float32 sums for a 16-bit weight."""
+    """Returns the user's limit, or else TRL's own workspace: its tile, and float32 sums for a
+    16-bit weight."""
     if (given := options.get("memory_limit")) is not None:
         return given
     has_sums = weight.requires_grad and torch.is_grad_enabled() and weight.itemsize == 2
@@ -174,8 +178,8 @@ def _memory_limit(rows: int, row_bytes: int, weight: Tensor) -> Any:
 
 
 def _gathered(parameter: Any) -> Any:
-    """FSDP2 leaves a head sharded when its forward has not run. Each rank has its own batch, so the
-    gradient must be averaged, where a plain `full_tensor` would keep only this rank's."""
+    """Gathers a head that FSDP2 has left sharded. Each rank has its own batch, so the gradient must
+    be averaged. A plain `full_tensor` would keep only this rank's."""
     if not paths.is_dtensor(parameter):
         return parameter
     from torch.distributed.tensor import Partial  # slow to import
@@ -184,7 +188,7 @@ def _gathered(parameter: Any) -> Any:
 
 
 def _layer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Layer:
-    """TRL computes in the hidden states' dtype, or in autocast's, and gives float32 results."""
+    """Casts the layer as TRL does: to the hidden states' dtype, or to autocast's."""
     for tensor in hidden, weight, bias:
         if hasattr(tensor, "ds_id"):
             raise Unserved("DeepSpeed's ZeRO-3 has partitioned the head")

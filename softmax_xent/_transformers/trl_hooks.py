@@ -13,7 +13,8 @@ from torch import Tensor
 from softmax_xent._transformers import trl_functions
 
 _LOG_PROBS = "trl.trainer.utils", "_ChunkedLogProbFunction"
-# Not the autograd.Function within it, whose unreduced result would cost two more GEMMs.
+# We replace this function and not the autograd.Function inside it. That one is unreduced, which
+# would cost two more GEMMs.
 _DIVERGENCE = "trl.trainer.distillation_trainer", "_chunked_divergence_loss"
 
 # Each module, name and value of TRL's that ours has replaced.
@@ -25,8 +26,8 @@ class _Differs(Exception):
 
 
 class _Replacement:
-    """Takes the calls of one of TRL's functions. TRL's functions grow keywords, so it binds each
-    call by name, and serves it unless an argument that ours lacks is off its default."""
+    """Stands in for one of TRL's functions. TRL adds keywords over time, so this binds each call by
+    name. A call goes to TRL's own function if it sets a keyword that ours lacks."""
 
     def __init__(
         self, ours: Callable[..., Any], theirs: Callable[..., Any], signature: inspect.Signature
@@ -105,7 +106,7 @@ def remove() -> None:
 def _find(module_name: str, name: str) -> tuple[ModuleType, str, Any]:
     module = importlib.import_module(module_name)
     value = getattr(module, name)
-    # Its definition or import is one mention. Without a call too, ours would be passed by.
+    # The module must still call the name, or our replacement would go unused.
     call = f"{name}.apply(" if inspect.isclass(value) else f"= {name}("
     if call not in inspect.getsource(module):
         raise _Differs(f"{module_name} does not call {name}")

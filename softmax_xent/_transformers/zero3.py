@@ -55,7 +55,8 @@ def _run_backward_of(output: Any, _: object) -> None:
 
 
 def _forward(linear: Any, input: Tensor) -> Tensor:
-    """ZeRO-3's pre-hooks would undo a mark on the input, and it may have replaced `F.linear`."""
+    """Defers a head's logits directly. Marking its input does not work here: ZeRO-3's pre-hooks
+    would undo the mark, and it may have replaced `F.linear`."""
     marked = head.marked_for_call(linear, input)
     if marked is None:
         return nn.Linear.forward(linear, input)

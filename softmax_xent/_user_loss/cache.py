@@ -22,7 +22,7 @@ def folder() -> Path:
 
 
 def load_or_build(parts: Iterable[bytes], build: Callable[[], bytes]) -> bytes:
-    """`parts` must hold everything that the result of `build` depends on."""
+    """Returns the cached cubin, or builds it. `parts` must hold all that `build` depends on."""
     key, place = _digest(*map(_digest, parts)), folder()
     entry = place / f"{key.hex()}.cubin"
     with contextlib.suppress(OSError):
@@ -46,7 +46,8 @@ def load_or_build(parts: Iterable[bytes], build: Callable[[], bytes]) -> bytes:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    """An entry is code that the GPU runs, and anyone can compute its digest."""
+    """Whether only this user can write the file. An entry is code that the GPU runs, and its digest
+    does not authenticate it."""
     return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
@@ -55,7 +56,7 @@ def _digest(*parts: bytes) -> bytes:
 
 
 def _replace(entry: Path, content: bytes) -> None:
-    """Another process sees all of the entry, or none of it."""
+    """Writes an entry atomically, so that another process sees all of it or none."""
     unfinished = entry.with_suffix(f".{uuid.uuid4().hex}")
     try:
         unfinished.touch(0o644)

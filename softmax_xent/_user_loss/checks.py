@@ -70,7 +70,8 @@ def _is_same(shape: Sequence[int], other: Sequence[int]) -> bool:
 
 
 def _broadcast(operands: Sequence[Tensor]) -> list[Tensor]:
-    """A gradient that autograd will sum is not rounded to 16 bits first, where it may underflow."""
+    """Broadcasts the operands. One that needs a gradient is widened first, since its terms could
+    underflow in 16 bits before autograd sums them."""
     expanded = list(torch.broadcast_tensors(*operands))
     for place, operand in enumerate(operands):
         is_summed = operand.requires_grad and not _is_same(operand.shape, expanded[place].shape)

@@ -12,7 +12,7 @@ from softmax_xent._user_loss.graph import parse
 
 @functools.cache
 def compiler_for(architecture: int) -> nvrtc.Compiler | None:
-    """Warns, once, if there is none."""
+    """Returns NVRTC for this architecture, or None with one warning."""
     try:
         compiler = nvrtc.Compiler(nvrtc.library_name())
     except OSError as error:

@@ -1,7 +1,7 @@
 """The dtype that torch would give each value of a user's function.
 
-The kernel computes everything in one float type. That is only more precise than torch, but for
-comparisons, bools and integers.
+The kernel computes everything in one float type. For floats that is only more precise than torch.
+But it could change the results of comparisons, bools and integers.
 """
 
 import math
@@ -15,9 +15,9 @@ from softmax_xent._runtime.rows import promoted
 from softmax_xent._user_loss.recording import NeedsTorch
 
 COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
-# An integer below this is exact in float32, and cancels with none that has been rounded.
+# Integers below this are exact in float32, and far from those that float32 has to round.
 _SMALL = 2**20
-# These give one of their arguments, or the like.
+# These return one of their arguments or a small constant, so they cannot overflow.
 _CHOICES = (
     "where",
     "clamp",
@@ -34,15 +34,16 @@ _ON_INTEGERS = *_CHOICES, "add", "sub", "mul", "neg", "abs", "pow", "square"
 _INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 _OF_INTEGERS = {(a, b): torch.promote_types(a, b) for a in _INTEGERS for b in _INTEGERS}
 
-# As in torch's promotion, a value of a later rank raises the dtype only to another category.
+# torch's promotion ranks. A value of a later rank changes the dtype only if it is of a higher
+# category, such as a float beside an integer.
 TENSOR, SCALAR_TENSOR, NUMBER = range(3)
 
 
 class Kind(NamedTuple):
     dtype: torch.dtype
     rank: int
-    bound: float = math.inf  # on an integer's magnitude
-    is_stored: bool = False  # whether the kernel has just the value that torch would
+    bound: float = math.inf  # the largest magnitude that an integer can have
+    is_stored: bool = False  # whether the kernel's value equals torch's exactly
 
 
 def of_tensor(dtype: torch.dtype, is_scalar: bool) -> Kind:
@@ -80,7 +81,7 @@ def common_dtype(kinds: Sequence[Kind]) -> torch.dtype:
 
 
 def _promoted(dtype: torch.dtype, other: torch.dtype) -> torch.dtype:
-    """Export would record a call of `torch.promote_types`, which torch.compile then fails on."""
+    """Like `torch.promote_types`. Export would record that call, on which torch.compile fails."""
     if dtype.is_floating_point or other.is_floating_point:
         return promoted(dtype, other) if dtype.is_floating_point else promoted(other, dtype)
     if dtype is other:
@@ -93,12 +94,13 @@ def _category(dtype: torch.dtype) -> int:
 
 
 def of_result(name: str, kinds: Sequence[Kind]) -> Kind:
-    """Raises NeedsTorch where floats would not do what torch's integers do."""
+    """Returns the Kind of an operation's result. Raises NeedsTorch if floats would not give what
+    torch's integers do."""
     rank = min(kind.rank for kind in kinds)
     kinds = kinds[1:] if name == "where" else kinds
     dtype, is_bitwise = common_dtype(kinds), name.startswith("bitwise")
     if dtype is torch.bool and rank == NUMBER and name in (*_ON_INTEGERS, "bitwise_not"):
-        dtype = torch.int64  # Python's bools add up
+        dtype = torch.int64  # in Python, bools add as integers
     if _category(dtype) == 1 and (is_bitwise or name in (*_ON_INTEGERS, *COMPARISONS)):
         _check_integers(name, kinds, dtype, rank)
     if is_bitwise or name.startswith("logical") or name in COMPARISONS:
@@ -117,7 +119,8 @@ def of_result(name: str, kinds: Sequence[Kind]) -> Kind:
 def _check_integers(name: str, kinds: Sequence[Kind], dtype: torch.dtype, rank: int) -> None:
     if name.startswith("bitwise"):
         raise NeedsTorch(f"uses {name} on integers")
-    if rank == NUMBER:  # which Python computes
+    # Python computes these, not the kernel.
+    if rank == NUMBER:
         return
     may_wrap = name in ("pow", "square") or (
         name not in (*_CHOICES, *COMPARISONS) and dtype is not torch.int64
@@ -132,8 +135,8 @@ def _check_integers(name: str, kinds: Sequence[Kind], dtype: torch.dtype, rank: 
 def to_round(name: str, kinds: Sequence[Kind]) -> list[torch.dtype | None]:
     """Returns the dtype to which torch would round each side of a comparison, where that matters.
 
-    A sentinel such as −999 is rounded as it is stored, so the number must be too. An order between
-    computed values is left as precise as they are.
+    A sentinel such as −999 was rounded when it was stored in a 16-bit tensor, so the number must be
+    rounded too. Computed values are compared at the kernel's precision.
     """
     dtype = common_dtype(kinds)
     if not dtype.is_floating_point or all(kind.rank == NUMBER for kind in kinds):

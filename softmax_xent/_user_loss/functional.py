@@ -28,7 +28,7 @@ from softmax_xent._user_loss.programs import Programs, Signature, guard_on_what_
 _OWN_KEYWORDS = "weight", "reduction", "normalizer", "loss_dtype"
 _REQUIRED = inspect.Parameter.empty
 
-# The compiler can pass only a constant to code that it does not trace, so each loss has a key.
+# The compiler passes only constants to code that it does not trace, so a loss is found by key.
 _losses: "weakref.WeakValueDictionary[str, PointwiseLoss]" = weakref.WeakValueDictionary()
 _keys = map(str, itertools.count())
 
@@ -130,7 +130,7 @@ class PointwiseLoss:
         return f"<pointwise loss {self.__qualname__}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """A decorated function has lost its name to the loss, which is then stored by that name."""
+        """Pickles by name where the decorator has replaced the function in its module."""
         find = operator.attrgetter(self.__qualname__)
         try:
             has_the_name = find(sys.modules.get(self.__module__)) is self
@@ -165,7 +165,8 @@ def _signature(tensors: list[tuple[torch.dtype, bool]], values: dict[str, Any]) 
 
 @constant_when_compiled
 def _program_of(key: str, signature: Signature) -> tuple[str, tuple[float, ...]]:
-    """Returns the graph and its last keywords. Without a graph, the function runs in torch."""
+    """Returns the graph's text, and the numbers that follow the function's keywords. If the text is
+    empty, the function runs in torch."""
     loss = _losses[key]
     graph, numbers, cause = loss._programs.find(signature)
     loss._graph = graph

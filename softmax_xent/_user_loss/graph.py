@@ -16,7 +16,7 @@ MAX_KEYWORDS = 8
 
 # An operand or a keyword has its place in the call as its argument, and a constant has its value.
 LEAVES = "operand", "keyword", "constant"
-# These give bools. Only the last four and the condition of `where` take any.
+# These return bools. Only the logical ones and the condition of `where` take bools.
 CONDITIONS = "lt", "le", "eq", "logical_not", "logical_and", "logical_or", "logical_xor"
 # These serve only comparisons, and have no gradient.
 ROUNDINGS = "to_float16", "to_bfloat16", "to_float32"
@@ -73,7 +73,8 @@ class Graph:
 
     @functools.cached_property
     def kernel_numbers(self) -> list[int]:
-        """Those of `numbers` that a kernel is passed. Constants are in its code."""
+        """Returns the numbers that are passed to the kernel at run time. Constants are compiled
+        into it."""
         others = (node for index, node in enumerate(self.nodes) if index not in self.numbers)
         used = {self.result, *(each for node in others for each in node.inputs)}
         return [i for i in self.numbers if i in used and self.nodes[i].operation != "constant"]

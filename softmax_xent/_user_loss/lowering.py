@@ -16,14 +16,15 @@ _UNARY = (
     "sigmoid", "logical_not",
 )  # fmt: skip
 _BINARY = "add", "sub", "mul", "div", "lt", "le", "eq", "logical_and", "logical_or", "logical_xor"
-# On conditions these are the logical ones. dtypes.py keeps integers from them.
+# On bools, bitwise operations are the logical ones. dtypes.py refuses them on integers.
 _BITWISE = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor", "not")}
 
 
 def _clamp_passes_gradient_at_bounds() -> bool:
-    """torch 2.13's does. 2.16's gives none at a number, and shares it with a tensor.
+    """Whether this torch's `clamp` passes the gradient at its bounds. 2.13's does. 2.16's gives 0
+    at a number, and splits it with a tensor.
 
-    This calls the node itself, since autograd's engine would start its threads.
+    This calls the autograd node directly, since running the engine would start its threads.
     """
     with torch.inference_mode(False):
         node: Any = torch.zeros((), device="cpu", requires_grad=True).clamp(min=0).grad_fn
@@ -64,7 +65,7 @@ class Lowering:
         return self._record("where", condition, input, other)
 
     def pow(self, input: Any, exponent: Any) -> Any:
-        """A general power costs as much as fifty products."""
+        """Expands the common exponents, since a general power costs fifty multiplications."""
         if isinstance(exponent, Real) and exponent in (0.5, 1, 2, 3, 4, -0.5, -1, -2):
             power = self._record("sqrt", input) if exponent in (0.5, -0.5) else input
             for _ in range(1, int(abs(float(exponent)))):
@@ -133,7 +134,7 @@ class Lowering:
         return self.where(self._or_nan(input > max, max), max, input)
 
     def _or_nan(self, condition: Any, bound: Any) -> Any:
-        """A bound that is NaN wins."""
+        """Extends `condition` to a NaN bound, which torch's result takes."""
         is_nan = bound != bound
         return condition if isinstance(bound, Real) and not is_nan else condition | is_nan
 

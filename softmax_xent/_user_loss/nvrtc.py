@@ -13,7 +13,7 @@ _STANDARD_LIBRARY = b'#include "cuda/nvrtc/standard_library.cuh"'
 
 
 class Compiler:
-    """Raises OSError if `library` cannot be loaded."""
+    """A loaded NVRTC. The constructor raises OSError if `library` cannot be loaded."""
 
     def __init__(self, library: str) -> None:
         self._library = ctypes.CDLL(library)
@@ -58,7 +58,7 @@ class Compiler:
 
 
 def library_name() -> str:
-    """torch has loaded the library of this name, wherever it is installed."""
+    """Returns the name of torch's NVRTC. torch has loaded it, so it needs no path."""
     return f"libnvrtc.so.{str(torch.version.cuda).partition('.')[0]}"
 
 
@@ -69,7 +69,7 @@ def options(architecture: int) -> list[str]:
 
 @functools.cache
 def headers() -> dict[str, bytes]:
-    """Ours, and a stand-in for each standard header that they include."""
+    """Returns our headers, and a stand-in for each standard header that they include."""
     files = sorted(file for file in HEADERS_FOLDER.rglob("*") if file.is_file())
     own = {file.relative_to(HEADERS_FOLDER).as_posix(): file.read_bytes() for file in files}
     standard = re.findall(rb"#include <(\w+)>", b"".join(own.values()))

@@ -48,7 +48,7 @@ class UserLoss(Op[Options]):
         which_pass, grad = passes.forward_pass(guessed)
         state, results = passes.new_state(input), self.fake(options, tensors)
         fields = {"state": state, "normalizer": tensors[-1], "loss": results[0], "output": grad}
-        # It takes the kernel that backward will, so that the first step compiles only one.
+        # Forward uses the same kernel as backward will, so that the first step compiles only one.
         _run(options, which_pass, tensors[:4], tensors[4], _variables(needs) or (0,), fields)
         return results, state, guessed
 

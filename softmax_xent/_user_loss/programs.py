@@ -53,7 +53,8 @@ class Programs:
             raise TypeError(f"the pointwise loss {self._name} {cause}") from None
 
     def check_numbers_seen(self, signature: Signature, seen: Sequence[float]) -> None:
-        """A compiler applies an assignment only after its graph, so we may read an older value."""
+        """Raises if the compiler saw other numbers than a plain call does. It applies an assignment
+        only after its graph, so a plain call may read an older value."""
         plain = self._record_with_samples(signature)
         if plain is not None and any(n == n and n not in plain.constants for n in seen):
             raise TypeError(
@@ -81,7 +82,7 @@ class Programs:
         return Program(entry.graph, tuple([float(constants[place]) for place in entry.slots]))
 
     def _check_branches(self, signature: Signature, recording: Recording) -> None:
-        """The function must do the same with real numbers, and in the caller's grad mode."""
+        """Raises unless the function does the same with real numbers and the caller's grad mode."""
         plain = self._record_with_samples(signature)
         samples = [n for n in _samples(signature).values() if type(n) is not bool]
         tensors = len(signature[0])

@@ -51,7 +51,7 @@ class Number:
 
     @classmethod
     def __torch_function__(cls, *call: Any, **keywords: Any) -> Any:
-        return NotImplemented  # torch takes an object with this method, and shows it to the mode
+        return NotImplemented  # having this method makes torch pass the call to our mode
 
     def __bool__(self) -> NoReturn:
         raise Refused(why_refused("__bool__"))
@@ -80,7 +80,7 @@ class _Recorder(TorchFunctionMode):
         self.constants: list[Any] = []
         self._values: list[Any] = []
         self._places: dict[int, int] = {}  # by a value's id
-        self._aliases: dict[int, list[Tensor]] = {}  # those that `detach` has given one memory
+        self._aliases: dict[int, list[Tensor]] = {}  # tensors that share memory through `detach`
         self._made_without_grad: set[int] = set()
 
     def add(self, value: Any) -> Any:
@@ -129,7 +129,7 @@ class _Recorder(TorchFunctionMode):
         name, is_reflected, is_in_place, use = parse_name(spelled)
         first: Any = arguments[0] if arguments else keywords.get("input")
         places = []
-        if name == "positive":  # which returns its argument
+        if name == "positive":  # `+x` returns x itself
             return first
         for each in *(arguments[::-1] if is_reflected else arguments), *keywords.values():
             places.append(self.place_of(each, use))

@@ -19,7 +19,7 @@ def _softplus(input: Tensor) -> Tensor:
 
 
 def _rounded(input: Tensor, dtype: torch.dtype) -> Tensor:
-    """The bits are flipped twice, or inductor would drop the casts and the views."""
+    """Rounds to `dtype` and back. Flipping the bits twice stops inductor from dropping the casts."""
     bits = input.detach().to(dtype).view(torch.int16 if dtype.itemsize == 2 else torch.int32)
     return bits.bitwise_not().bitwise_not().view(dtype).to(input.dtype)
 
@@ -49,9 +49,12 @@ def reduced(losses: Tensor, weight: Tensor | None, normalizer: Any, options: Opt
 
 
 def _evaluate(graph: Graph, operands: Sequence[Tensor], keywords: Sequence[Any]) -> Tensor:
-    """torch multiplies a zero gradient by the slope of a branch that was not taken, which may be
-    infinite or NaN. The kernel does not. So here each operation passes a gradient on only at the
-    elements that use its result, and a first pass finds the conditions that decide that."""
+    """Evaluates the graph in torch, with the kernel's gradient.
+
+    torch multiplies a zero gradient by the slope of a branch that was not taken, which may be
+    infinite or NaN. So here each operation passes a gradient on only at the elements that use its
+    result. A first pass finds the conditions that decide that.
+    """
     one = torch.ones((), dtype=operands[0].dtype, device=operands[0].device)
     numbers = {i: (one * x).to(one.dtype) for i, x in graph.evaluate_numbers(keywords).items()}
     conditions = [node.inputs[0] for node in graph.nodes if node.operation == "where"]
@@ -79,7 +82,7 @@ def _values(
             values.append(numbers[index])
             continue
         inputs = {each: values[each] for each in node.inputs}
-        if node.operation == "sign":  # whose zero gradient would meet an infinite slope too
+        if node.operation == "sign":  # sign's zero gradient could meet an infinite slope too
             inputs = {each: value.detach() for each, value in inputs.items()}
         elif mask is not None and not _has_finite_slopes(graph, node):
             for each in [each for each in inputs if each not in numbers]:

@@ -49,7 +49,7 @@ xent_plain_points(const __grid_constant__ xent::cuda::Job job) {{
 
 
 def functor(graph: Graph) -> str:
-    """It compiles for the host too."""
+    """Returns the graph as a C++ functor, which also compiles for the host."""
     statements = [
         f"    const auto v{index} = {expression};"
         for index in range(graph.result + 1)

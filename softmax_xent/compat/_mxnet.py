@@ -133,7 +133,8 @@ _Options = tuple[int, float, bool]
 
 
 class SoftmaxOutput(Op[_Options]):
-    """Backward uses the logits, since a rounded p − 1 loses a confident row's gradient."""
+    """MXNet's layer. Backward starts from the logits, since p − 1 from a rounded p would lose a
+    confident row's gradient."""
 
     name = "softmax_output"
     tensor_schema = "Tensor data, Tensor label, Tensor scale"

@@ -13,15 +13,17 @@
 
 namespace xent::gemm {
 
-// An entry is exact if it has 1/64 of the wrong classes' probability, or 1/32 where those would not
-// fit the slots. The cut is a little lower, since it is the rounded byte that is compared.
+// A class gets an exact entry if it has at least 1/64 of the wrong classes' probability. The cut
+// doubles if too many classes qualify. It is a little below 1/64, because it is compared with the
+// rounded byte.
 constexpr float kExactShare = 1.0F / 72;
 
-// The wrong classes' sum counts as at least this, and a cap's slope as at least the next.
+// Floors on the sum of the wrong classes' terms, and on a cap's slope.
 constexpr float kLeastRest = 0x1p-100F;
 constexpr float kLeastSlope = 0x1p-10F;
 
-// The tensor cores truncate their sums, so their logit may differ from a dot product by this share.
+// The tensor cores truncate their sums, so the GEMM's logit may differ from a dot product by this
+// fraction.
 constexpr float kLargestDrift = 0x1p-14F;
 
 // The class tiles whose exponents a thread loads together.
@@ -35,7 +37,8 @@ struct LargeBytes {
   static constexpr int kParts = kTileClasses / (4 * kWords);
   uint32_t bits[kParts] = {};
 
-  // The bytes are not negative, so they compare as integers, and adding carries into their signs.
+  // Compares four bytes at a time. They are not negative, so they order as integers do, and adding
+  // `bias` sets the top bit of each byte that is above the cut.
   XENT_INLINE void find(const uint8_t* row, int32_t tile, float cut) {
     struct alignas(16) Part {
       uint32_t words[kWords];
@@ -95,7 +98,8 @@ class ExactEntries : SummedRow {
   }
 
  private:
-  // With several ids in a row, their gradients are known, and take the slots after the usual ones.
+  // Copies the gradients of a row's ids, which are already computed, to the slots after the first
+  // `kExactSlots`.
   XENT_INLINE void take_ids() const {
     const Extras& extras = problem_.loss.extras;
     for (int64_t place = group_.rank(); place < extras.entries.count; place += group_.size()) {
@@ -112,7 +116,7 @@ class ExactEntries : SummedRow {
   // Writes the classes of the label and of the large entries, and returns how many they are.
   XENT_INLINE int list_large_entries() const {
     float cut = kExactShare * rest_ * of_max_.to_byte;
-    if (problem_.loss.extras.capped) {  // the bytes include its slope, which is least at the max
+    if (problem_.loss.extras.capped) {  // the bytes include the cap's slope, least at the max
       cut *= Math<float>::max(1 - summary.max * summary.max, kLeastSlope) / 4;
     }
     int count = list_above(cut);
@@ -124,7 +128,8 @@ class ExactEntries : SummedRow {
     return count;
   }
 
-  // Few class tiles can hold such an entry. Each thread finds its own first, and then reads those.
+  // Lists the classes whose bytes are above the cut. A tile's exponent bounds its bytes, so each
+  // thread checks its tiles' exponents first, and reads only the tiles that can reach the cut.
   XENT_INLINE int list_above(float cut) const {
     const Tail& tail = problem_.tail;
     const auto size_of_tile = [&](int32_t tile) XENT_INLINE_LAMBDA {
@@ -168,8 +173,9 @@ class ExactEntries : SummedRow {
     }
   }
 
-  // Leaves the listed classes' logits in their values. If one of them has the row's max, it returns
-  // how far the GEMM's logits lie above these.
+  // Computes the listed classes' logits by dot products, and stores them in `values_`. If one is
+  // the row's max, it returns the GEMM's max minus that logit, by which the caller corrects them
+  // all.
   XENT_INLINE float store_logits(int count) const {
     if (count == (label_ >= 0 ? 1 : 0)) return 0;
     const int64_t hidden = problem_.hidden;
@@ -188,7 +194,7 @@ class ExactEntries : SummedRow {
     return is_max && !problem_.loss.extras.capped ? drift : 0;
   }
 
-  // The entries leave out smoothing's share, which the row's offset holds.
+  // The entries leave out label smoothing's term, which is in the row's offset.
   XENT_INLINE float label_entry() const { return label_output() - shared_ * at_label.weight; }
 
   XENT_INLINE float entry(float logit) const {

@@ -1,7 +1,7 @@
 // What the GEMM's epilogue computes from a fragment: the logits of one row that one thread holds.
 //
-// A fragment is summed under the max of its row in its tile, so the loss never depends on the
-// row's shift. The label is left out altogether, and `merge_row` in rows.h adds it.
+// The sums are relative to the row's max within the tile, so the loss does not depend on the row's
+// shift. They leave the label out, and `merge_row` in rows.h adds it later.
 #pragma once
 
 #include <cmath>
@@ -14,7 +14,8 @@ namespace xent::gemm {
 
 constexpr int kBatchSize = 8;
 
-// The gradient itself is stored only beside the stats, so for that it is kStats or kFull.
+// Chooses the epilogue's profile. The GEMM stores the gradient directly only for calls with stats,
+// so that case needs only kStats and kFull.
 XENT_INLINE Profile epilogue_profile(const GemmProblem& problem) {
   const Profile profile = profile_of(problem.loss);
   if (problem.logits != nullptr) {
@@ -107,9 +108,9 @@ class Fragment {
     return largest;
   }
 
-  // Returns the fragment's sums, under a max that covers `largest_logit`. Calls `store(i, values)`
-  // with each batch of exponentials from position i on. They count from the max, times
-  // `factor_for(max)`, and under a cap they include its slope.
+  // Returns the fragment's record, whose max is `largest_logit` after any cap. Also calls `store(i,
+  // values)` for each batch of exponentials, starting at position i. Each value is exp(z −
+  // max)·`factor_for(max)`, times the cap's slope if there is a cap.
   template <class FactorFor, class Store>
   XENT_INLINE RowRecord exponentiate(float largest_logit, const FactorFor& factor_for,
                                      const Store& store) const {

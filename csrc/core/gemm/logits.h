@@ -1,4 +1,4 @@
-// What the GEMM's epilogue computes for a top-k, whose segments are its class tiles.
+// What the GEMM's epilogue computes for a top-k. Each class tile is one segment of segments.h.
 #pragma once
 
 #include <cmath>

@@ -1,15 +1,18 @@
-// One tile of a linear layer and its loss, for the GEMM that never rounds a logit.
+// The arguments of our GEMM, which computes one tile of a linear layer's logits and their loss. The
+// logits stay in float32 registers.
 //
-// A forward pass multiplies `input` by `linear_weight`, and sums each row into its slice record. It
-// may also store E = exp(z − shift) in `tile`, with 0 in the label's place, for a shift near the
-// row's max. A backward pass finds one scale for each row, and fills in the label's entry, so that
-// the gradient of the logits is scale·(tile + offset). The caller then multiplies the tile with
-// cuBLAS. A row's offset is label smoothing's share, and else 0.
+// Forward multiplies `input` by `linear_weight`, and reduces each row to a slice record (slice.h).
+// It may also store E = exp(z − shift) in `tile`, with 0 for the label. The shift is a number near
+// the row's max.
 //
-// For the FP8 backward pass it stores a `tail` in the place of the tile. The gradient is then
+// Backward computes one scale for each row, and writes the label's entry into the tile. The
+// gradient of the logits is then scale·(tile + offset), and the caller multiplies it with cuBLAS.
+// The offset is label smoothing's term, or 0.
+//
+// For the FP8 backward pass, forward stores a `tail` instead of a tile. The gradient is then
 // scale·(tail + exact entries + offset·class weights).
 //
-// For a top-k it stores the float32 `logits`, and the partial records of segments.h.
+// For a top-k, forward stores the float32 `logits`, and the partial records of segments.h.
 #pragma once
 
 #include <cstdint>
@@ -27,19 +30,22 @@ namespace xent::gemm {
 enum class Source : uint8_t {
   kKept,        // forward has stored the exponentials
   kRecomputed,  // the GEMM stores them again, to the same bits
-  kExact,       // the GEMM stores the gradient itself; only beside an entropy's upstream gradient
+  kExact,       // the GEMM stores the gradient directly; only for a gradient through the entropy
 };
 
-// The floats in a partial record: the max and the sum, then what the options add.
+// A partial record summarises one row of one class tile. This counts its floats: the max, the sum,
+// and those that the options need.
 XENT_INLINE constexpr int partial_values(bool smoothed, bool counts_peaks, bool keeps_stats) {
   return 2 + (smoothed ? 2 : 0) + (counts_peaks ? 1 : 0) + (keeps_stats ? 3 : 0);
 }
 
-// For log-probabilities, partial records are merged in groups of this many classes, and the groups
-// in order. So slices that start at multiples of it give the bits of a whole row.
+// For log-probabilities, partial records are first merged in groups of this many classes, and then
+// the groups are merged in order. If every slice starts at a multiple of this, the result has the
+// same bits as an unsliced row.
 constexpr int kGroupClasses = 32 * kTileClasses;
 
-// The exact entries that a row of a tail may have: the label's, and the large probabilities.
+// How many entries of a row the FP8 backward pass keeps in float32: the label's, and those of the
+// largest probabilities.
 constexpr int kExactSlots = 32;
 
 XENT_INLINE float bias_of(const BFloat16* bias, int64_t index) {
@@ -51,15 +57,15 @@ constexpr int64_t schedule_words(int64_t rows) {
   return 4 + 2 * ceil_div<int64_t>(rows, kTileRows);
 }
 
-// The floats of a call's scratch: the schedule, the partial records and the labels' logits.
-// Backward needs only the first, and passes no classes.
+// The size of the scratch memory, which holds the schedule, the partial records and the labels'
+// logits. Backward needs only the schedule, so it passes 0 for `classes`.
 constexpr int64_t scratch_floats(int64_t rows, int64_t classes, int values) {
   return schedule_words(rows) + rows * (ceil_div<int64_t>(classes, kTileClasses) * values + 1);
 }
 
 struct GemmProblem {
-  // The loss on the logits, which have no array. Its labels are contiguous int64, it has slice
-  // records, and its pass is kLoss or kGradient.
+  // Describes the loss, without an array of logits. The labels must be contiguous int64, the slice
+  // records must be given, and the pass must be kLoss or kGradient.
   Problem loss;
   Source source = Source::kKept;
 
@@ -71,21 +77,22 @@ struct GemmProblem {
   // rows × pitch, with zeros past the last class. It may be null in a forward pass.
   BFloat16* tile = nullptr;
   int32_t pitch = 0;
-  // Forward writes these if they are given, and backward reads them. All the slices of a row use
-  // the shifts of the one that forward saw last.
+  // One shift for each row, or null. Forward writes them, and backward reads them. All the slices
+  // of a row use the shift that forward wrote last.
   float* shifts = nullptr;
   float* scratch = nullptr;  // forward only
   int32_t* schedule = nullptr;
 
-  // Backward writes these beside the loss's `row_scales`, if they are given. They serve smoothing,
-  // but beside a `tile` only without class weights.
+  // One offset for each row, or null. Backward writes label smoothing's term here. With class
+  // weights that term differs by class, so only a `tail` can use offsets then.
   float* row_offsets = nullptr;
 
-  Tail tail;  // it has no rows beside a `tile`, and needs no shifts
+  Tail tail;  // empty if there is a `tile`; it needs no shifts
   SparseRows entries;
 
-  // With these, the record and the tile are those of the row's rest (see id_softmax.h). Each row
-  // has a start for each class tile and one more: the place of its first id from there on.
+  // The ids to leave out of the record and the tile, for `append_rest` (see id_softmax.h). For each
+  // row and class tile, `left_out_starts` has the index of the first id in or after that tile. One
+  // more index ends the row.
   SortedIds left_out;
   const int32_t* left_out_starts = nullptr;
 
@@ -106,14 +113,15 @@ struct GemmProblem {
     return loss.extras.rows.entropy_upstream != nullptr;
   }
 
-  // Whether the gradient is more than a multiple of the exponentials and an offset, so that
-  // backward must rewrite every entry.
+  // Whether backward must rewrite every entry of the tile, because the gradient is not just
+  // scale·(exponentials + offset).
   XENT_INLINE bool rewrites_tile() const {
     return source != Source::kExact && row_offsets == nullptr &&
            (is_smoothed() || has_entropy_upstream());
   }
 
-  // Whether the rewrite may find rows whose gradient the GEMM must store itself.
+  // Whether the rewrite takes logs of the stored exponentials. If those are too coarse for a row,
+  // the GEMM runs again and stores that row's gradient directly.
   XENT_INLINE bool checks_logs() const { return rewrites_tile() && has_entropy_upstream(); }
 
   XENT_INLINE GemmProblem with_exact_source() const {

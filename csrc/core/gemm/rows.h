@@ -11,20 +11,23 @@
 
 namespace xent::gemm {
 
-// How far a row's shift may lie from its max, in nats, and the exponential of that. It leaves
-// bfloat16's range room for small terms and for small upstream gradients.
+// The largest distance allowed between a row's shift and its max, in nats, and its exponential.
+// This leaves enough of bfloat16's range for small terms and small upstream gradients.
 constexpr float kLargestGap = 33;
 constexpr float kLargestExponential = 0x1p48F;
 
-// Where no label is known, the max is guessed to lie this many nats above the first class.
+// If the label is not in this slice, the row's max is guessed to be the first class's logit plus
+// this many nats.
 constexpr float kLeadOverFirstClass = 24;
 
-// A row's scale is raised where the label's entry would otherwise overflow. That moves the other
-// classes' gradients by at most this share of the label's.
+// The label's entry is its gradient divided by the row's scale, so a tiny scale would overflow it.
+// The scale has a floor for that reason. The floor changes the other classes' gradients by at most
+// this fraction of the label's.
 constexpr float kLeastShareOfLabel = 0x1p-32F;
 
-// The log of a stored exponential is off by up to 2^-9, which the entropy's gradient multiplies.
-// Those factors may add up to this multiple of the gradient's own size. Flat rows exceed it.
+// The log of a stored exponential is off by up to 2^-9, and the entropy's gradient multiplies that
+// error by a factor for each class. A row's factors may add up to this multiple of its gradient's
+// size. Nearly flat rows exceed that, and are recomputed.
 constexpr float kLargestErrorGain = 1.5F;
 
 // The class whose logit `first_shift` needs.
@@ -32,7 +35,8 @@ XENT_INLINE int32_t shifting_class(const Label<float>& label) {
   return label.index < 0 ? 0 : label.index;
 }
 
-// Guesses a kept row's max before the GEMM. `product` is that of the row and its shifting class.
+// Guesses the max of a row that is not ignored, before the GEMM runs. `product` is the dot product
+// of the row's input with the weight of its `shifting_class`.
 XENT_INLINE float first_shift(const GemmProblem& problem, int64_t row, const Label<float>& label,
                               float product) {
   const FullFormula formula = formula_of_row<Profile::kFull>(problem.loss, row);
@@ -47,7 +51,7 @@ XENT_INLINE float first_shift(const GemmProblem& problem, int64_t row, const Lab
   return Math<float>::abs(shift) < FLT_MAX ? shift : 0;
 }
 
-// Returns the record of one tile's part of a kept row, with the label if that lies there.
+// Returns the row's record for one class tile, including the label if it is in that tile.
 XENT_INLINE FullRecord record_of_tile(const GemmProblem& problem, const FullFormula& formula,
                                       int64_t row, const Label<float>& label, int32_t tile) {
   FullRecord record = FullRecord::empty();
@@ -64,13 +68,14 @@ XENT_INLINE FullRecord record_of_tile(const GemmProblem& problem, const FullForm
   return record;
 }
 
-// Merges a row's other slices and its partial records into its slice record, from the last class to
-// the first. Returns true to the group's first thread if it has replaced the row's shift.
+// Merges a row's partial records and its other slices into its slice record, from the last class to
+// the first. If the row's shift was too far from its max, it replaces the shift, and returns true
+// to the group's first thread.
 template <class Group>
 XENT_INLINE bool merge_row(const GemmProblem& problem, int64_t row, const Group& group) {
   const FullFormula formula = formula_of_row<Profile::kFull>(problem.loss, row);
   Label<float> label = label_of_row(problem.loss, row);
-  if (problem.left_out.count > 0) label.index = -1;  // it is one of them
+  if (problem.left_out.count > 0) label.index = -1;  // the label is a left-out id
   const bool in_groups = problem.loss.extras.gives_log_probs;
   FullSliceRecord whole{FullRecord::empty(), -INFINITY};
   if (group.rank() == 0) whole.merge_others(problem.loss, row, formula.rate());
@@ -93,13 +98,14 @@ XENT_INLINE bool merge_row(const GemmProblem& problem, int64_t row, const Group&
   return true;
 }
 
-// A kept row in a backward pass.
+// Turns the stored exponentials of one row, which is not ignored, into its gradient.
 class RowGradient : public SummedRow {
  public:
   XENT_INLINE RowGradient(const GemmProblem& problem, int64_t row, const Label<float>& label)
       : SummedRow(problem.loss, row, label), problem_(problem), row_(row), label_(label.index) {}
 
-  // Writes the entries that the exponentials cannot give.
+  // Writes the entries that are no multiple of a stored exponential, such as the label's, and
+  // returns the row's scale and offset.
   XENT_INLINE RowScale finish() const {
     const float of_label = label_gradient(problem_.loss, row_);
     const float divisor = this->divisor();
@@ -107,7 +113,8 @@ class RowGradient : public SummedRow {
     const BFloat16 label_entry = round_to_bfloat16(of_label / divisor - offset);
     BFloat16* entries = problem_.tile + row_ * problem_.pitch;
     if (problem_.has_entropy_upstream()) {
-      // The entropy's gradient takes the log of a term, which for the largest may be near 0.
+      // The argmax gets its entry from its exact logit. Its term may be near 1, where the log of a
+      // rounded term has a large relative error.
       const int32_t argmax = this->argmax();
       if (argmax >= 0 && argmax < problem_.loss.classes) {
         const Element<float> largest = element(argmax, whole.record.argmax.logit);
@@ -116,8 +123,9 @@ class RowGradient : public SummedRow {
     }
     if (label_ >= 0) entries[label_] = label_entry;
     if (problem_.has_entropy_upstream()) return {1};
-    // The label's entry usually has a larger norm than all the others. The scale then takes up its
-    // rounding error, which so falls on them.
+    // The label's entry is usually larger than the norm of all the others. In that case the scale
+    // is adjusted so that the label's gradient is exact, and its rounding error moves to the
+    // others.
     const float rounded = widen(label_entry) + offset;
     const float size = Math<float>::abs(rounded);
     const bool dominates = 2 * Math<float>::abs(of_label) >= bound_on_other_classes() &&
@@ -141,7 +149,8 @@ class RowGradient : public SummedRow {
   }
 
   // Replaces the exponentials of the classes from `first` on with their entries of the gradient.
-  // If the results of a row's calls add up to more than 0, its entries are too coarse.
+  // Returns how far their error exceeds what is allowed. If the sum of that over a row is positive,
+  // the row must be recomputed.
   template <int kCount>
   XENT_INLINE float rewrite(const Factors& factors, int32_t first, float (&values)[kCount]) const {
     Element<float> batch[kCount];
@@ -151,7 +160,7 @@ class RowGradient : public SummedRow {
       terms[i] = values[i] * factors.to_term;
       batch[i] = element(first + i, Math<float>::quick_log(terms[i]) * factors.inverse_rate);
     }
-    Summary<float> from_max = summary;  // these logits count from the row's max
+    Summary<float> from_max = summary;  // these logits are relative to the row's max
     from_max.max = 0;
     formula.outputs(from_max, batch, values);
     float excess = 0;
@@ -190,18 +199,19 @@ class RowGradient : public SummedRow {
     return Math<float>::abs(term_factor()) * slope * (sum < 1 ? sum : std::sqrt(sum));
   }
 
-  // What turns a stored exponential into a term, which is relative to the row's max.
+  // The factor that turns a stored exp(z − shift) into a term, exp(z − max).
   XENT_INLINE float to_term() const {
     return Math<float>::exp(problem_.shifts[row_] - summary.max, formula.rate());
   }
 
-  // What the gradient is divided by, to give the entries before they are rounded. It is never 0.
+  // The tile's entries are the gradient divided by this, and then rounded. It is never 0.
   XENT_INLINE float divisor() const {
     if (problem_.has_entropy_upstream()) return 1;
     const float factor = term_factor() * to_term();
     const float size = Math<float>::abs(factor);
     if (problem_.rewrites_tile()) {
-      // Without its exponent, the factor still lets a large exponential stay as it was rounded.
+      // Dividing by the factor's mantissa makes each entry a power of two times its stored
+      // exponential, so large entries are not rounded a second time.
       constexpr int32_t kMantissa = 0x7fffff;
       const int32_t mantissa = Math<float>::bits_of(size) & kMantissa;
       return Math<float>::with_bits(Math<float>::bits_of(1) | mantissa);

@@ -1,7 +1,8 @@
-// The softmax's tail in FP8, as the GEMM stores it for the FP8 backward pass.
+// The softmax's tail in FP8, as the GEMM stores it for the FP8 backward pass. The tail is all of a
+// row's exponentials but those of the label and the largest few.
 //
-// Each exponential is one e5m2 byte, under a power of two for each row of each class tile. e4m3
-// would be finer, but its range loses the gradients of rare classes.
+// Each exponential is one e5m2 byte. The bytes of one row in one class tile share a power-of-two
+// scale. e4m3 would be more precise, but its narrow range loses the gradients of rare classes.
 #pragma once
 
 #include <cmath>
@@ -17,12 +18,13 @@ namespace xent::gemm {
 constexpr int kTopExponent = 15;
 constexpr float kLargestByte = 1 << kTopExponent;
 
-// The backward GEMMs sum over this many bytes at a step. Two class tiles are three steps.
+// The K of one step of the backward GEMMs, in bytes. Three steps cover two class tiles.
 constexpr int kFp8Depth = 128;
 constexpr int kTailPitchMultiple = 2 * kTileClasses;
 
-// The four threads that share a row of wgmma's results each hold two of every eight columns. If
-// each stores its share of `kSpan` columns side by side, this is the column that lands at `place`.
+// In wgmma's results four threads share a row, and each holds two of every eight columns. Suppose
+// each thread stores its part of `kSpan` columns contiguously. This returns the column that is then
+// stored at `place`.
 template <int kSpan>
 XENT_INLINE constexpr int32_t column_at(int32_t place) {
   constexpr int kShare = kSpan / kFragmentsPerRow;
@@ -30,7 +32,8 @@ XENT_INLINE constexpr int32_t column_at(int32_t place) {
   return (place & -kSpan) + within / 2 * 8 + (place & (kSpan - 1)) / kShare * 2 + within % 2;
 }
 
-// The tail's classes are stored in that order, which gives each thread 16 bytes at a time.
+// The tail's classes are stored in the order of `column_at`, so that a thread stores 16 bytes at a
+// time.
 constexpr int kClassSpan = 64;
 
 XENT_INLINE constexpr int32_t class_at(int32_t place) { return column_at<kClassSpan>(place); }
@@ -41,13 +44,13 @@ XENT_INLINE constexpr int32_t place_of_class(int32_t index) {
          within % 2;
 }
 
-// The power of two for a row's exponentials whose largest is exp(rate·max).
+// The power-of-two scale for a row's exponentials, given that the largest is exp(rate·max).
 //
-// Each row also has a factor of its own, between ½ and 1. Without it, tokens with the same context
-// would round alike, and their errors would add up in the weight's gradient.
+// Each row's bytes are also dithered by a factor between ½ and 1. Without that, tokens with the
+// same context would round alike, and their errors would add up in the weight's gradient.
 struct TailExponent {
   float exponent;
-  float to_byte;  // the factor on an exponential that counts from that max
+  float to_byte;  // turns exp(z − max) into the value of its byte
 
   XENT_INLINE TailExponent(int64_t row, float max, float rate) {
     constexpr uint32_t kGoldenRatio = 0x9e3779b9;  // its multiples spread evenly
@@ -61,7 +64,8 @@ struct TailExponent {
   }
 };
 
-// What backward finds for each row. A byte stands for byte · `of_tile`, times the row's scale.
+// The factors that backward computes for each row. A byte's gradient is byte·`of_tile`·the row's
+// scale.
 struct alignas(8) TailRow {
   float exponent = INFINITY;  // the TailExponent of the whole row's max
   float factor = 0;           // not negative
@@ -74,9 +78,10 @@ struct alignas(8) TailRow {
 struct Tail {
   int32_t rows = 0;
   int32_t classes = 0;
-  // rows × pitch. The label, the exact entries, ignored rows and the last class tile's rest are 0.
+  // rows × pitch. The bytes are 0 for the label, exact entries, ignored rows and past the last
+  // class.
   uint8_t* bytes = nullptr;
-  float* exponents = nullptr;  // class tiles × padded rows; −inf for a row that is not kept
+  float* exponents = nullptr;  // class tiles × padded rows; −inf for an ignored row
   TailRow* of_rows = nullptr;  // backward only
 
   XENT_INLINE int32_t class_tiles() const { return ceil_div(classes, kTileClasses); }

@@ -1,8 +1,11 @@
 // The products of the tail with the weight and with the input, in FP8.
 //
-// FP8 wgmma wants its right operand with the summed axis innermost, so the weight and the input are
-// transposed into e4m3 first. The tensor cores keep only about 14 bits of a sum, and trained rows
-// share a direction. So each short run of the summed axis is scaled and added up in float32.
+// FP8 wgmma needs its right operand with the summed axis innermost, so the weight and the input are
+// first transposed into e4m3.
+//
+// The tensor cores keep only about 14 bits of a sum. A trained model's rows point the same way, so
+// those truncation errors add up. The kernels therefore sum only short runs of the axis on the
+// tensor cores, and add the runs in float32.
 #pragma once
 
 #include <cfloat>
@@ -16,12 +19,12 @@ namespace xent::gemm {
 // The hidden units in a tile of a gradient.
 constexpr int kTileColumns = 192;
 
-// An operand's rows are the hidden units, in the order that leaves a thread four neighbouring
-// results. The transposed tail's tokens come in the same order.
+// An operand's rows are the hidden units, reordered within spans of this length so that each thread
+// gets four adjacent results. The tokens of the transposed tail are reordered in the same way.
 constexpr int kOperandSpan = 16;
 
-// The weight's gradient is added up in float32 after this many tokens, and the input's after each
-// class tile. On distilgpt2's states, 1024 tokens leave it off by 7e-3, and these by 3e-3.
+// The weight's gradient moves to float32 after this many tokens, and the input's after each class
+// tile. On distilgpt2's hidden states, the weight's error is 3e-3 with 256 and 7e-3 with 1024.
 constexpr int kChunkTokens = 256;
 
 // Hands out the parts of one buffer in turn. Without a buffer, it only counts their bytes.
@@ -48,7 +51,7 @@ XENT_INLINE float scale_for(float largest) {
   return Math<float>::max(largest, 0x1p-100F) / kLargestE4M3;
 }
 
-// A matrix of `length` × `hidden`, and its transpose in e4m3, which zeros pad.
+// A matrix of `length` × `hidden`, and its transpose in e4m3, padded with zeros.
 struct Fp8Operand {
   const BFloat16* matrix = nullptr;
   int32_t length = 0;
@@ -95,7 +98,8 @@ inline int64_t converted_weight_bytes(int32_t classes, int32_t hidden) {
   return parts.bytes();
 }
 
-// A token's whole factor is split in two: one on its input, and a power of two on its bytes.
+// Each token's term in the weight's gradient has one overall factor. It is split into `factor`,
+// which scales the token's input, and 2^`exponent`, which scales its bytes.
 struct alignas(8) TokenScale {
   float factor = 0;
   float exponent = -INFINITY;
@@ -105,7 +109,7 @@ struct alignas(8) TokenScale {
     const float whole = row_scale * row.factor / kMeanRoundingE4M3;
     const float size = Math<float>::abs(whole) * scale_for(largest);
     if (size == 0 || row_scale == 0) return {};
-    if (!(size <= FLT_MAX)) return {NAN};  // which then reaches every class
+    if (!(size <= FLT_MAX)) return {NAN};  // the NaN then reaches every class's gradient
     const int exponent = std::ilogb(size) + 1;
     return {std::ldexp(whole, -exponent), static_cast<float>(exponent)};
   }
@@ -117,12 +121,12 @@ struct alignas(8) TokenScale {
 
 // Returns the bias with which `lower_bytes` divides by 2 to the power `binades`.
 XENT_INLINE uint8_t bias_for(float binades) {
-  const float codes = std::fmin(E5M2::kCodesInBinade * binades, 128.0F);  // it passes over a NaN
+  const float codes = std::fmin(E5M2::kCodesInBinade * binades, 128.0F);  // fmin ignores a NaN
   return static_cast<uint8_t>(128 - static_cast<int>(codes));
 }
 
-// Subtracts from the exponents of four e5m2 that are not negative. The sign bits catch the borrows,
-// and those results are 0.
+// Divides four non-negative e5m2 bytes by powers of two, by subtracting from their exponents. A
+// byte that underflows clears its top bit, and is then set to 0.
 XENT_INLINE uint32_t lower_bytes(uint32_t bytes, uint32_t biases) {
   const uint32_t sums = bytes + biases;
   uint32_t mask = 0;
@@ -136,7 +140,7 @@ XENT_INLINE uint32_t lower_bytes(uint32_t bytes, uint32_t biases) {
 
 // Where a product goes: sums = (adds ? sums : 0) + product + left · rightᵀ.
 struct ProductSums {
-  AnyArray sums;  // float32, or else bfloat16 and not added to
+  AnyArray sums;  // float32; bfloat16 is allowed if `adds` is false
   int32_t rows = 0;
   int32_t hidden = 0;
   bool adds = false;
@@ -162,8 +166,8 @@ struct InputProduct : ProductSums {
   }
 };
 
-// tailᵀ · (row_scales · input). The bytes of a class tile and a chunk of tokens are brought to one
-// power of two as they are read.
+// tailᵀ · (row_scales · input). As the kernel reads the bytes of one class tile and one chunk of
+// tokens, it rescales them to a common power of two.
 struct WeightProduct : ProductSums {
   Tail tail;
   const float* row_scales = nullptr;
@@ -186,7 +190,7 @@ struct WeightProduct : ProductSums {
 
   XENT_INLINE int32_t chunks() const { return ceil_div(tail.rows, kChunkTokens); }
 
-  // A thread finds the biases of all its tokens in a step side by side.
+  // The biases are ordered so that those of one thread's tokens in one step are adjacent.
   static XENT_INLINE int32_t token_at(int32_t place) { return column_at<kFp8Depth>(place); }
 
   template <class Group>
