@@ -6,10 +6,12 @@ ARGS ?=
 
 RUN := PATH="$(abspath $(VENV))/bin:$$PATH"
 PREPARE := $(PYTHON) tools/prepare_env.py $(VENV)
+CMAKE_DIR := build/cmake
 BUILD := $(RUN) python tools/build_in_place.py
 CXX_FILES = $(shell find csrc tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo demo-gpt demo-distill demo-hf test check-models benchmark wheel install-test cpp-test lint clean
+.PHONY: demo demo-gpt demo-distill demo-hf test check-models benchmark wheel install-test
+.PHONY: cpp-test aarch64-test lint clean
 
 demo:
 	$(PREPARE) demo
@@ -76,9 +78,13 @@ install-test:
 
 cpp-test:
 	$(PREPARE) cpp
-	$(RUN) cmake -S . -B build/cmake -G Ninja $(ARGS)
-	$(RUN) cmake --build build/cmake
-	$(RUN) ctest --test-dir build/cmake --output-on-failure
+	$(RUN) cmake -S . -B $(CMAKE_DIR) -G Ninja $(ARGS)
+	$(RUN) cmake --build $(CMAKE_DIR)
+	$(RUN) ctest --test-dir $(CMAKE_DIR) --output-on-failure
+
+# It needs Debian's g++-aarch64-linux-gnu and qemu-user.
+aarch64-test:
+	$(MAKE) cpp-test CMAKE_DIR=build/aarch64 ARGS="--toolchain tools/aarch64.cmake $(ARGS)"
 
 lint:
 	$(PREPARE) lint test demo benchmark

@@ -34,8 +34,9 @@ struct InputScaling {
     if (divisors == nullptr) return 1;
     float largest = 0x1p-110F;
     for (int64_t row = group.rank(); row < rows; row += group.size()) {
-      const float size = sizes != nullptr ? widen(sizes[row]) : 1;
-      largest = Math<float>::max(row_scales[row] * size, largest);  // it passes over a NaN
+      const float product = row_scales[row] * (sizes != nullptr ? widen(sizes[row]) : 1);
+      // This ignores a NaN, as fmax would. GCC 12 for aarch64 crashes when it vectorises fmax here.
+      largest = product > largest ? product : largest;
     }
     largest = group.max(largest);
     // A change costs a pass over the sums, so a new divisor leaves room for four times as much.
