@@ -16,11 +16,12 @@ from softmax_xent._deferred.tracing import warn
 from softmax_xent._runtime import torch_private
 from softmax_xent._transformers import keywords
 
-# These mask their attention where position_ids restart, and mix tokens in no other way.
-MODEL_TYPES_THAT_PACK = frozenset({
+# These mask their attention where position_ids restart, and mix tokens in no other way. Each has
+# the first version of transformers in which that is known to hold.
+MODEL_TYPES_THAT_PACK = {"qwen2_moe": (5, 0)} | dict.fromkeys([
     "cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "granite", "llama", "mistral",
-    "mixtral", "olmo2", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3",
-})  # fmt: skip
+    "mixtral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
+], (4, 57))  # fmt: skip
 # Inputs whose first two axes are those of the tokens, and inputs whose axes never are.
 _PER_TOKEN = re.compile(
     r"input_ids|inputs_embeds|(cross_|image_)?attention_mask|(mm_)?token_type_ids|langs|seq_idx"
@@ -150,8 +151,15 @@ def _counts_from_0(positions: Tensor | None, is_first: Tensor, is_token: Tensor)
     return bool(((positions == expected) | ~is_token).all())
 
 
+def is_known_to_pack(model_type: str) -> bool:
+    import transformers
+
+    version = tuple(map(int, transformers.__version__.split(".")[:2]))
+    return model_type in MODEL_TYPES_THAT_PACK and version >= MODEL_TYPES_THAT_PACK[model_type]
+
+
 def _keeps_sequences_apart(wrapper: Any, model: Any, rows: int) -> bool:
-    is_known = model.config.model_type in MODEL_TYPES_THAT_PACK
+    is_known = is_known_to_pack(model.config.model_type)
     if not is_known or not type(model.base_model).__module__.startswith("transformers."):
         return False
     # PEFT's prompt learning puts tokens in front, and drops position_ids.

@@ -19,7 +19,7 @@ def _softplus(input: Tensor) -> Tensor:
 
 
 def _rounded(input: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounds to `dtype` and back. Flipping the bits twice stops inductor from dropping the casts."""
+    """Rounds to `dtype` and back. Flipping the bits twice makes inductor keep the casts."""
     bits = input.detach().to(dtype).view(torch.int16 if dtype.itemsize == 2 else torch.int32)
     return bits.bitwise_not().bitwise_not().view(dtype).to(input.dtype)
 

@@ -11,7 +11,7 @@ pytest.importorskip("peft")
 from test_hf_log_probs import assert_alike, one_at_a_time, with_prompt
 from tiny_models import MODELS, VOCABULARY, make
 
-from softmax_xent._transformers.sequences import MODEL_TYPES_THAT_PACK
+from softmax_xent._transformers.sequences import MODEL_TYPES_THAT_PACK, is_known_to_pack
 
 pytestmark = pytest.mark.filterwarnings("error:.*softmax_xent")
 
@@ -98,8 +98,26 @@ def test_the_models_that_take_a_packed_batch_as_it_is(model_type, attention):
     )
     actual = hf.log_probs(model, **inputs)
     hook.remove()
-    assert shapes == [sequences.shape]
+    is_too_old = model_type == "qwen2_moe" and transformers.__version__.startswith("4.")
+    assert (shapes == [sequences.shape]) != is_too_old
     assert_alike(actual, expected_of(model, inputs, sequences), model)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "version", "packs"),
+    [
+        ("llama", "4.56.2", False),
+        ("llama", "4.57.6", True),
+        ("qwen2_moe", "4.57.6", False),  # its attention ignores restarts
+        ("qwen2_moe", "5.0.0.dev0", True),
+        ("mamba", "5.27.1", False),
+    ],
+)
+def test_a_model_packs_only_from_the_version_in_which_that_was_seen(
+    monkeypatch, model_type, version, packs
+):
+    monkeypatch.setattr("transformers.__version__", version)
+    assert is_known_to_pack(model_type) == packs
 
 
 @pytest.mark.parametrize("given", ["position_ids", "seq_idx", "cu_seq_lens_q"])

@@ -134,6 +134,9 @@ def test_transforms(transform):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.skipif(
+    transformers.__version__.startswith("4."), reason="its Llama cannot run on the meta device"
+)
 def test_the_meta_device():
     model, inputs = pair(device="meta")[0], batch("meta")
     output = model(**inputs, attention_mask=torch.ones(3, 1, 7, 7, device="meta"))
