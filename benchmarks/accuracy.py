@@ -1,4 +1,5 @@
-"""Measures the linear form's errors in bfloat16 beside torch's, on distilgpt2's hidden states."""
+"""Measures the linear form's errors in bfloat16 beside torch's, on distilgpt2's hidden states and
+on the flat logits of an untrained head."""
 
 import argparse
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from softmax_xent._self_check import hardware
 
 MODEL = "distilbert/distilgpt2"
 ROWS, CLASSES = 16384, 16384  # the first classes are the most frequent tokens
+HIDDEN = 768
 
 
 def make_layer() -> list[Tensor]:
@@ -36,6 +38,14 @@ def make_layer() -> list[Tensor]:
             break
     head = model.lm_head.weight.detach()[:CLASSES]
     return [torch.cat(states)[:ROWS].bfloat16(), head.bfloat16(), torch.cat(labels)[:ROWS].clone()]
+
+
+def make_flat_layer(device: str) -> list[Tensor]:
+    """Returns normalised hidden states, a head as GPT-2 initialises it, and random labels."""
+    torch.manual_seed(0)
+    input, head = torch.randn(ROWS, HIDDEN), torch.randn(CLASSES, HIDDEN) * 0.02
+    layer = input.bfloat16(), head.bfloat16(), torch.randint(CLASSES, (ROWS,))
+    return [tensor.to(device) for tensor in layer]
 
 
 def ours(input: Tensor, weight: Tensor, labels: Tensor, fp8_backward: bool = False) -> Tensor:
@@ -83,9 +93,10 @@ def main() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save(make_layer(), path)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    input, weight, labels = torch.load(path, device)
-    print(f"{len(input)} rows and {len(weight)} classes: {hardware(device)}\n")
-    print(report.markdown(errors_of(input, weight, labels)))
+    print(f"{ROWS} rows and {CLASSES} classes: {hardware(device)}")
+    layers = {"distilgpt2": torch.load(path, device), "flat logits": make_flat_layer(device)}
+    for name, layer in layers.items():
+        print(f"\n{name}\n\n{report.markdown(errors_of(*layer))}", end="")
 
 
 if __name__ == "__main__":

@@ -214,6 +214,14 @@ _LLAMA3_1B = LinearCase("llama3-1b", 16384, 2048, 128256)
 _FROZEN = LinearCase("frozen-head", 16384, 1536, 151936, gradients=1)
 _POLICY = replace(_FROZEN, name="policy", gradients=2, objective="policy", limits_mib=(6144,))
 _DISTILL = LinearCase("", 8192, 1024, 151936, objective="distill", teacher_hidden=4096)
+_DIVERGENCE_VARIANTS: dict[str, dict[str, Any]] = {
+    "": {},
+    "-stats": {"stats": True},
+    "-fp16-teacher": {"teacher_dtype": FP16},
+    "-fp32-teacher": {"teacher_dtype": FP32},
+    "-llama2": {"shape": (16384, 32000)},
+    "-gemma3": {"shape": (2048, 262144)},
+}
 _LIMITS = 6144, 256
 _QWEN = LinearCase("qwen-0.5b", 16384, 896, 151936)
 _GPT2 = LinearCase("gpt2", 16384, 768, 50257)
@@ -330,11 +338,8 @@ SUITES = {
         LogProbsCase("llama3-64-ids-rest", _LLAMA3.shape, BF16, ids=64, append_rest=True),
     ]),
     "distillation": Suite("Divergences", "cuda", "events", [
-        replace(case, name=case.name + suffix, teacher_dtype=teacher_dtype, stats=stats)
-        for suffix, teacher_dtype, stats in [
-            ("", None, False), ("-stats", None, True), ("-fp16-teacher", FP16, False),
-            ("-fp32-teacher", FP32, False),
-        ]
+        replace(case, name=case.name + suffix, **changes)
+        for suffix, changes in _DIVERGENCE_VARIANTS.items()
         for case in _divergences((4096, 151936), BF16)
     ]),
     "linear-distillation": Suite("Divergences from hidden states", "cuda", "events", [
