@@ -58,7 +58,7 @@ __all__ = [
     "top_log_probs",
     "unfuse",
 ]
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # With this, pickles name the public path, so the private modules are free to move. RowStats keeps
 # its module, because `torch.load` allows a class only by the name that older files store.

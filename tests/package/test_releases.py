@@ -9,6 +9,7 @@ import pytest
 import torch
 from stored import (
     DATA,
+    fused_step,
     nodes_of,
     public_callables,
     schemas,
@@ -90,6 +91,25 @@ def test_a_patched_model(file):
     assert (output.past_key_values is None) == ("wrapper" in file.stem)
     plain = torch.nn.functional.cross_entropy(output.logits[:, :-1].mT, tokens[:, 1:])
     torch.testing.assert_close(output.loss, plain)
+
+
+@each_file("fused.pt")
+def test_a_fused_model(file):
+    model, tokens = torch.load(file, weights_only=False), expected(file.parent, "tokens")
+    for each in model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        torch.testing.assert_close(fused_step(each, tokens), expected(file.parent, "fused"))
+        assert "skipped its logits" in softmax_xent.explain(each[-1])
+    softmax_xent.unfuse(model[-1])
+    assert type(model(tokens)) is torch.Tensor
+
+
+def test_this_release_has_stored_a_program_for_every_forward_operator():
+    programs = map(torch.export.load, DATA.glob(f"{softmax_xent.__version__}/*.pt2"))
+    named = {str(node.target) for program in programs for node in nodes_of(program)}
+    stored_schemas = (DATA / softmax_xent.__version__ / "schemas.txt").read_text()
+    forwards = set(re.findall(r"::(\w+_forward)\(", stored_schemas)) - set(operators.NAMES)
+    assert forwards
+    assert {f"softmax_xent.{name}.default" for name in forwards} <= named
 
 
 @each_file("modules.pt")

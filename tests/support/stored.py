@@ -119,6 +119,40 @@ def _calls():
     def linear_log_probs(hidden, head, y, bias):
         return softmax_xent.linear_log_probs(hidden, head, y, linear_bias=bias, temperature=0.7)
 
+    def subset(x, ids, **options):
+        return softmax_xent.log_probs(x, ids, temperature=0.7, **options)
+
+    def linear_subset(hidden, head, ids, **options):
+        return softmax_xent.linear_log_probs(hidden, head, ids, softcap=4.0, **options)
+
+    def padded(x, hidden, head, y):
+        """Each family's `num_classes`."""
+        y, options = y.clamp(max=3), {"num_classes": 4}
+        return [
+            softmax_xent.cross_entropy(x, y, **options),
+            softmax_xent.loss_and_grad(x.detach(), y, **options),
+            softmax_xent.log_probs(x, y, **options),
+            softmax_xent.distillation_loss(x, x.detach().flip(0), **options),
+            softmax_xent.linear_cross_entropy(hidden, head, y, **options),
+            softmax_xent.linear_log_probs(hidden, head, y, **options),
+            softmax_xent.linear_distillation_loss(
+                hidden, head, hidden.detach().flip(0), head.detach(), **options
+            ),
+        ]
+
+    def fp8(hidden, head, y):
+        return [
+            function(hidden, head, y, fp8_backward=True)
+            for function in (softmax_xent.linear_cross_entropy, softmax_xent.linear_log_probs)
+        ]
+
+    def top(x, hidden, head):
+        options = {"temperature": 0.7, "append_rest": True, "num_classes": 4}
+        return [
+            *softmax_xent.top_log_probs(x, 2, **options),
+            *softmax_xent.linear_top_log_probs(hidden, head, 2, **options),
+        ]
+
     def distillation(x, teacher, mask):
         return softmax_xent.distillation_loss(x, teacher, beta=0.3, temperature=2.0, mask=mask)
 
@@ -128,6 +162,7 @@ def _calls():
     linear_distillation = partial(
         softmax_xent.linear_distillation_loss, beta=1.0, softcap=4.0, teacher_logit_scale=0.7
     )
+    ids = torch.tensor([[2, 1], [-100, -100], [0, 3], [4, -100]])
     loss_and_grad = partial(softmax_xent.loss_and_grad, grad_scale=3.0, **constants)
     paddle = partial(compat.softmax_with_cross_entropy, return_softmax=True)
     mxnet = partial(compat.softmax_output, ignore_label=-100, use_ignore=True, smooth_alpha=0.1)
@@ -150,6 +185,16 @@ def _calls():
         "hinge": (partial(softmax_xent.hinge_loss, margin=1.5), x, (soft - 0.5).sign()),
         "log_probs": (log_probs, x, torch.stack([y, y.flip(0)], 1), rows),
         "linear_log_probs": (linear_log_probs, hidden, head, y, bias),
+        "rest": (partial(subset, append_rest=True), x, ids),
+        "support": (lambda x, y, ids: subset(x, y, support=ids), x, y, ids.flip(0)),
+        "linear_rest": (partial(linear_subset, append_rest=True), hidden, head, ids),
+        "linear_support": (
+            lambda hidden, head, y, ids: linear_subset(hidden, head, y, support=ids),
+            *(hidden, head, y, ids.flip(0)),
+        ),
+        "padded": (padded, x, hidden, head, y),
+        "fp8": (fp8, hidden, head, y),
+        "top": (top, x, hidden, head),
         "distillation": (distillation, x, soft, y >= 0),
         "linear_distillation": (linear_distillation, hidden, head, soft, torch.randn(5, 5)),
         "focal": (partial(softmax_xent.sigmoid_focal_loss, alpha=0.4, gamma=1.5), x, soft),
@@ -175,11 +220,29 @@ class _Gradient(_Call):
         return torch.autograd.grad(self.function(first, *others).square().sum(), first)[0].detach()
 
 
+_WITH_GRADIENT = (
+    "cross_entropy", "linear", "binary", "logsumexp", "linear_log_probs", "focal", "rest",
+    "linear_rest", "linear_support",
+)  # fmt: skip
+
+
 def _programs():
     for name, (function, *inputs) in _calls().items():
         yield name, torch.export.export(_Call(function), tuple(inputs))
-        if name in ("cross_entropy", "linear", "binary", "logsumexp", "linear_log_probs", "focal"):
+        if name in _WITH_GRADIENT:
             yield f"{name}_gradient", torch.export.export(_Gradient(function), tuple(inputs))
+
+
+def fused_step(model, tokens):
+    """Like `training_step`, for a model that returns its logits."""
+    loss = torch.nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+    return [loss.detach(), *torch.autograd.grad(loss, [*model.parameters()])]
+
+
+def _fused_model():
+    model = torch.nn.Sequential(torch.nn.Embedding(61, 8), torch.nn.Linear(8, 61))
+    softmax_xent.fuse(model[-1], z_loss=0.01, memory_limit=2**24)
+    return model
 
 
 def _models():
@@ -191,7 +254,7 @@ def _models():
     wrapped = llama()
     wrapped.forward = partial(type(wrapped).forward, wrapped, use_cache=False)
     return {
-        "patched": hf.patch(llama(), **options),
+        "patched": hf.patch(llama(), memory_limit=2**24, **options),
         "patched_over_a_wrapper": hf.patch(wrapped, **options),
         "patched_always": hf.patch(llama(), skip_logits="always", **options),
         "patched_with_logits": hf.patch(llama(), skip_logits=False, **options),
@@ -207,6 +270,8 @@ def _modules():
         (softmax_xent.CrossEntropyLoss(weight, label_smoothing=0.1, softcap=4.0), (x, y)),
         (softmax_xent.LinearCrossEntropyLoss(5, 7, z_loss=0.01), (x, y)),
         (softmax_xent.DistillationLoss(beta=0.3, temperature=2.0, reduction="none"), (x, soft)),
+        (softmax_xent.CrossEntropyLoss(num_classes=4), (x, y.clamp(max=3))),
+        (softmax_xent.DistillationLoss(num_classes=4), (x, soft)),
         (softmax_xent.BCEWithLogitsLoss(weight, pos_weight=weight + 1), (x, soft)),
         (softmax_xent.HingeLoss("sum", margin=2), (x, (soft - 0.5).sign())),
     ]
@@ -225,6 +290,9 @@ def main():
     for name, model in _models().items():
         expected[name] = training_step(model, expected["tokens"])
         torch.save(model, folder / f"{name}.pt")
+    fused = _fused_model()
+    expected["fused"] = fused_step(fused, expected["tokens"])
+    torch.save(fused, folder / "fused.pt")
     modules = _modules()
     torch.save(modules, folder / "modules.pt")
     expected["modules"] = [values_and_gradients(*pair) for pair in modules]
