@@ -121,7 +121,8 @@ class Draw(random.Random):
 
         spread, has_bias = self.choice([0.02, 1, 3, 3, 5]), self.chance(0.4)
         input, weight = on_grid(*batch, hidden), on_grid(classes, hidden)
-        if is_16_bit and (has_bias or hidden > 256):
+        # On an H100, cuBLAS splits a hidden size as small as 72.
+        if is_16_bit and (has_bias or hidden > 64):
             # Four terms of up to 32 units and a bias of up to 128 fit in bfloat16's 8 bits.
             unit = 2.0 ** round(math.log2(spread / 18))
             places = torch.randint(hidden, (*batch, 4)).index_fill(-1, torch.tensor(0), hidden - 1)
