@@ -17,8 +17,7 @@ from softmax_xent._linear.tiling import Tiling
 # gradient.
 _GPU_TILE_ROWS = 4096
 _CPU_TILE_ROWS = 1024
-# A loss that holds a second tile, as a divergence does, takes this many sixteenths of those rows.
-# With 8, it is 3% slower.
+# A loss that holds a second tile takes this many sixteenths of those rows. With 8, it is 3% slower.
 _SIXTEENTHS_OF_TWO_TILES = 11
 # With few classes a tile takes more rows, or launches would take longer than the GEMMs.
 _SMALLEST_GPU_TILE_BYTES = 256 << 20

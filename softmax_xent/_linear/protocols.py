@@ -49,7 +49,7 @@ class Demands(NamedTuple):
     has_offsets: bool = False  # whether the gradient has an offset for each row, as with smoothing
     exact_entries: int = 0  # how many entries of a row the loss computes itself, beside the label's
     is_exact: bool = False  # no logit may be rounded, and a fused GEMM must sum in a fixed order
-    has_second_tile: bool = False  # whether the loss holds another tile, such as a teacher's
+    has_second_tile: bool = False  # whether the loss allocates a tile of its own too
     needs_whole_rows: bool = False
     # Whether the loss needs stored logits, as a top-k does; it then has no gradient.
     reads_logits: bool = False
