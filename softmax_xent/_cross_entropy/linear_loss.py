@@ -189,7 +189,7 @@ class CrossEntropy:
     def begin_backward(self, saved: Saved, upstreams: Sequence[Any]) -> None:
         upstream, *of_stats = upstreams
         self._begin(saved, upstream)
-        # Only the stats got a gradient. The mean's factor may be infinite, so it must not be used.
+        # If only the stats have a gradient, avoid the mean's factor, which may be infinite.
         if upstream is None:
             self._upstream, self._options = torch.zeros((), device="cpu"), self._unreduced
         elif self._options.reduction == NONE:

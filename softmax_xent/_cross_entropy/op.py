@@ -97,7 +97,7 @@ class CrossEntropy(Op[Options]):
 
         upstream = upstreams[0]
         grad = grad_target = grad_weight = grad_sample_weight = None
-        # Only the stats got a gradient. The mean's factor may be infinite, so it must not be used.
+        # If only the stats have a gradient, avoid the mean's factor, which may be infinite.
         if upstream is None:
             upstream, options = state.new_zeros(()), options._replace(reduction=SUM)
         if needs[4]:

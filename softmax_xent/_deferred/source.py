@@ -22,7 +22,7 @@ def may_defer(*tensors: Any) -> bool:
     """Whether an operation on `tensors` can be deferred. That needs plain tensors, and no tracer,
     transform or saved-tensor hook other than torch.compile."""
     path = paths.choose(tensors[0], tensors)
-    # Non-strict export fails this test, since it has fake tensors.
+    # Non-strict export also counts as compiling, but its fake tensors are not plain.
     if torch.compiler.is_compiling():
         return path is paths.TRACED and all(t is None or paths.is_plain(t) for t in tensors)
     # A tracer would not see a placeholder get its values. A checkpoint runs its operations again in

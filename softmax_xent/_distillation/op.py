@@ -93,7 +93,7 @@ class Distillation(Op[Options]):
         input, teacher, mask, _ = tensors
         extras = Extras(mask=kernels.contiguous(mask)).with_upstreams(upstreams[1:])
         upstream = upstreams[0]
-        # Only the stats got a gradient. The mean's factor may be infinite, so it must not be used.
+        # If only the stats have a gradient, avoid the mean's factor, which may be infinite.
         if upstream is None:
             upstream, options = state.new_zeros(()), options._replace(reduction=SUM)
         call = input, teacher, None, upstream, state, options, extras

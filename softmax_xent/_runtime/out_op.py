@@ -33,7 +33,7 @@ class OutOp(Op[Options]):
             return self.forward_operator(*arguments)
 
     def _run_reference(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
-        # Jit.trace cannot follow the reference, which uses torch.func.
+        # torch.jit.trace cannot follow the reference, which uses torch.func.
         if torch_private.is_jit_tracing():
             return self._run_traced(options, tensors)
         return super()._run_reference(options, tensors)

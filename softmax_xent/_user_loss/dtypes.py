@@ -119,7 +119,7 @@ def of_result(name: str, kinds: Sequence[Kind]) -> Kind:
 def _check_integers(name: str, kinds: Sequence[Kind], dtype: torch.dtype, rank: int) -> None:
     if name.startswith("bitwise"):
         raise NeedsTorch(f"uses {name} on integers")
-    # Python computes these, not the kernel.
+    # Python computes operations on numbers alone, so they need no check.
     if rank == NUMBER:
         return
     may_wrap = name in ("pow", "square") or (
